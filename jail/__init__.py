@@ -1,0 +1,1 @@
+"""Run untrusted programs in a jail, with the interface of `subprocess`."""

@@ -1,0 +1,34 @@
+"""Where pyjail keeps things between runs."""
+
+from __future__ import annotations
+
+import os
+
+
+def home() -> str:
+    """The caller's home folder, which need not exist."""
+    path = os.environ.get("HOME") or os.path.expanduser("~")
+    return os.path.normpath(path) if path.startswith("/") else "/"
+
+
+def state_path() -> str:
+    """The state folder. No jail ever sees it, so what it holds can be trusted."""
+    if chosen := os.environ.get("PYJAIL_HOME"):
+        return os.path.abspath(chosen)
+    base = os.environ.get("XDG_STATE_HOME", "")
+    return os.path.join(base if base.startswith("/") else home() + "/.local/state", "pyjail")
+
+
+def state_folder(name: str) -> str:
+    """Make and return one private folder in the state folder. Raises OSError if it cannot."""
+    root = state_path()
+    os.makedirs(root, 0o700, exist_ok=True)
+    status = os.stat(root)
+    # Cached filters and kept changes are trusted, so nobody else may have put them there.
+    if status.st_uid != os.geteuid():
+        raise PermissionError(f"{root} belongs to another user")
+    if status.st_mode & 0o077:
+        os.chmod(root, 0o700)
+    path = os.path.join(root, name)
+    os.makedirs(path, 0o700, exist_ok=True)
+    return path

@@ -1,0 +1,1 @@
+"""Typed system calls, each with one errno check. Standard library only."""
