@@ -1,0 +1,101 @@
+"""Making files, folders and symlinks from nodes: for a copy, a restored snapshot or an apply."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from jail.workspace import content
+from jail.workspace.cursor import Cursor
+from jail.workspace.tree import Node, jail_stamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from jail.workspace.content import Piece
+    from jail.workspace.cursor import Place
+
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
+_CANNOT_LINK = (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.EOPNOTSUPP)
+
+
+class Builder(Cursor):
+    """A cursor that makes new entries where it stands. `bits` are the mode bits it may set."""
+
+    def __init__(self, root: int | str, owner: tuple[int, int] | None, bits: int = 0o7777) -> None:
+        super().__init__(root, unlock=True)
+        self._owner = owner
+        self._bits = bits
+        self._linked: dict[tuple[int | str, ...], tuple[Place, str, list[Node]]] = {}
+
+    def file(self, name: str, node: Node, source: Iterable[Piece]) -> None:
+        """`source` is not read if the file is a hard link to one that was made before."""
+        if node.link and self._link(name, node):
+            return
+        fd = os.open(name, _NEW_FILE, 0o600, dir_fd=self.fd)
+        try:
+            content.write(fd, node.size, source)
+            if self._owner:
+                os.fchown(fd, *self._owner)
+            os.fchmod(fd, node.mode & self._bits)
+            os.utime(fd, ns=(node.mtime, node.mtime))
+            node.seen = jail_stamp(os.fstat(fd))
+        finally:
+            os.close(fd)
+        if node.link:
+            self._linked[tuple(node.row())] = (self.place, name, [node])
+
+    def symlink(self, name: str, node: Node) -> None:
+        os.symlink(node.data, name, dir_fd=self.fd)
+        if self._owner:
+            os.chown(name, *self._owner, dir_fd=self.fd, follow_symlinks=False)
+        os.utime(name, ns=(node.mtime, node.mtime), dir_fd=self.fd, follow_symlinks=False)
+
+    def begin_folder(self, name: str) -> None:
+        os.mkdir(name, 0o700, dir_fd=self.fd)
+        self.enter(name)
+
+    def finish_folder(self, node: Node) -> None:
+        """Call this once the current folder is filled, and then leave it."""
+        if self._owner:
+            os.fchown(self.fd, *self._owner)
+        os.utime(self.fd, ns=(node.mtime, node.mtime))
+        # What may not be set is not cleared either: a shared folder hands down its set-gid bit.
+        inherited = stat.S_IMODE(os.fstat(self.fd).st_mode) & ~self._bits
+        self.set_mode(node.mode & self._bits | inherited)
+
+    def stamp_links(self) -> None:
+        """Each new link outdates the stamps of the earlier ones, so give them all the last."""
+        for _, _, nodes in self._linked.values():
+            for node in nodes:
+                node.seen = nodes[-1].seen
+
+    def _link(self, name: str, node: Node) -> bool:
+        if not (first := self._linked.get(tuple(node.row()))):
+            return False
+        place, source, nodes = first
+        try:
+            if place is self.place:
+                os.link(source, name, src_dir_fd=self.fd, dst_dir_fd=self.fd, follow_symlinks=False)
+            else:
+                self._link_from(place, source, name)
+        except OSError as error:
+            if error.errno not in _CANNOT_LINK:
+                raise
+            return False
+        node.seen = jail_stamp(os.stat(name, dir_fd=self.fd, follow_symlinks=False))
+        nodes.append(node)
+        self._linked[tuple(node.row())] = (self.place, name, nodes)  # the next is likely nearby
+        return True
+
+    def _link_from(self, place: Place, source: str, name: str) -> None:
+        names = []
+        while place:
+            place, folder = place
+            names.append(folder)
+        with Cursor(self._root, unlock=True) as there:
+            for folder in reversed(names):
+                there.enter(folder)
+            os.link(source, name, src_dir_fd=there.fd, dst_dir_fd=self.fd, follow_symlinks=False)

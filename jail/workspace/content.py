@@ -1,0 +1,89 @@
+"""A file's bytes as pieces with the zeros left out, so that a hole costs no time and no space.
+
+Equal contents give equal pieces, wherever their holes are: a piece is a longest run of blocks that
+are not all zero, within one window.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import TypeAlias
+
+    Piece: TypeAlias = tuple[int, bytes]  # offset, data
+
+BLOCK = 4096
+WINDOW = 1 << 20
+_ZEROS = bytes(BLOCK)
+
+
+def pieces(fd: int, size: int) -> Iterator[Piece]:
+    """Read no further than `size`, so that a file that keeps growing still ends."""
+    for start, end in _extents(fd, size):
+        while start < end:
+            stop = min(end, start - start % WINDOW + WINDOW)
+            yield from _without_zeros(start, os.pread(fd, stop - start, start))
+            start = stop
+
+
+def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The stretches that may hold data, widened to whole blocks."""
+    if size <= 16 * BLOCK:
+        yield 0, size
+        return
+    start = end = position = 0
+    while position < size:
+        try:
+            data = os.lseek(fd, position, os.SEEK_DATA)
+            hole = os.lseek(fd, data, os.SEEK_HOLE)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                break
+            if error.errno != errno.EINVAL:
+                raise
+            data, hole = position, size  # this filesystem cannot tell
+        if data - data % BLOCK > end:
+            yield start, end
+            start = data - data % BLOCK
+        # Near the largest offset, tmpfs overflows and reports the hole before the data.
+        position = end = min(size, hole + -hole % BLOCK) if hole >= data >= 0 else size
+        if data < 0:
+            start = max(start, size - size % BLOCK)
+    yield start, end
+
+
+def _without_zeros(offset: int, data: bytes) -> Iterator[Piece]:
+    start = 0
+    for at in range(0, len(data), BLOCK):
+        if not data[at] and _ZEROS.startswith(data[at : at + BLOCK]):
+            if start < at:
+                yield offset + start, data[start:at]
+            start = at + BLOCK
+    if start < len(data):
+        yield offset + start, data[start:]
+
+
+def write(fd: int, size: int, source: Iterable[Piece]) -> None:
+    """Fill a new file."""
+    end = 0
+    for end, data in source:
+        while data:
+            written = os.pwrite(fd, data, end)
+            end, data = end + written, data[written:]
+    if end != size:
+        os.ftruncate(fd, size)
+
+
+def join(size: int, source: Iterable[Piece]) -> bytes:
+    whole = bytearray(size)
+    for offset, data in source:
+        whole[offset : offset + len(data)] = data
+    return bytes(whole)
+
+
+def equal(first: Iterator[Piece], second: Iterator[Piece]) -> bool:
+    return all(piece == next(second, None) for piece in first) and next(second, None) is None

@@ -1,0 +1,139 @@
+"""A private copy of a workspace."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from jail import errors, text
+from jail.record import Record
+from jail.workspace import content, tree
+from jail.workspace.builder import Builder
+from jail.workspace.cursor import Cursor, descend
+from jail.workspace.tree import Node
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.workspace.cursor import Task
+    from jail.workspace.tree import Paths
+
+# Their files are views of the kernel: endless, or a window on the host's processes.
+_KERNEL_FILESYSTEMS = frozenset(
+    b"autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs fusectl"
+    b" mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs".split()
+)
+
+
+class Manifest(Record):
+    """What was copied, with stamps that tell whether either side has touched a file since."""
+
+    root: Node
+
+
+def copy_tree(
+    source: str,
+    into: int,
+    *,
+    masked: frozenset[str],
+    owner: tuple[int, int] | None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Manifest:
+    """Copy the folder `source` into the empty folder `into`, which takes its mode and `owner`.
+
+    Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets an
+    empty placeholder. `progress(files, bytes)` is called with the totals after each file.
+    """
+    try:
+        with Cursor(source) as host, Builder(into, owner) as copy:
+            status = os.fstat(host.fd)
+            root = Node(status.st_mode, 0, status.st_mtime_ns)
+            descend(_Copier(host, copy, progress).folder(root, tree.nest_paths(masked)))
+            copy.stamp_links()
+    except OSError as error:
+        raise _explain(source, error) from error
+    tree.let_clock_tick()
+    return Manifest(root)
+
+
+def _explain(source: str, error: OSError) -> Exception:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return errors.PolicyError(
+            f"cannot copy the workspace {text.printable(source)}: it is larger than `disk`; raise"
+            " --disk, --hide what is not needed, or use --workspace-mode overlay, read-only or empty"
+        )
+    return errors.JailError(
+        f"cannot copy the workspace {text.printable(source)}: {error.strerror};"
+        " check the folder, or choose another --workspace-mode"
+    )
+
+
+class _Copier:
+    def __init__(
+        self, host: Cursor, copy: Builder, progress: Callable[[int, int], None] | None
+    ) -> None:
+        self._host = host
+        self._copy = copy
+        self._progress = progress
+        self._files = self._bytes = 0
+        self._is_kernel = {os.fstat(host.fd).st_dev: False}
+        self._links: dict[tuple[int, int], int] = {}
+
+    def folder(self, folder: Node, masks: Paths) -> Task:
+        for name, status in self._host.listing():
+            beneath = masks.get(name, {})
+            node = Node.of(self._host, name, status)
+            if node and stat.S_ISLNK(node.mode):
+                self._copy.symlink(name, node)
+            elif "" in beneath:
+                self._placeholder(name, status)
+                continue
+            elif not node or self._belongs_to_kernel(status.st_dev):
+                continue
+            elif stat.S_ISDIR(node.mode):
+                self._host.enter(name)
+                self._copy.begin_folder(name)
+                yield self.folder(node, beneath)
+                self._copy.leave()
+                self._host.leave()
+            elif not self._file(name, node, status):
+                continue
+            node.host = tree.host_stamp(status)
+            folder.children[name] = node
+        self._copy.finish_folder(folder)
+
+    def _file(self, name: str, node: Node, status: os.stat_result) -> bool:
+        if (fd := self._host.open(name)) is None:
+            return False
+        if node.link:  # inode numbers repeat across the mounts that we cross
+            node.link = self._links.setdefault((status.st_dev, node.link), len(self._links) + 1)
+        try:
+            self._copy.file(name, node, content.pieces(fd, node.size))
+        finally:
+            os.close(fd)
+        self._files += 1
+        self._bytes += node.size
+        if self._progress:
+            self._progress(self._files, self._bytes)
+        return True
+
+    def _placeholder(self, name: str, status: os.stat_result) -> None:
+        if stat.S_ISDIR(status.st_mode):
+            self._copy.begin_folder(name)
+            self._copy.finish_folder(Node(stat.S_IFDIR | 0o755))
+            self._copy.leave()
+        else:
+            self._copy.file(name, Node(stat.S_IFREG | 0o644), ())
+
+    def _belongs_to_kernel(self, device: int) -> bool:
+        if device not in self._is_kernel:
+            number = b"%d:%d" % (os.major(device), os.minor(device))
+            with open("/proc/self/mountinfo", "rb") as mounts:
+                self._is_kernel[device] = any(
+                    line.partition(b" - ")[2].partition(b" ")[0] in _KERNEL_FILESYSTEMS
+                    for line in mounts
+                    if line.split(b" ")[2:3] == [number]
+                )
+        return self._is_kernel[device]

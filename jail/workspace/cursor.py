@@ -1,0 +1,223 @@
+"""Moving about a tree that a jail may have built, or may still be changing.
+
+Every step is one name relative to a descriptor, and no link is followed. Depth costs neither
+descriptors nor Python frames, so PATH_MAX and the process's limits do not bound it.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Self, TypeAlias
+
+    # A recursive function written as a generator that yields its recursive calls. See `descend`.
+    Task: TypeAlias = Iterator["Task"]
+    # A folder as (its parent's place, its name); None is the root. Sharing parents keeps it small.
+    Place: TypeAlias = "tuple[Place, str] | None"
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY
+# Without O_NONBLOCK, a FIFO swapped in for a file would hang the caller.
+FILE = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
+# What an entry gives that is unreadable, or was removed or replaced since it was listed.
+OUT_OF_REACH = frozenset(
+    (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EPERM)
+)
+_HELD = 16  # folders below this depth are closed on the way down, and regained through ".."
+
+
+def descend(task: Task) -> None:
+    """Run a recursive task on a stack of our own."""
+    stack = [task]
+    while stack:
+        if (call := next(stack[-1], None)) is None:
+            stack.pop()
+        else:
+            stack.append(call)
+
+
+class Cursor:
+    """A current folder beneath `root`, which is a path or a descriptor that stays the caller's.
+
+    `enter` and `leave` only note the way; folders are opened when `fd` is asked for. With `unlock`,
+    the owner lends itself the permissions that a jail took away, and puts them back afterwards.
+    """
+
+    def __init__(self, root: int | str, *, unlock: bool = False) -> None:
+        self.names: list[str] = []
+        self.place: Place = None
+        self._root = f"/proc/self/fd/{root}" if isinstance(root, int) else root
+        self._unlock = unlock
+        self._fds: list[int] = []
+        self._closed: dict[int, os.stat_result] = {}  # by depth
+        self._modes: dict[int, int] = {}  # to put back, by depth
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._fds:
+            self._close_deepest(regain=bool(self._modes))
+
+    def enter(self, name: str) -> None:
+        self.names.append(name)
+        self.place = (self.place, name)
+
+    def leave(self) -> None:
+        assert self.place is not None
+        self.names.pop()
+        self.place = self.place[0]
+        if len(self._fds) > len(self.names) + 1:
+            self._close_deepest(regain=True)
+
+    def path(self, name: str) -> str:
+        return "/".join((*self.names, name))
+
+    @property
+    def fd(self) -> int:
+        while len(self._fds) <= len(self.names):
+            self._open_next()
+        if self._fds[-1] < 0:
+            raise OSError(errno.ESTALE, "a folder was moved while it was being read")
+        return self._fds[-1]
+
+    def make_writable(self) -> None:
+        """Lend the owner full use of the current folder until it is left."""
+        mode = os.fstat(self.fd).st_mode
+        if mode & 0o700 != 0o700:
+            self._modes.setdefault(len(self.names), mode)
+            os.fchmod(self.fd, mode | 0o700)
+
+    def set_mode(self, mode: int) -> None:
+        """Give the current folder this mode when it is left, since it may forbid leaving."""
+        self.make_writable()
+        self._modes[len(self.names)] = mode
+
+    def status(self, name: str) -> os.stat_result | None:
+        try:
+            return os.stat(name, dir_fd=self.fd, follow_symlinks=False)
+        except OSError as error:
+            if error.errno not in OUT_OF_REACH:
+                raise
+            return None
+
+    def listing(self) -> list[tuple[str, os.stat_result]]:
+        """The current folder's entries, by name. One that is out of reach has none."""
+        try:
+            names = sorted(os.listdir(self.fd))
+        except OSError as error:
+            if error.errno not in OUT_OF_REACH:
+                raise
+            return []
+        return [(name, status) for name in names if (status := self.status(name))]
+
+    def open(self, name: str) -> int | None:
+        """Open a regular file for reading; None if there is none within reach."""
+        try:
+            fd = self._open_file(name)
+        except OSError as error:
+            if error.errno not in OUT_OF_REACH:
+                raise
+            return None
+        if stat.S_ISREG(os.fstat(fd).st_mode):
+            return fd
+        os.close(fd)
+        return None
+
+    def readlink(self, name: str) -> str | None:
+        try:
+            return os.readlink(name, dir_fd=self.fd)
+        except OSError as error:
+            if error.errno not in OUT_OF_REACH and error.errno != errno.EINVAL:
+                raise
+            return None
+
+    def _open_file(self, name: str) -> int:
+        # In a jail's files, a new access time must mean that the jail used the file.
+        flags = FILE | os.O_NOFOLLOW | (os.O_NOATIME if self._unlock else 0)
+        try:
+            return os.open(name, flags, dir_fd=self.fd)
+        except PermissionError:
+            if not self._unlock:
+                raise
+        fd, mode = _open_locked(name, self.fd, os.O_NOFOLLOW, FILE, 0o400)
+        if mode is not None:
+            os.fchmod(fd, mode)
+        return fd
+
+    def _open_next(self) -> None:
+        depth = len(self._fds)
+        name = self.names[depth - 1] if depth else self._root
+        parent, follow = (self._fds[-1], os.O_NOFOLLOW) if depth else (None, 0)
+        if self._unlock:
+            fd, mode = _open_locked(name, parent, follow | os.O_DIRECTORY, FOLDER, 0o500)
+            if mode is not None:
+                self._modes[depth] = mode
+        else:
+            fd = os.open(name, FOLDER | follow, dir_fd=parent)
+        self._fds.append(fd)
+        if depth > _HELD and (self._unlock or os.access(".", os.X_OK, dir_fd=fd)):
+            self._closed[depth - 1] = os.fstat(self._fds[-2])
+            os.close(self._fds[-2])
+            self._fds[-2] = -1
+
+    def _close_deepest(self, *, regain: bool) -> None:
+        fd = self._fds.pop()
+        depth = len(self._fds)
+        mode, parent = self._modes.pop(depth, None), self._closed.pop(depth - 1, None)
+        if fd < 0:
+            return
+        try:
+            if parent and regain:
+                self._fds[-1] = _open_parent(fd, parent)
+            if mode is not None:
+                os.fchmod(fd, mode)
+        finally:
+            os.close(fd)
+
+
+def _open_parent(fd: int, expected: os.stat_result) -> int:
+    """Gives -1 if the folder was moved, since going on up from there could leave the tree."""
+    try:
+        parent = os.open("..", FOLDER, dir_fd=fd)
+    except OSError:
+        return -1
+    if os.path.samestat(os.fstat(parent), expected):
+        return parent
+    os.close(parent)
+    return -1
+
+
+def _open_locked(
+    name: str, folder: int | None, find: int, flags: int, needs: int
+) -> tuple[int, int | None]:
+    """Open `name`, adding the permissions it `needs`. Also gives the mode to put back, if any."""
+    handle = os.open(name, os.O_PATH | find, dir_fd=folder)
+    try:
+        # chmod by name would follow a link swapped in at the last moment; this name cannot change.
+        pinned = f"/proc/self/fd/{handle}"
+        mode = os.fstat(handle).st_mode
+        if mode & needs == needs or os.geteuid() == 0:
+            return os.open(pinned, flags), None
+        os.chmod(pinned, mode | needs)
+        return os.open(pinned, flags), mode
+    finally:
+        os.close(handle)
+
+
+def remove(cursor: Cursor, name: str) -> Task:
+    """Remove an entry, if it exists, with all that is in it. The cursor must unlock."""
+    status = cursor.status(name)
+    if status and stat.S_ISDIR(status.st_mode):
+        cursor.enter(name)
+        cursor.make_writable()
+        for child in os.listdir(cursor.fd):
+            yield remove(cursor, child)
+        cursor.leave()
+        os.rmdir(name, dir_fd=cursor.fd)
+    elif status:
+        os.unlink(name, dir_fd=cursor.fd)

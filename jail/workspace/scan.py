@@ -1,0 +1,133 @@
+"""Finding the edits in a layer, by reading it into trees that stand for before and after."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from jail.workspace import content, tree
+from jail.workspace.cursor import Cursor, descend
+from jail.workspace.tree import Edit, Node
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.workspace.cursor import Task
+    from jail.workspace.layer import Layer
+    from jail.workspace.tree import Paths, Stamp
+
+
+def find_edits(layer: Layer) -> list[Edit]:
+    with Cursor(layer.fd, unlock=True) as jail, Cursor(layer.workspace) as host:
+        scan = _Scan(layer, jail, host)
+        before = layer.manifest.root if layer.manifest else Node(stat.S_IFDIR)
+        after = Node(stat.S_IFDIR)
+        masks = tree.nest_paths(layer.masked)
+        if layer.manifest:
+            descend(scan.copy(before, after, masks))
+        else:
+            descend(scan.overlay(before, after, masks, opaque=False))
+        return tree.compare(before, after, layer.masked, scan.same_bytes, (jail, host))
+
+
+class _Scan:
+    def __init__(self, layer: Layer, jail: Cursor, host: Cursor) -> None:
+        self._layer = layer
+        self._jail = jail
+        self._host = host
+        self._compared: dict[tuple[Stamp, int], bool] = {}  # or each hard link would be read again
+
+    def copy(self, before: Node | None, after: Node, masks: Paths) -> Task:
+        """Read a folder of a copy into `after`, sharing the nodes of untouched files."""
+        for name, status in self._jail.listing():
+            was, beneath = before.children.get(name) if before else None, masks.get(name, {})
+            if was and was.seen == tree.jail_stamp(status):
+                after.children[name] = was
+            elif "" not in beneath and (now := self._add(after, name, status)):
+                if tree.is_folder(now):
+                    self._jail.enter(name)
+                    yield self.copy(was, now, beneath)
+                    self._jail.leave()
+
+    def overlay(self, before: Node, after: Node | None, masks: Paths, *, opaque: bool) -> Task:
+        """Read a folder of the upper layer into `after`, and what it covers into `before`."""
+        upper = dict(self._jail.listing()) if after else {}
+        lower = self._lower(upper, opaque) if tree.is_folder(before) else {}
+        for name in upper.keys() | lower.keys():
+            if "" in (beneath := masks.get(name, {})):
+                continue
+            # A whiteout is a device, so it gives no node, and the name counts as gone.
+            now = self._add(after, name, upper[name]) if after and name in upper else None
+            was = self._original(name, lower.get(name), now)
+            if was:
+                before.children[name] = was
+            if tree.is_folder(was) or tree.is_folder(now):
+                self._jail.enter(name)
+                self._host.enter(name)
+                now = now if tree.is_folder(now) else None
+                covers = opaque or not now or self._attribute(self._jail.fd, "opaque") == b"y"
+                yield self.overlay(was or Node(0), now, beneath, opaque=covers)
+                self._host.leave()
+                self._jail.leave()
+
+    def _add(self, folder: Node, name: str, status: os.stat_result) -> Node | None:
+        if node := Node.of(self._jail, name, status):
+            node.seen = tree.jail_stamp(status)
+            folder.children[name] = node
+        return node
+
+    def _lower(self, upper: dict[str, os.stat_result], opaque: bool) -> dict[str, os.stat_result]:
+        if opaque:
+            return dict(self._host.listing())
+        return {name: status for name in upper if (status := self._host.status(name))}
+
+    def _original(self, name: str, status: os.stat_result | None, now: Node | None) -> Node | None:
+        """An overlay has no record of the start, so take the host's file, unless it is newer."""
+        if status and (node := Node.of(self._host, name, status)):
+            is_newer = status.st_ctime_ns > self._layer.started_ns
+            node.host = tree.CHANGED_DURING_RUN if is_newer else tree.host_stamp(status)
+            return node
+        if now and tree.is_file(now) and self._host_deleted(name):
+            node = Node(now.mode)
+            node.host = tree.CHANGED_DURING_RUN
+            return node
+        return None
+
+    def _host_deleted(self, name: str) -> bool:
+        """Whether a file that the host lacks was copied up from a folder that has since changed."""
+        folder = self._host.status(".")
+        if not folder or folder.st_ctime_ns <= self._layer.started_ns:
+            return False
+        if (fd := self._jail.open(name)) is None:
+            return False
+        try:
+            return self._attribute(fd, "origin") is not None
+        finally:
+            os.close(fd)
+
+    def _attribute(self, fd: int, name: str) -> bytes | None:
+        try:
+            return os.getxattr(fd, f"{self._layer.xattrs}.overlay.{name}")
+        except OSError:
+            return None
+
+    def same_bytes(self, name: str, was: Node, now: Node) -> bool:
+        status = self._host.status(name)
+        if not status or (self._layer.manifest and tree.host_stamp(status) != was.host):
+            # The original is gone. A file that the jail only read is still no change.
+            return was.seen[:-1] == now.seen[:-1]
+        key = (tree.host_stamp(status), now.seen[0])
+        if key not in self._compared:
+            self._compared[key] = self._read_both(name, now.size)
+        return self._compared[key]
+
+    def _read_both(self, name: str, size: int) -> bool:
+        fds = []
+        try:
+            for cursor in (self._host, self._jail):
+                if (fd := cursor.open(name)) is None:
+                    return False
+                fds.append(fd)
+            return content.equal(content.pieces(fds[0], size), content.pieces(fds[1], size))
+        finally:
+            for fd in fds:
+                os.close(fd)

@@ -1,0 +1,208 @@
+"""A tree of files held in memory, and the edits between two of them.
+
+Trees nest by name and hold no paths, which would grow with the square of the depth.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+
+from jail import errors, text
+from jail.receipt import Change
+from jail.workspace.cursor import Cursor, descend
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import TypeAlias
+
+    from jail.workspace.cursor import Task
+
+    Stamp: TypeAlias = tuple[int, ...]
+    # Paths as nested names. The key "" marks the end of a path.
+    Paths: TypeAlias = dict[str, "Paths"]
+
+PERMISSIONS = 0o1777  # set-id bits are never applied, so they are never a change
+MAX_PATH_TEXT = 256 << 20
+CHANGED_DURING_RUN: Stamp = (0,)  # matches no file
+_CLOCK_REALTIME_COARSE = 5
+
+
+class Node:
+    """A file, folder or symlink."""
+
+    __slots__ = ("children", "data", "host", "link", "mode", "mtime", "seen", "size")
+
+    def __init__(self, mode: int, size: int = 0, mtime: int = 0, data: str = "", link: int = 0):
+        self.mode = mode  # with the type bits
+        self.size = size
+        self.mtime = mtime
+        self.data = data  # a symlink's target; otherwise the content's digest, once known
+        self.link = link  # shared by hard links to one file, else 0
+        self.children: dict[str, Node] = {}
+        self.host: Stamp = ()  # of the host's file that this stands for
+        self.seen: Stamp = ()  # of the jail's file when it was known to match this
+
+    @classmethod
+    def of(cls, cursor: Cursor, name: str, status: os.stat_result) -> Node | None:
+        """None for a socket, FIFO or device: to pyjail these do not exist."""
+        mode = status.st_mode
+        if stat.S_ISREG(mode):
+            link = status.st_ino if status.st_nlink > 1 else 0
+            return cls(mode, status.st_size, status.st_mtime_ns, "", link)
+        if stat.S_ISDIR(mode):
+            return cls(mode, 0, status.st_mtime_ns)
+        if stat.S_ISLNK(mode) and (target := cursor.readlink(name)):
+            return cls(mode, 0, status.st_mtime_ns, target)
+        return None
+
+    def row(self) -> list[int | str]:
+        """The stored form: the arguments that make it again."""
+        return [self.mode, self.size, self.mtime, self.data, self.link]
+
+    def resembles(self, other: Node) -> bool:
+        """Whether the two agree in all but, perhaps, a file's bytes or a folder's entries."""
+        if (self.mode ^ other.mode) & ~(stat.S_ISUID | stat.S_ISGID) or self.size != other.size:
+            return False
+        return not stat.S_ISLNK(self.mode) or self.data == other.data
+
+
+def is_folder(node: Node | None) -> bool:
+    return node is not None and stat.S_ISDIR(node.mode)
+
+
+def is_file(node: Node | None) -> bool:
+    return node is not None and stat.S_ISREG(node.mode)
+
+
+def host_stamp(status: os.stat_result) -> Stamp:
+    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
+
+
+def jail_stamp(status: os.stat_result) -> Stamp:
+    """On tmpfs a write through mmap can leave no trace but the access time, so that counts too."""
+    return (*host_stamp(status), status.st_atime_ns)
+
+
+def file_clock() -> int:
+    """The earliest time that a file changed from now on can be given."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+
+
+def let_clock_tick() -> None:
+    """File times move in steps, and an edit within the step of a stamp would not show in it."""
+    now = time.time_ns()
+    while 0 <= now - file_clock() < 10**9:  # bounded, should the clock be set back
+        time.sleep(0.001)
+
+
+def nest_paths(paths: Iterable[str]) -> Paths:
+    root: Paths = {}
+    for path in paths:
+        level = root
+        for name in path.split("/"):
+            if name not in ("", "."):
+                level = level.setdefault(name, {})
+        level[""] = {}
+    return root
+
+
+class Edit:
+    """One name that differs, or a folder on the way to some that do."""
+
+    __slots__ = ("after", "before", "children", "name")
+
+    def __init__(self, name: str, before: Node | None, after: Node | None) -> None:
+        self.name = name
+        self.before = before
+        self.after = after
+        self.children: list[Edit] = []
+
+    @property
+    def kind(self) -> str:
+        return "added" if not self.before else "modified" if self.after else "deleted"
+
+    @property
+    def listed(self) -> bool:
+        """A folder that comes or goes with entries in it is listed through them."""
+        if self.before and self.after:
+            return not (is_folder(self.before) and self.before.resembles(self.after))
+        return not self.children
+
+
+def compare(
+    before: Node,
+    after: Node,
+    masked: Iterable[str],
+    same_bytes: Callable[[str, Node, Node], bool],
+    cursors: Iterable[Cursor] = (),
+) -> list[Edit]:
+    """The edits from one tree to another. `cursors` follow along, for `same_bytes` to use."""
+
+    def folder(old: dict[str, Node], new: dict[str, Node], masks: Paths, out: list[Edit]) -> Task:
+        for name in sorted(old.keys() | new.keys()):
+            was, now, beneath = old.get(name), new.get(name), masks.get(name, {})
+            if was is now or "" in beneath:
+                continue
+            edit = Edit(name, was, now)
+            if is_folder(was) or is_folder(now):
+                for cursor in cursors:
+                    cursor.enter(name)
+                yield folder(_children(was), _children(now), beneath, edit.children)
+                for cursor in cursors:
+                    cursor.leave()
+                only_for_a_mask = beneath and not (was and now)
+                if edit.children or (edit.listed and not only_for_a_mask):
+                    out.append(edit)
+            elif not (was and now and was.resembles(now)) or (
+                is_file(was) and not same_bytes(name, was, now)
+            ):
+                out.append(edit)
+
+    edits: list[Edit] = []
+    descend(folder(before.children, after.children, nest_paths(masked), edits))
+    return edits
+
+
+def _children(node: Node | None) -> dict[str, Node]:
+    return node.children if node else {}
+
+
+def each_edit(edits: list[Edit], *cursors: Cursor) -> Iterator[tuple[int, Edit]]:
+    """Every edit with its depth, parents first, and with `cursors` in the folder that holds it."""
+    stack = [iter(edits)]
+    while stack:
+        if edit := next(stack[-1], None):
+            yield len(stack) - 1, edit
+            if edit.children:
+                stack.append(iter(edit.children))
+                for cursor in cursors:
+                    cursor.enter(edit.name)
+        else:
+            stack.pop()
+            for cursor in cursors if stack else ():
+                cursor.leave()
+
+
+def by_path(edits: list[Edit]) -> dict[str, Edit]:
+    """The listed edits, sorted by path."""
+    found = {}
+    names: list[str] = []
+    room = MAX_PATH_TEXT
+    for depth, edit in each_edit(edits):
+        names[depth:] = [edit.name]
+        if edit.listed:
+            path = "/".join(names)
+            found[path] = edit
+            if (room := room - len(path)) < 0:
+                raise errors.JailError(
+                    f"cannot list the changes: their paths come to over {text.size(MAX_PATH_TEXT)};"
+                    " have the program nest its folders less deeply"
+                )
+    return {path: found[path] for path in sorted(found)}
+
+
+def changes_of(edits: list[Edit]) -> list[Change]:
+    return [Change(path, edit.kind) for path, edit in by_path(edits).items()]
