@@ -1,0 +1,127 @@
+# What the tests need on a Debian or Ubuntu machine. Each step does nothing if it is already done.
+
+CACHE=${PYJAIL_TEST_CACHE:-/var/cache/pyjail-tests}
+COPY=$CACHE/checkout
+VENV=$CACHE/venv
+LOGS=$CACHE/logs
+TEST_USER=pyjail-test
+
+PACKAGES=(
+    python3 python3-venv python3-dev gcc libc6-dev libcap-dev libseccomp2 # To build the venv.
+    bubblewrap busybox-static ca-certificates curl git make nodejs        # For the tests to run.
+    crun podman runc runsc uidmap                                         # Container runtimes.
+    dbus-user-session e2fsprogs kmod qemu-system-x86 systemd              # The guest.
+    debian-archive-keyring
+)
+
+say() { printf '[%3d s] %s\n' "$SECONDS" "$*"; }
+
+die() {
+    echo "scripts/test: $*" >&2
+    exit 2
+}
+
+# Show a step's output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1 </dev/null) && return
+    echo "$output" >&2
+    die "this step failed, for the reason above: $*"
+}
+
+# The names of the settings that tests get from the caller: ours, and how to reach packages.
+passed_variables() {
+    compgen -e | grep -iE '^(CI$|PYJAIL_TEST_|PIP_|UV_|SSL_CERT_)|_(CA_BUNDLE|proxy)$' || true
+}
+
+install_missing() {
+    local package missing=()
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "installing ${missing[*]}"
+    quietly apt-get update
+    (
+        # Debian starts a package's daemons unless this program forbids it.
+        if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+            trap 'rm /usr/sbin/policy-rc.d' EXIT
+            printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d
+            chmod +x /usr/sbin/policy-rc.d
+        fi
+        DEBIAN_FRONTEND=noninteractive quietly apt-get install --yes --no-install-recommends \
+            -o DPkg::Lock::Timeout=300 "${missing[@]}"
+    )
+}
+
+install_packages() {
+    command -v apt-get >/dev/null || die 'this needs Debian or Ubuntu; see docs/testing.md'
+    export PATH=$PATH:/usr/sbin:/sbin
+    [[ -x /usr/bin/javac ]] || PACKAGES+=(default-jdk-headless)
+    install_missing "${PACKAGES[@]}"
+    local version
+    version=$(/usr/bin/python3 -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+    dpkg --compare-versions "$version" ge 3.11 ||
+        die "/usr/bin/python3 is $version; use Debian 12, Ubuntu 24.04 or later"
+    install_missing "libpython$version-testsuite"
+}
+
+# useradd also grants the subordinate ids that rootless podman needs.
+make_user() {
+    id "$TEST_USER" &>/dev/null && return
+    say "adding the user $TEST_USER"
+    touch /etc/subuid /etc/subgid
+    quietly useradd --create-home --user-group --shell /bin/sh "$TEST_USER"
+}
+
+# Tests run on a copy: the ordinary user may be unable to enter the clone, and root would litter it.
+copy_checkout() {
+    [[ $1/ != "$COPY"/* && $CACHE/ != "$1"/* ]] || die "keep the clone and $CACHE apart"
+    rm -rf "$COPY"
+    mkdir "$COPY"
+    # Status 1 only says that a file changed while it was read.
+    { tar -C "$1" -c --exclude={__pycache__,'./.venv*','./.*cache',./dist} . || (($? == 1)); } |
+        tar -C "$COPY" -x --no-same-owner
+    chmod -R a+rX,go-w "$COPY"
+    /usr/bin/python3 -m compileall -qq "$COPY/jail" || true # The tests report a syntax error.
+}
+
+make_venv() { # PYTHON FOLDER
+    local stamp
+    stamp=$({ echo "$1" && "$1" -VV && cat "$COPY/pyproject.toml"; } | sha256sum)
+    [[ $(cat "$2/stamp" 2>/dev/null) != "$stamp" ]] || return 0
+    say "installing the project and its test tools in $2"
+    # Start afresh, so that a dependency dropped from pyproject.toml is really gone.
+    quietly "$1" -m venv --clear "$2"
+    quietly "$2/bin/python" -m pip install --no-compile --editable "$COPY[test]"
+    # Neither the ordinary user nor the guest can save bytecode. Some packages ship bad samples.
+    "$2/bin/python" -m compileall -qq -j0 "$2/lib" &>/dev/null || true
+    echo "$stamp" >"$2/stamp"
+}
+
+make_conda() { # VERSION FOLDER
+    [[ $2 == "$CACHE"/conda-* ]] || die "$2 has no bin/python; correct or unset PYJAIL_TEST_CONDA"
+    say "installing Python $1 from conda-forge in $2"
+    rm -rf "$2"
+    if command -v micromamba >/dev/null; then
+        quietly micromamba create --yes --root-prefix "$CACHE/mamba" --prefix "$2" \
+            --override-channels --channel conda-forge "python=$1"
+    else
+        quietly "$VENV/bin/pip" install --upgrade --target "$CACHE/rattler" py-rattler
+        PYTHONPATH=$CACHE/rattler quietly "$VENV/bin/python" \
+            "$COPY/scripts/testing/conda_prefix.py" "$2" "python=$1"
+    fi
+}
+
+# Set `python` to an interpreter of this version, from PATH, pyenv or conda-forge.
+find_python() {
+    local pyenv=${PYENV_ROOT:-$HOME/.pyenv} conda=$CACHE/conda-$1 candidate
+    for candidate in "python$1" "$pyenv/versions/$1".*/bin/python "$conda/bin/python"; do
+        # A pyenv shim is on PATH even for a version that it will refuse to run.
+        python=$("$candidate" -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null) &&
+            return
+    done
+    make_conda "$1" "$conda"
+    python=$conda/bin/python
+}
