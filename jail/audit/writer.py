@@ -1,0 +1,73 @@
+"""Storing the receipt of a run. Safe from many threads and processes, and after a fork.
+
+`begin` and `finish` raise OSError when the state folder is unwritable or the disk is full. Nothing
+is synced to disk, and no descriptor stays open between runs.
+"""
+
+from __future__ import annotations
+
+import os
+
+from jail.audit import journal, slots
+from jail.audit.encoding import to_line
+from jail.host.state import state_path
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.receipt import Receipt
+
+# The slot of each run that this process has begun and not finished.
+_begun: dict[str, int] = {}
+os.register_at_fork(after_in_child=_begun.clear)
+
+
+def new_id() -> str:
+    """Random throughout, so that a short prefix tells runs apart."""
+    return os.urandom(8).hex()
+
+
+def begin(receipt: Receipt, pid: int | None) -> None:
+    """Make the run live until `finish`, and leave `receipt` behind if this process dies first.
+
+    `pid` is a process that exists now, whose descendants are the run and whose SIGKILL ends it.
+    """
+    line = to_line(receipt)
+    _drop(_begun.pop(receipt.id, None))
+    slot = slots.claim(state_path())
+    try:
+        slots.fill(slot, receipt.id, receipt.started, pid, line)
+    except BaseException:
+        slots.release(slot)
+        raise
+    _begun[receipt.id] = slot
+
+
+def finish(receipt: Receipt) -> None:
+    """Store the final receipt, once for each run, whether or not it was begun."""
+    line = to_line(receipt)
+    slot = _begun.pop(receipt.id, None)
+    try:
+        journal.append(state_path(), line)
+    except BaseException:
+        if slot is not None:
+            _leave(slot, receipt, line)
+        raise
+    _drop(slot)
+
+
+def _drop(slot: int | None) -> None:
+    if slot is not None:
+        try:
+            slots.clear(slot)
+        finally:
+            slots.release(slot)
+
+
+def _leave(slot: int, receipt: Receipt, line: bytes) -> None:
+    """The slot has its disk blocks already, so it can often take what the journal could not."""
+    try:
+        os.posix_fallocate(slot, 0, len(line) + 256)  # or else the first receipt stays whole
+        slots.clear(slot)
+        slots.fill(slot, receipt.id, receipt.started, None, line)
+    finally:
+        slots.release(slot)
