@@ -11,6 +11,8 @@ from jail import text
 from jail.policy.checking import Invalid, is_none, known_name, shown, table
 
 _AMOUNT = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z]*)", re.ASCII)
+_PART = r"\d+ ?[a-z]+ ?"
+_COMPOUND = re.compile(f"(?:{_PART}){{2,}}")  # as in 1h30m
 
 _SIZE_UNITS = dict.fromkeys(("b", "byte", "bytes"), 1) | {
     spelling: 1024**power
@@ -38,8 +40,11 @@ _MAX_SECONDS = 365 * 86400
 _MAX_COUNT = 10**15
 _MAX_PROCESSES = 1 << 22  # PID_MAX_LIMIT: pids.max takes no more
 
-_RLIMITS = [name[7:].lower() for name in dir(resource) if name.startswith("RLIMIT_")]
-_RLIMITS.remove("ofile")  # another name for nofile
+_RLIMITS = [
+    name.removeprefix("RLIMIT_").lower()
+    for name in dir(resource)
+    if name.startswith("RLIMIT_") and name != "RLIMIT_OFILE"  # which is nofile again
+]
 _RLIMITS_IN_BYTES = ("as", "core", "data", "fsize", "memlock", "msgqueue", "rss", "stack")
 
 
@@ -80,7 +85,11 @@ def size(value: object, low: int = 0) -> int:
 
 
 def seconds(value: object) -> float:
-    amount = _quantity(value, TIME_UNITS, "a time such as 500ms, 30s, 10m or 1h")
+    if hasattr(value, "total_seconds"):  # a timedelta
+        value = value.total_seconds()
+    compound = isinstance(value, str) and len(value) < 80 and _COMPOUND.fullmatch(value.lower())
+    parts = re.findall(_PART, compound[0]) if compound else [value]
+    amount = sum(_quantity(part, TIME_UNITS, "a time such as 500ms, 30s or 1h") for part in parts)
     return round(_within(amount, value, 0.001, _MAX_SECONDS, text.duration), 6)
 
 

@@ -16,11 +16,15 @@ from jail.policy.model import KEYS, Key, Policy, from_state
 _SEE_DOCS = "see docs/policy.md for the keys"
 
 
-def state(given: Mapping[str, Any], keys: Mapping[str, Any], file: object = None) -> dict[str, Any]:
-    """The attributes of a policy: the parsed `given`, then the file's keys, then `keys`."""
+def state(given: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a policy in which `keys` override the already parsed `given`."""
     mistakes = Invalid()
-    merged = dict(given) | ({} if file is None else parse_file(file, mistakes))
-    return settle(merged | parse(keys, mistakes), mistakes, file)
+    return settle({**given, **parse(keys, mistakes)}, mistakes)
+
+
+def state_of_file(file: object) -> dict[str, Any]:
+    mistakes = Invalid()
+    return settle(parse_file(file, mistakes), mistakes, file)
 
 
 def parse(keys: Mapping[str, Any], mistakes: Invalid, folder: str | None = None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){128}""")
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 _TOML_HINTS = (
+    (r"^```", "remove the Markdown fence"),
     (r"[\u2018\u2019\u201c\u201d]", "use straight quotes"),
     (r"\u00a0", "the line holds a no-break space"),
     (r"^\s*(\{|[\w\"-]+\s*:)", "write key = value, as this is neither JSON nor YAML"),

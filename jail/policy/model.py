@@ -206,7 +206,7 @@ class Policy:
         """Read a TOML file. Relative paths in it start from its folder."""
         from jail.policy import build
 
-        return from_state(build.state(_EMPTY, {}, file=path))
+        return from_state(build.state_of_file(path))
 
     def replace(self, /, **keys: Any) -> Policy:
         """A copy in which these keys are given anew."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from jail import errors
-from jail.policy.model import FORMAT, KEYS, Policy
+from jail.policy.model import FORMAT, KEYS, Policy, from_state
 from jail.record import Record
+from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ def _plain(value: object) -> Any:
 
 def _keys(policy: Policy) -> dict[str, Any]:
     keys = {name: _plain(getattr(policy, name)) for name in KEYS}
+    if policy.budget:  # a cap that was lifted must say so, or the preset would supply it again
+        keys["budget"] = dict(vars(policy.budget))
     for key, field in _NEVER_STORED:
         for entry in keys[key].values():
             if field in entry:
@@ -63,7 +66,6 @@ def restored(data: Mapping[str, Any], spare: Policy | None = None) -> Policy:
     """The policy that was stored. Secrets and tools that could not be are taken from `spare`."""
     from jail.policy import build, files
     from jail.policy.checking import Invalid
-    from jail.policy.model import from_state
 
     mistakes = Invalid()
     try:
@@ -71,27 +73,17 @@ def restored(data: Mapping[str, Any], spare: Policy | None = None) -> Policy:
             files.check_format(data["format"])
             keys, asked = _filled(data["keys"], spare or Policy()), {*data["given"]}
             parsed = build.parse(keys, mistakes)
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         mistakes.add("", "is damaged, so give the policy again")
     if mistakes.found:
         raise mistakes.error("bad stored policy")
-    if "budget" in parsed:  # a cap that is absent was lifted, and is not the preset's to supply
-        parsed["budget"] = build.combine("budget", _no_caps(), parsed["budget"])
     whole = from_state(build.settle(parsed, mistakes))
     bare = Policy(preset=whole.preset)
     asked |= {name for name in KEYS if getattr(whole, name) != getattr(bare, name)}
     return from_state(build.settle({k: v for k, v in parsed.items() if k in asked}, mistakes))
 
 
-def _no_caps() -> dict[str, None]:
-    from jail.policy.network import Budget
-
-    return dict.fromkeys(Budget._fields)
-
-
 def _filled(keys: Mapping[str, Any], spare: Policy) -> dict[str, Any]:
-    from jail.text import printable
-
     filled, missing = dict(keys), []
     for key, field in _NEVER_STORED:
         entries = filled[key] = dict(keys.get(key, {}))

@@ -77,10 +77,10 @@ def _env(old: tuple[str, ...], new: tuple[str, ...], policy: Policy) -> bool:
     return all("=" in entry or entry in old for entry in new)
 
 
-def _rlimits(old: Mapping[str, Any], new: Mapping[str, Any], policy: Policy) -> bool:
+def _rlimits(old: Mapping[str, int | None], new: Mapping[str, int | None], policy: Policy) -> bool:
     def ceiling(name: str) -> int | None:
         hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[1]
-        return old.get(name, None if hard == resource.RLIM_INFINITY else hard)  # type: ignore[no-any-return]
+        return old.get(name, None if hard == resource.RLIM_INFINITY else hard)
 
     return all(_lower(ceiling(name), limit, policy) for name, limit in new.items())
 
