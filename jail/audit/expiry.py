@@ -87,7 +87,7 @@ def _excess(oldest_first: list[_Item], cutoff: float, room: float) -> list[_Item
 
 
 def _delete_segment(path: str) -> int:
-    count = folders.content(path).count(b'\n{"format":')
+    count = folders.content(path).count(b"}\n")
     try:
         os.unlink(path)
     except FileNotFoundError:
