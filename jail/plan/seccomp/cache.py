@@ -22,11 +22,19 @@ _PREFIX = "seccomp-"
 _PRIME = (1 << 64) - 59
 
 
+def _stamp(path: str) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+# Taken at import, or a process that outlives an upgrade would file its old code's work as new.
+_HERE = os.path.dirname(__file__)
+_COMPILER = [_stamp(f"{_HERE}/{name}") for name in sorted(os.listdir(_HERE)) if name[-3:] == ".py"]
+
+
 def key(text: bytes, *options: object) -> bytes:
     """Everything but libseccomp that a filter depends on, this package's own source included."""
-    folder = os.path.dirname(__file__)
-    source = [_stamp(f"{folder}/{n}") for n in sorted(os.listdir(folder)) if n.endswith(".py")]
-    return repr((options, source)).encode() + text
+    return repr((options, _COMPILER)).encode() + text
 
 
 def fetch(key: bytes) -> Any:
@@ -72,11 +80,6 @@ def _prune(folder: str) -> None:
 
 def _path(key: bytes) -> str:
     return f"{state_folder('cache')}/{_PREFIX}{_checksum(key).hex()}"
-
-
-def _stamp(path: str) -> tuple[int, int, int]:
-    status = os.stat(path)
-    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _seal(body: bytes) -> bytes:

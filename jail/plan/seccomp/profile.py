@@ -96,9 +96,9 @@ def _action(holder: dict[str, Any], where: str, key: str, errno_key: str) -> int
     if action != ERRNO:
         return action
     if name := holder.get(errno_key):  # Podman's spelling
-        if not isinstance(name, str) or not re.fullmatch("E[A-Z0-9]+", name):
+        number = vars(errno).get(name) if isinstance(name, str) else None
+        if not isinstance(number, int):
             raise _expected(where + errno_key, name, 'a name such as "EPERM"')
-        number = getattr(errno, name, name)
     else:
         number = holder.get(errno_key + "Ret", errno.EPERM)
     return ERRNO | _number(number, f"{where}{errno_key}Ret", _MAX_ERRNO)
