@@ -1,9 +1,11 @@
 """Profiles that users write."""
 
 import copy
+import json
 import os
 import random
 from errno import EACCES, ENOSYS, EPERM
+from pathlib import Path
 
 import pytest
 
@@ -139,3 +141,11 @@ def test_mangled_profile_is_refused_or_keeps_the_guard():
             assert str(error).isprintable()
             refused += 1
     assert 0 < refused < 300
+
+
+def test_example_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "seccomp.md").read_text()
+    outcome = Built(json.loads(manual.split("```json")[1].split("```")[0])).outcome
+    assert [outcome("socket", n) for n in (2, 10, 1 << 32 | 10)] == [ALLOW, ERRNO | 97, ERRNO | 97]
+    for group, _ in guard.ALWAYS + guard.NO_SETID:
+        assert [call for call in group.split() if f"`{call}`" not in manual] == []
