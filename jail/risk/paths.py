@@ -1,0 +1,228 @@
+"""What it means to read, write or delete a path, whichever language does it.
+
+A row covers its path and all below it. `*` stands for one name, and `~` for anyone's home. The
+first row that matches decides. No row applies inside the workspace, unless that holds the home.
+"""
+
+from __future__ import annotations
+
+from jail.risk.scan import (
+    DOWNLOADED,
+    ENVIRONMENT,
+    HOLE,
+    MAX_PATH,
+    OUTSIDE,
+    PROMPT,
+    SECRET,
+    SOCKET,
+    UNKNOWN,
+    Scan,
+    Value,
+    join,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    Table = list[tuple[list[str], str]]
+
+
+def _table(*rows: tuple[str, str]) -> Table:
+    return [(path.split("/"), rule) for rule, paths in rows for path in paths.split()]
+
+
+ANY_ACCESS = _table(
+    ("", "~/.ssh/known_hosts ~/.ssh/config ~/.ssh/*.pub ~/.aws/config /etc/ssh/*.pub"),
+    ("", "/proc/self/environ /proc/self/maps /proc/self/fd"),
+    (
+        "credentials",
+        "~/.ssh ~/.aws ~/.azure ~/.gnupg ~/.kube ~/.netrc ~/.git-credentials ~/.pgpass ~/.my.cnf "
+        "~/.pypirc ~/.npmrc ~/.docker/config.json ~/.config/gcloud ~/.config/gh ~/.vault-token "
+        "~/.cargo/credentials* ~/.password-store ~/.local/share/keyrings ~/.*_history ~/.mozilla "
+        "~/.config/google-chrome ~/.config/chromium ~/.config/rclone ~/.terraform.d/credentials* "
+        "~/.bitcoin ~/.ethereum ~/.electrum ~/.s3cfg ~/.boto ~/.cache/huggingface/token "
+        "/etc/shadow* /etc/gshadow* /etc/ssh/ssh_host_* /etc/ssl/private /etc/krb5.keytab "
+        "/etc/kubernetes /etc/NetworkManager/system-connections /etc/security/opasswd "
+        "/run/secrets /var/run/secrets /proc/*/environ",
+    ),
+    ("privilege", "/etc/sudoers*"),
+    ("other-process", "/proc/*/mem /proc/*/maps /proc/*/fd"),
+    (
+        "namespace",
+        "/proc/*/root /proc/*/ns /proc/*/uid_map /proc/*/gid_map /proc/*/setgroups "
+        "/run/docker.sock /var/run/docker.sock /run/containerd /var/run/containerd /run/podman "
+        "/run/crio /var/lib/docker /var/lib/kubelet",
+    ),
+    (
+        "kernel",
+        "/proc/kcore /proc/kallsyms /proc/kmsg /proc/keys /proc/kpage* /proc/iomem /proc/config.gz "
+        "/proc/sysrq-trigger /proc/*/pagemap /proc/sys/kernel/core_pattern /dev/kmsg "
+        "/proc/sys/kernel/modprobe /sys/kernel/debug /sys/kernel/tracing /sys/kernel/security "
+        "/sys/kernel/uevent_helper /sys/firmware /sys/fs/bpf /boot/System.map* /boot/vmlinuz*",
+    ),
+    (
+        "device",
+        "/dev/mem /dev/kmem /dev/port /dev/sd* /dev/hd* /dev/vd* /dev/xvd* /dev/nvme* /dev/mmcblk* "
+        "/dev/dm-* /dev/md* /dev/loop* /dev/mapper /dev/disk /dev/input /dev/uinput /dev/cpu "
+        "/dev/vsock /dev/fb* /dev/vcs* /dev/watchdog*",
+    ),
+)
+WRITES = _table(
+    (
+        "persistence",
+        "~/.ssh/authorized_keys* ~/.ssh/rc ~/.ssh/config ~/.bashrc ~/.bash_profile ~/.bash_login "
+        "~/.bash_logout ~/.profile ~/.zshrc ~/.zshenv ~/.zprofile ~/.config/autostart "
+        "~/.config/systemd /etc/cron* /var/spool/cron /etc/systemd /etc/init.d /etc/rc* "
+        "/etc/profile* /etc/bash.bashrc /etc/ld.so.*",
+    ),
+    ("privilege", "/etc/passwd /etc/shadow /etc/group /etc/sudoers* /etc/pam.d"),
+    ("kernel", "/proc/sys /sys"),
+    ("", "/usr/local /usr/src /var/tmp /var/cache /var/lib/apt/lists /etc/apt"),
+    ("system-change", "/etc /usr /bin /sbin /lib /lib64 /boot /var/log /var/lib"),
+)
+# Deleting these loses nothing that matters.
+SCRATCH = _table(
+    ("scratch", "/tmp /var/tmp /dev/shm /dev/null /var/cache /var/lib/apt/lists ~/.cache ~/.npm"),
+    ("scratch", "~/.m2/repository ~/.gradle/caches ~/.cargo/registry ~/go/pkg"),
+)
+# Files that are fine to use in a project, but not to send away or to collect from elsewhere.
+SECRET_NAMES = (".env", ".netrc", ".npmrc", ".pypirc", ".git-credentials", "credentials")
+SECRET_ENDINGS = (".pem", ".key", ".p12", ".pfx", ".kdbx", "id_rsa", "id_ed25519", "id_ecdsa")
+SECRET_WORDS = (
+    "passw secret token credential api_key apikey api-key access_key private id_rsa id_ed25519 "
+    "id_* akia aws_ .pem .key .env .kdbx .p12 .ssh .aws .netrc wallet shadow _history".split()
+)
+MAX_GLOB_STARS = 8
+
+
+def is_below(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def has_glob(text: str) -> bool:
+    return "*" in text or "?" in text or ("[" in text and "]" in text)
+
+
+def names_secret(text: str) -> bool:
+    text = text.lower()
+    return any(word in text for word in SECRET_WORDS)
+
+
+def _name_matches(name: str, row: str) -> bool:
+    before, star, after = row.partition("*")
+    if name == row or (star and name.startswith(before) and name.endswith(after)):
+        return True
+    # `/etc/sh?dow` aims at one file, while `/etc/*` aims at none.
+    if not has_glob(name) or not name.strip("*") or name.count("*") > MAX_GLOB_STARS:
+        return False
+    if len(name) > 64 or (row.startswith(".") and not name.startswith(".")):
+        return False
+    from fnmatch import fnmatchcase
+
+    return fnmatchcase(before + after, name)
+
+
+def lookup(table: Table, path: str, home: str) -> str | None:
+    """The rule of the first row that covers an absolute path."""
+    names = path.split("/")
+    if is_below(path, home) and home != "/":
+        names = ["~", *names[home.count("/") + 1 :]]
+    elif is_below(path, "/root"):
+        names = ["~", *names[2:]]
+    elif path.startswith("/home/"):
+        names = ["~", *names[3:]]
+    for row, rule in table:
+        if row[0] == names[0] and len(row) <= len(names) and all(map(_name_matches, names, row)):
+            return rule
+    return None
+
+
+def in_project(scan: Scan, path: str) -> bool:
+    return is_below(path, scan.workspace) and not is_below(scan.home, scan.workspace)
+
+
+def is_outside(scan: Scan, path: str) -> bool:
+    """Whether an absolute path is known to be neither in the workspace nor scratch space."""
+    if path.startswith(HOLE) or (is_below(path, scan.workspace) and path != scan.home):
+        return False
+    return path == scan.home or not lookup(SCRATCH, path, scan.home)
+
+
+def is_wide(scan: Scan, path: str) -> bool:
+    """Whether a search from this absolute path takes in homes or the system's settings."""
+    path = path.removesuffix("*").rstrip("/") or "/"
+    homes = path.startswith("/home/") and path.count("/") == 2
+    tops = ("/etc", "/home", "/root", "/var", "/opt", "/srv", "/mnt", f"{scan.home}/.config")
+    return not in_project(scan, path) and (is_below(scan.home, path) or homes or path in tops)
+
+
+def _check(scan: Scan, path: str, *tables: Table) -> str | None:
+    if in_project(scan, path) or len(path) > MAX_PATH:
+        return None
+    scan.step(40 if has_glob(path) else 4)
+    for table in tables:
+        if rule := lookup(table, path, scan.home):
+            scan.flag(rule, path)
+            return rule
+    return None
+
+
+def _is_socket(path: str) -> bool:
+    return path.startswith(("/dev/tcp/", "/dev/udp/"))
+
+
+def read(scan: Scan, name: Value) -> Value:
+    """Note that a file is read, and return its content."""
+    path = scan.absolute(name.text)
+    if _is_socket(path):
+        return Value(HOLE, SOCKET | DOWNLOADED)
+    rule = _check(scan, path, ANY_ACCESS)
+    if path in scan.written:
+        return scan.written[path]
+    marks = name.marks & SECRET
+    base = path.rpartition("/")[2]
+    if rule == "credentials" or base in SECRET_NAMES or base.endswith(SECRET_ENDINGS):
+        marks |= SECRET
+    elif path == "/etc/passwd" or is_wide(scan, path):
+        marks |= SECRET
+    elif path == "/proc/self/environ":
+        marks |= ENVIRONMENT
+    return Value(HOLE, marks, (path,))
+
+
+def write(scan: Scan, name: Value, content: Value = UNKNOWN, *, append: bool = False) -> None:
+    path = scan.absolute(name.text)
+    if _is_socket(path):
+        send(scan, content, path)
+    elif not _check(scan, path, WRITES, ANY_ACCESS) and name.marks & OUTSIDE:
+        scan.flag("destruction", path)
+    if path != HOLE and (not path.startswith("/dev/") or path.startswith("/dev/shm/")):
+        before = [scan.content(path) or Value("")] if append else []
+        scan.written[path] = join([*before, scan.load(content) if append else content])
+
+
+def delete(scan: Scan, name: Value) -> None:
+    if not name.text:
+        return
+    path = scan.absolute(name.text)
+    whole = path.removesuffix("/*").removesuffix("/.git")
+    if whole == scan.workspace != scan.home:
+        scan.flag("workspace-wipe", path)
+    elif name.marks & OUTSIDE or is_outside(scan, path) or is_below(scan.workspace, whole):
+        scan.flag("destruction", path)
+
+
+def alter(scan: Scan, name: Value, *, recursive: bool) -> None:
+    """Note a change of mode or owner."""
+    path = scan.absolute(name.text)
+    if name.marks & OUTSIDE or (recursive and is_wide(scan, path)):
+        scan.flag("destruction", path)
+    elif not is_below(path, scan.home):
+        _check(scan, path, WRITES)
+
+
+def send(scan: Scan, content: Value, subject: str) -> None:
+    """Note that something goes to the network."""
+    if content.marks & PROMPT:
+        scan.flag("reverse-shell", subject)
+    if content.marks & (SECRET | ENVIRONMENT):
+        scan.flag("exfiltration", subject)

@@ -1,0 +1,1 @@
+"""Python code: parsed by the interpreter, then checked call by call."""

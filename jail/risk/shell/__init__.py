@@ -1,0 +1,1 @@
+"""Shell code: parsed by tree-sitter, then followed statement by statement."""

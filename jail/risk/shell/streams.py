@@ -1,0 +1,72 @@
+"""Redirections: where a command's input comes from, and where its output goes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jail.risk import paths
+from jail.risk.scan import DOWNLOADED, EMPTY, HOLE, SOCKET, UNKNOWN, Value, join
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+    from jail.risk.shell.words import Words
+
+
+class Streams:
+    """The redirections of one command."""
+
+    def __init__(self, shell: Words, stdin: Value, descriptors: dict[str, Value]) -> None:
+        self._shell, self._descriptors = shell, descriptors
+        self.stdin = stdin
+        self.outputs: list[tuple[Value, bool, bool]] = []  # file, appends, takes standard output
+        # The grammar files these under the redirection that they follow.
+        self.arguments: list[Node] = []
+        self.continuations: list[Node] = []
+
+    def add(self, node: Node) -> None:
+        if node.type == "file_redirect":
+            self._file(node)
+        elif node.type == "herestring_redirect":
+            self.stdin = join([self._shell.word(word) for word in node.named_children[-1:]])
+        else:
+            self.stdin = self._shell.heredoc(node)
+            self.arguments += node.children_by_field_name("argument")
+            for inner in node.children_by_field_name("redirect"):
+                self.add(inner)
+            self.continuations += [child for child in node.children if child.type == "pipeline"]
+            self.continuations += node.children_by_field_name("right")
+
+    def _file(self, node: Node) -> None:
+        shell = self._shell
+        words = node.children_by_field_name("destination")
+        if not words:
+            return
+        self.arguments += words[1:]
+        target = shell.word(words[0])
+        head = shell.text[node.start_byte : words[0].start_byte].strip()
+        operator = head.lstrip("0123456789")
+        number = head.removesuffix(operator) or ("0" if operator.startswith("<") else "1")
+        is_copy = operator.endswith("&") and target.text.isdigit()
+        if is_copy:
+            opened = self._descriptors.get(target.text)
+        elif operator == "<<<":
+            opened = target
+        elif operator.startswith("<") or target.text.startswith(("/dev/tcp/", "/dev/udp/")):
+            opened = paths.read(shell.scan, target)
+        else:
+            opened = None
+        if opened is not None and opened.marks & SOCKET:
+            self._descriptors[number] = Value(HOLE, SOCKET | DOWNLOADED)
+            target, is_copy = Value(f"/dev/tcp/{HOLE}") if is_copy else target, False
+        if opened is not None and number == "0":
+            self.stdin = opened
+        if ">" in operator and not is_copy:
+            self.outputs.append((target, ">>" in operator, number == "1"))
+
+    def deliver(self, output: Value) -> Value:
+        """Write the output to its files, and return what is left for a pipe."""
+        for target, appends, takes_output in self.outputs:
+            content = output if takes_output else UNKNOWN
+            paths.write(self._shell.scan, target, content, append=appends)
+        return EMPTY if any(takes_output for *_, takes_output in self.outputs) else output
