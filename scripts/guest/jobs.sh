@@ -50,9 +50,16 @@ start_docker() {
     done
     ln -sf "$DOCKER/usr/bin/tini-static" /usr/local/bin/docker-init
     echo '{}' >/run/guest/docker.json # The host's settings are for another daemon.
-    dockerd --config-file /run/guest/docker.json --group root --bridge=none \
-        --exec-opt native.cgroupdriver=cgroupfs \
-        --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false &
+    # Docker starts no container until it has loaded its AppArmor profile.
+    cp -R "$DOCKER"/etc/apparmor* /etc
+    cp -R "$DOCKER/usr/share/apparmor-features" /usr/share
+    mkdir $CGROUPS/docker.service # From the root cgroup, it sees no way to limit swap.
+    (
+        echo 0 >$CGROUPS/docker.service/cgroup.procs
+        exec dockerd --config-file /run/guest/docker.json --group root --bridge=none \
+            --exec-opt native.cgroupdriver=cgroupfs \
+            --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false
+    ) &
     wait_until test -S /run/docker.sock
     wait_until docker version
 }

@@ -15,7 +15,15 @@ from guest import GuestError, call, find, images
 
 SCRATCH_BYTES = 8 << 30  # A sparse file.
 PORTS = ["stdout", "stderr", "status"]
-KERNEL_OPTIONS = "cgroup_no_v1=all mitigations=off panic=-1 quiet no_timer_check cryptomgr.notests"
+KERNEL_OPTIONS = [
+    "cgroup_no_v1=all",
+    "panic=-1",  # With -no-reboot, a panic ends QEMU.
+    "no_timer_check",  # The check fails when the host is busy.
+    "norandmaps",  # At a new address, every library would be translated again by every process.
+    "mitigations=off",
+    "cryptomgr.notests",
+    "quiet",
+]
 
 
 class Board(NamedTuple):
@@ -70,7 +78,7 @@ def _command(arch: str, disk: IO[bytes]) -> list[str]:
         *("-accel", "kvm" if arch == "amd64" and _kvm_is_usable() else "tcg"),
         *("-smp", "2", "-m", "3G"),
         *("-nodefaults", "-no-reboot", "-nic", "none", "-display", "none", "-serial", "stdio"),
-        *("-append", f"console={board.console} {KERNEL_OPTIONS}"),
+        *("-append", " ".join([f"console={board.console}", *KERNEL_OPTIONS])),
         *("-virtfs", share, "-device", "virtio-serial-pci"),
         *("-drive", f"file={_path(disk)},format=raw,if=virtio,cache=unsafe"),
     ]
