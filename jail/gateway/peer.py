@@ -1,0 +1,54 @@
+"""One end of an HTTP connection: h11's state machine on a stream."""
+
+from __future__ import annotations
+
+import asyncio
+
+import h11
+
+from jail.gateway.messages import MAX_HEAD
+from jail.gateway.streams import Stream
+
+_EVENTS_PER_TURN = 64
+
+
+class Peer:
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], stream: Stream) -> None:
+        self.stream = stream
+        self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
+        self._queued: list[bytes] = []
+        self._events = 0
+
+    async def arrived(self) -> object:
+        """The next event, or None if it has yet to be read."""
+        self._events += 1
+        if self._events % _EVENTS_PER_TURN == 0:  # one read can hold thousands
+            await asyncio.sleep(0)
+        event = self.state.next_event()
+        return None if event is h11.NEED_DATA else event
+
+    async def receive(self) -> object:
+        while (event := await self.arrived()) is None:
+            self.state.receive_data(await self.stream.read())
+        return event
+
+    def queue(self, *events: h11.Event) -> None:
+        for event in events:
+            self._queued += self.state.send_with_data_passthrough(event) or ()
+
+    async def send(self, *events: h11.Event) -> None:
+        """Write these and all that is queued, together: each write wakes the reader."""
+        self.queue(*events)
+        data, self._queued = b"".join(self._queued), []
+        await self.stream.write(data)
+
+    def start_next(self) -> bool:
+        """Whether the connection can carry another exchange."""
+        if done := self.state.our_state is self.state.their_state is h11.DONE:
+            self.state.start_next_cycle()
+        return done
+
+    def detach(self) -> Stream:
+        """The stream, for the protocol that follows an upgrade."""
+        self.stream.unread(self.state.trailing_data[0])
+        return self.stream

@@ -1,0 +1,122 @@
+"""The gateway's presence in one jail: the sockets that it serves there, until it is closed."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import socket
+import threading
+
+from jail import errors
+from jail.gateway import addresses, dial, loop, names, outbound, tunnel
+from jail.gateway.link import Link
+from jail.gateway.listeners import Listeners, bound
+from jail.gateway.routes import LOCALHOST, Destination
+from jail.gateway.streams import Stream
+from jail.policy import Policy
+from jail.policy.network import Publish
+
+TOOLS_PORT = 1  # nobody's own server wants it
+_CLOSE_TIME = 5.0
+
+
+class Session:
+    def __init__(self, policy: Policy, link: Link, make_socket: dial.MakeSocket) -> None:
+        self.ports: dict[int, int] = {}  # published: jail port -> host port
+        self._link = link
+        self._make_socket = make_socket
+        self._listeners = Listeners(link)
+        self._loop = loop.shared_loop()
+        self._process = os.getpid()
+        self._closed = threading.Event()
+        self._closing: asyncio.Task[None] | None = None
+        try:
+            self._open(policy)
+        except BaseException as error:
+            self._listeners.remove_all()
+            if isinstance(error, OSError):
+                raise errors.UnavailableError(
+                    f"the gateway cannot listen in the jail: {error.strerror or error}; "
+                    "see `pyjail doctor`"
+                ) from error
+            raise
+        self._loop.call_soon_threadsafe(self._listeners.start)
+
+    def _open(self, policy: Policy) -> None:
+        """Everything is bound before the program starts, so it never finds a port closed."""
+        if policy.tools:
+            self._open_tools(policy)
+        if policy.network != "host":
+            names.Names(self._link, self._listeners, self._make_socket).start()
+            self._open_fixed_addresses()
+            for entry in policy.publish:
+                self._publish(entry)
+
+    def _listen(self, address: str, port: int) -> socket.socket:
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        return bound(self._make_socket(family, socket.SOCK_STREAM), address, port)
+
+    def _open_tools(self, policy: Policy) -> None:
+        if policy.network == "host":  # there, any process on the host could reach a TCP port
+            sock = self._make_socket(socket.AF_UNIX, socket.SOCK_STREAM)
+            sock.listen()
+        else:
+            sock = self._listen(names.ADDRESS, TOOLS_PORT)
+        tools = self._link.gateway.tools
+        self._listeners.serve(sock, "tools", functools.partial(tools.serve, self._link))
+
+    def _open_fixed_addresses(self) -> None:
+        """`localhost` and IP addresses are dialled with no lookup to warn of it."""
+        wanted = {}
+        for host in self._link.gateway.routes.hosts:
+            if host.name in LOCALHOST or addresses.parse(host.name):
+                for address in dial.LOOPBACK if host.name in LOCALHOST else [host.name]:
+                    for port in host.ports:
+                        wanted[address, port] = Destination(host.name, port)
+        for (address, port), destination in wanted.items():
+            try:
+                sock = self._listen(address, port)
+            except OSError:
+                if address == "::1":  # a kernel without IPv6
+                    continue
+                raise
+            handler = functools.partial(outbound.serve, self._link, destination)
+            self._listeners.serve(sock, str(destination), handler)
+
+    def _publish(self, entry: Publish) -> None:
+        try:
+            sock = bound(socket.socket(), "127.0.0.1", entry.host)
+        except OSError as error:
+            raise errors.UnavailableError(
+                f"cannot publish on host port {entry.host}: {error.strerror}; "
+                f"choose another, or any free one with --publish 0:{entry.jail}"
+            ) from None
+        self.ports[entry.jail] = sock.getsockname()[1]
+        self._listeners.serve(
+            sock, f"publish {entry}", functools.partial(self._lead_in, entry.jail)
+        )
+
+    async def _lead_in(self, port: int, visitor: Stream) -> None:
+        inside = await dial.connect(dial.LOOPBACK, port, self._make_socket)
+        with contextlib.closing(inside):
+            self._link.record("connect", f"localhost:{port}", inbound=True)
+            await tunnel.join(inside, visitor, self._link.debt())
+
+    def usage(self) -> tuple[int, int, float]:
+        """This jail's requests, uploaded bytes and spend."""
+        return self._link.totals.usage()
+
+    def close(self) -> None:
+        """Call once the jail's processes have ended. No event is emitted after it returns."""
+        if os.getpid() == self._process:
+            self._loop.call_soon_threadsafe(self._begin_closing)
+            if not loop.is_current(self._loop):  # as it is when an event's callback closes us
+                self._closed.wait(_CLOSE_TIME)
+        self._link.mute()
+
+    def _begin_closing(self) -> None:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._listeners.close())
+            self._closing.add_done_callback(lambda _: self._closed.set())

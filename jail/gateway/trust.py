@@ -1,0 +1,117 @@
+"""The certificates that the caller trusts: for checking servers, and for clients in the jail."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import os
+import re
+import shutil
+import ssl
+import struct
+
+from jail import errors
+from jail.text import printable
+
+BUNDLE = "/run/pyjail/ca-bundle.pem"
+
+# Clients that ignore the system's bundle, or carry their own, each read one of these.
+_VARIABLES = (
+    "AWS_CA_BUNDLE",
+    "CARGO_HTTP_CAINFO",
+    "CURL_CA_BUNDLE",
+    "DENO_CERT",
+    "GIT_SSL_CAINFO",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "PIP_CERT",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+)
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+)
+_JAVA_STORES = ("/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
+_MAX_BUNDLE = 16 << 20
+
+# A path with its modification time, so that a cache notices when the file is replaced.
+Source = tuple[str, int]
+
+
+def sources() -> tuple[Source, ...]:
+    """The system's bundle and the caller's SSL_CERT_FILE."""
+    found = [(path, os.stat(path).st_mtime_ns) for path in _system_bundle()]
+    if chosen := os.environ.get("SSL_CERT_FILE"):
+        if not (os.path.isfile(chosen) and os.access(chosen, os.R_OK)):
+            raise errors.PolicyError(
+                f"SSL_CERT_FILE names {printable(chosen)}, which is not a readable file; "
+                "correct it, or unset it"
+            )
+        found.append((os.path.abspath(chosen), os.stat(chosen).st_mtime_ns))
+    return tuple(found)
+
+
+@functools.cache
+def _system_bundle() -> list[str]:
+    return [os.path.realpath(path) for path in _SYSTEM_BUNDLES if os.access(path, os.R_OK)][:1]
+
+
+def _certificates(files: tuple[Source, ...]) -> list[bytes]:
+    """Certificates alone: a private key kept in the same file must not reach the jail."""
+    found = []
+    for path, _ in files:
+        with open(path, "rb") as file:
+            found += _CERTIFICATE.findall(file.read(_MAX_BUNDLE))
+    return list(dict.fromkeys(found))
+
+
+@functools.lru_cache(maxsize=4)
+def client_context(files: tuple[Source, ...], folder: str | None) -> ssl.SSLContext:
+    """Verifies certificates and names. Nothing turns that off."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["http/1.1"])
+    if certificates := _certificates(files):
+        context.load_verify_locations(cadata=b"\n".join(certificates).decode())
+    if folder:
+        context.load_verify_locations(capath=folder)
+    return context
+
+
+@functools.lru_cache(maxsize=4)
+def for_jail(
+    files: tuple[Source, ...], authority: bytes, search_path: str
+) -> tuple[dict[str, str], dict[str, tuple[bytes, int]]]:
+    """The variables and files that make a jail's clients trust `files` and `authority`."""
+    certificates = _certificates(files) + _CERTIFICATE.findall(authority)
+    shown = dict.fromkeys([BUNDLE, *_system_bundle()], (b"\n".join([*certificates, b""]), 0o444))
+    # Covering Java's own store, unlike JAVA_TOOL_OPTIONS, adds no line to every JVM's stderr.
+    if stores := _java_stores(search_path):
+        shown |= dict.fromkeys(stores, (_java_store(certificates), 0o444))
+    return dict.fromkeys(_VARIABLES, BUNDLE), shown
+
+
+def _java_stores(search_path: str) -> list[str]:
+    stores = list(_JAVA_STORES)
+    if java := shutil.which("java", path=search_path):
+        home = os.path.dirname(os.path.dirname(os.path.realpath(java)))
+        stores += [f"{home}/lib/security/cacerts", f"{home}/jre/lib/security/cacerts"]
+    return [os.path.realpath(store) for store in stores if os.path.isfile(store)]
+
+
+def _java_store(certificates: list[bytes]) -> bytes:
+    """A JKS file of trusted certificates, with the customary password. Every JDK reads it."""
+    parts = [struct.pack("!III", 0xFEEDFEED, 2, len(certificates))]
+    for number, pem in enumerate(certificates):
+        der = base64.b64decode(pem.split(b"-----")[2] + b"==")
+        alias = b"%08d" % number
+        parts += [struct.pack("!IH8sQH5sI", 2, 8, alias, 0, 5, b"X.509", len(der)), der]
+    body = b"".join(parts)
+    sealed = "changeit".encode("utf-16-be") + b"Mighty Aphrodite" + body  # the format's own salt
+    return body + hashlib.sha1(sealed, usedforsecurity=False).digest()
