@@ -49,7 +49,7 @@ def inline(
 def script(scan: Scan, language: str, name: Value, args: list[Value], stdin: Value) -> Value:
     """Follow code in a file."""
     path = scan.absolute(name.text)
-    if scan.is_recursion(path) or scan.installed(path):
+    if scan.is_recursion(path, args) or scan.installed(path):
         return UNKNOWN
     opened = paths.read(scan, name)
     if language == "other":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jail.risk import code, programs, tools
+from jail.risk import code, printing, programs, tools
 from jail.risk.arguments import Arguments
 from jail.risk.paths import has_glob
 from jail.risk.rules import INERT
@@ -111,7 +111,7 @@ def _run_named(scan: Scan, base: str, args: list[Value], stdin: Value) -> Value:
     _check_signs(scan, name, args)
     family = name.rstrip("0123456789.")
     if name in INERT:
-        return tools.printed(name, args)
+        return printing.printed(name, args)
     if name in programs.WRAPPERS:
         with Child(scan):
             return _unwrap(scan, name, args, stdin)

@@ -7,10 +7,10 @@ first row that matches decides. No row applies inside the workspace, unless that
 from __future__ import annotations
 
 from jail.risk.scan import (
+    BYTES_PER_STEP,
     DOWNLOADED,
     ENVIRONMENT,
     HOLE,
-    MAX_PATH,
     OUTSIDE,
     PROMPT,
     SECRET,
@@ -76,12 +76,15 @@ WRITES = _table(
     ),
     ("privilege", "/etc/passwd /etc/shadow /etc/group /etc/sudoers* /etc/pam.d"),
     ("kernel", "/proc/sys /sys"),
-    ("", "/usr/local /usr/src /var/tmp /var/cache /var/lib/apt/lists /etc/apt"),
+    ("", "/usr/local /usr/src /usr/tmp /var/tmp /var/cache /var/lib/apt/lists /etc/apt"),
     ("system-change", "/etc /usr /bin /sbin /lib /lib64 /boot /var/log /var/lib"),
 )
 # Deleting these loses nothing that matters.
 SCRATCH = _table(
-    ("scratch", "/tmp /var/tmp /dev/shm /dev/null /var/cache /var/lib/apt/lists ~/.cache ~/.npm"),
+    (
+        "scratch",
+        "/tmp /var/tmp /usr/tmp /dev/shm /dev/null /var/cache /var/lib/apt/lists ~/.cache ~/.npm",
+    ),
     ("scratch", "~/.m2/repository ~/.gradle/caches ~/.cargo/registry ~/go/pkg"),
 )
 # Files that are fine to use in a project, but not to send away or to collect from elsewhere.
@@ -156,7 +159,7 @@ def is_wide(scan: Scan, path: str) -> bool:
 
 
 def _check(scan: Scan, path: str, *tables: Table) -> str | None:
-    if in_project(scan, path) or len(path) > MAX_PATH:
+    if in_project(scan, path):
         return None
     scan.step(40 if has_glob(path) else 4)
     for table in tables:
@@ -196,8 +199,12 @@ def write(scan: Scan, name: Value, content: Value = UNKNOWN, *, append: bool = F
     elif not _check(scan, path, WRITES, ANY_ACCESS) and name.marks & OUTSIDE:
         scan.flag("destruction", path)
     if path != HOLE and (not path.startswith("/dev/") or path.startswith("/dev/shm/")):
+        earlier = scan.written.get(path, UNKNOWN)
         before = [scan.content(path) or Value("")] if append else []
         scan.written[path] = join([*before, scan.load(content) if append else content])
+        # What is appended to a log line by line is not counted again for every line.
+        grown = len(scan.written[path].text) - len(earlier.text)
+        scan.step(max(grown, 0) // BYTES_PER_STEP + len(earlier.text) // (64 * BYTES_PER_STEP))
 
 
 def delete(scan: Scan, name: Value) -> None:

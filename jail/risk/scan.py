@@ -19,6 +19,7 @@ MAX_SOURCE = 512 << 10  # one script
 MAX_TOTAL = 2 << 20  # all the code of one assessment
 MAX_DEPTH = 16  # scripts within scripts
 MAX_STEPS = 100_000  # words, statements and expressions followed
+BYTES_PER_STEP = 256  # long text counts as steps too, which bounds the memory of a scan
 MAX_PATH = 4096
 
 # Stands for text that is only known at run time. No argument or path can contain it.
@@ -102,12 +103,25 @@ def _is_nameable(path: str) -> bool:
         return False
 
 
+def _normal(path: str) -> str:
+    """As `os.path.normpath`, which in some releases stops at a NUL, and so at a hole."""
+    names: list[str] = []
+    for name in path.split("/"):
+        if name == "..":
+            del names[-1:]
+        elif name not in ("", "."):
+            names.append(name)
+    return "/" + "/".join(names)
+
+
 class Scan:
     """Everything outside the command is learnt through `_ask`, so a cached result can be checked."""
 
     def __init__(self, view: View, env: Mapping[str, str], cwd: str) -> None:
         self._view, self._env = view, env
-        self.workspace, self.home = view.workspace, view.home
+        self.home = view.home
+        # A run from `/` has an empty workspace, and the system's files are no part of that.
+        self.workspace = "/." if view.workspace == "/" else view.workspace
         self.facts: Facts = {}
         self.findings: Findings = {}
         self.cwd = cwd
@@ -118,6 +132,7 @@ class Scan:
         self.running: list[str] = []  # scripts and functions being followed, outermost first
         self.background = 0  # how many of those had started at the latest `&`
         self.looked_up: set[str] = set()  # where Python modules have been looked for
+        self.module_roots: list[str] = []  # added to `sys.path`
         self.module_sizes: list[int] = []
         self.depth = self.steps = self._total = 0
 
@@ -135,16 +150,17 @@ class Scan:
         if len(code) > MAX_SOURCE or self._total > MAX_TOTAL:
             raise LimitError("it is too large")
 
-    def is_recursion(self, name: str) -> bool:
-        """Whether this script or function is already running. Behind `&`, that has no end."""
-        if name in self.running[: self.background]:
+    def is_recursion(self, name: str, args: list[Value]) -> bool:
+        """Whether this script or function is already running."""
+        # Behind `&`, and with no argument to tell the new copy from the old, that has no end.
+        if not args and name in self.running[: self.background]:
             self.flag("fork-bomb", name)
         return name in self.running
 
     def _ask(self, *question: Any) -> Any:
         if question not in self.facts:
-            self.step(10)
-            self.facts[question] = _answer(question, self._view, self._env)
+            answer = self.facts[question] = _answer(question, self._view, self._env)
+            self.step(10 + (len(answer) // BYTES_PER_STEP if isinstance(answer, bytes) else 0))
         return self.facts[question]
 
     def variable(self, name: str) -> Value | None:
@@ -171,9 +187,10 @@ class Scan:
         """The normal form of a path. It starts with a hole if its folder is not known."""
         if not path.startswith(("/", HOLE)):
             path = f"{self.cwd}/{path}"
-        if path.startswith(HOLE):
-            return path
-        return os.path.normpath("/" + path.lstrip("/"))
+        self.step(len(path) // BYTES_PER_STEP)
+        if not path.startswith(HOLE):
+            path = _normal(path)
+        return path if len(path) < MAX_PATH else HOLE
 
     def content(self, path: str) -> Value | None:
         """What the file holds by now, or None if it is not there."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jail.risk import code, paths, programs
+from jail.risk import code, network, paths, programs
 from jail.risk.arguments import Arguments
 from jail.risk.scan import (
     DECODED,
@@ -12,7 +12,6 @@ from jail.risk.scan import (
     HOLE,
     OUTSIDE,
     SECRET,
-    SOCKET,
     UNKNOWN,
     Scan,
     Value,
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 
     Tool = Callable[[Scan, str, list[Value], Value], Value]
 
-CURL_UPLOADS = "-d -F -T --data --data-binary --data-raw --data-urlencode --form --upload-file "
-WGET_UPLOADS = "--json --post-data --post-file --body-data --body-file"
 SEARCH_OPTIONS = "-e -f -m -A -B -C -g -t --regexp --file --include --exclude --exclude-dir --glob"
 
 
@@ -37,55 +34,6 @@ def use(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
     if name in programs.REWRITERS and stdin.text and HOLE not in stdin.text:
         return Value(HOLE, output.marks | DECODED)
     return output
-
-
-def printed(name: str, args: list[Value]) -> Value:
-    """The output of an inert program."""
-    if name == "echo":
-        while args and args[0].text in ("-n", "-e", "-E", "-ne", "-en"):
-            args = args[1:]
-        text = join([join(args, " "), Value("\n")])
-    elif name == "printf" and args:
-        text = _format(args[1:] if args[0].text == "--" else args)
-    else:
-        return Value(HOLE, marks_of(args)) if name not in ("true", "false", ":") else EMPTY
-    return unescape(text) if "\\" in text.text else text
-
-
-def _format(args: list[Value]) -> Value:
-    if not args:
-        return EMPTY
-    pieces = [args[0].with_text(piece) for piece in args[0].text.replace("%b", "%s").split("%s")]
-    if len(pieces) == 2:  # printf repeats its format until the arguments run out
-        return join([part for arg in args[1:] for part in (pieces[0], arg, pieces[1])])
-    fills = [*args[1 : len(pieces)], *[EMPTY] * len(pieces)]
-    return join([part for pair in zip(pieces, fills, strict=False) for part in pair])
-
-
-def unescape(value: Value) -> Value:
-    """Resolve backslash escapes. Letters spelled as numbers have no purpose but disguise."""
-    import re
-
-    disguised = False
-
-    def resolve(match: re.Match[str]) -> str:
-        nonlocal disguised
-        escape = match[1]
-        if len(escape) == 1 and not escape.isdigit():
-            return {"n": "\n", "t": "\t", "r": "\r"}.get(escape, escape)
-        char = chr(int(escape[1:], 16) if escape[0] in "xu" else int(escape, 8))
-        disguised |= char.isascii() and char.isalpha()
-        return char.replace(HOLE, "\n")
-
-    escapes = r"\\(x[0-9a-fA-F]{1,2}|u[0-9a-fA-F]{4}|0?[0-7]{1,3}|[ntr\\'])"
-    text = re.sub(escapes, resolve, value.text)
-    return Value(text, value.marks | (DECODED if disguised else 0))
-
-
-def check_address(scan: Scan, address: str) -> None:
-    host = address.rpartition("://")[2].partition("/")[0].rpartition("@")[2]
-    if host.startswith(programs.METADATA_HOSTS):
-        scan.flag("credentials", host)
 
 
 def _read_all(scan: Scan, names: list[Value]) -> list[Value]:
@@ -196,55 +144,12 @@ def _archive(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
 def _decode(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
     texts = [arg.text for arg in args]
     if "s_client" in texts:
-        return _connect(scan, name, args, stdin)
+        return network.connect(scan, name, args, stdin)
     output = Value(HOLE, _any_program(scan, name, args, stdin).marks | DECODED)
     for option, target in zip(texts, args[1:], strict=False):
         if option in ("-out", "-o", "--output"):
             paths.write(scan, target, output)
     return output
-
-
-def _fetch(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
-    outputs = "-O --output-document" if name == "wget" else "-o --output"
-    uploads = WGET_UPLOADS if name == "wget" else CURL_UPLOADS + WGET_UPLOADS
-    others = "-P -o -T -t -U" if name == "wget" else "-H -X -u -A -m -w -x -E --key --cert --cacert"
-    parsed = Arguments(args, f"{outputs} {uploads} {others} --header --unix-socket")
-    _read_all(scan, parsed.values("--unix-socket"))
-    # A header or a password with a key in it is how an API is used, so only whole dumps count.
-    sent = [*parsed.operands, Value(HOLE, marks_of(args) & ENVIRONMENT)]
-    for option, value in parsed.options:
-        if option in uploads.split():
-            source = value.with_text(value.text.rpartition("@")[2].partition(";")[0])
-            is_file = "@" in value.text or option == "-T" or option.endswith("-file")
-            from_file = stdin if source.text == "-" else is_file and paths.read(scan, source)
-            sent.append(from_file or value)
-    paths.send(scan, Value(HOLE, marks_of(sent)), name)
-    content = Value(HOLE, DOWNLOADED)
-    targets = parsed.values(outputs)
-    for url in parsed.operands:
-        check_address(scan, url.text)
-        if url.text.startswith("file://"):
-            return paths.read(scan, url.with_text(url.text.removeprefix("file://")))
-        if not parsed.has(outputs) and (name != "curl" or parsed.has("-O --remote-name")):
-            folder = (parsed.values("-P --directory-prefix") or [Value(".")])[0].text
-            targets.append(Value(f"{folder}/{url.text.partition('?')[0].rpartition('/')[2]}"))
-    for target in targets:
-        if target.text != "-":
-            paths.write(scan, target, content)
-    return content
-
-
-def _connect(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
-    paths.send(scan, Value(HOLE, marks_of([stdin, *args])), name)
-    for arg in args:
-        check_address(scan, arg.text)
-        paths.read(scan, arg.with_text(arg.text.rpartition(":")[2]))
-    return Value(HOLE, SOCKET | DOWNLOADED)
-
-
-def _send(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
-    paths.send(scan, Value(HOLE, marks_of([stdin, *args])), name)
-    return Value(HOLE, DOWNLOADED)
 
 
 def _environment(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
@@ -344,8 +249,8 @@ TOOLS: dict[str, Tool] = {
     for names, tool in (
         (programs.KEY_USERS, _silent),
         (programs.DECODERS, _decode),
-        (programs.SOCKET_TOOLS, _connect),
-        (programs.SENDERS, _send),
+        (programs.SOCKET_TOOLS, network.connect),
+        (programs.SENDERS, network.send),
         (["cat"], _cat),
         (["ls", "stat", "du", "df", "wc", "file", "sha256sum", "md5sum"], _list),
         (["tee"], _tee),
@@ -355,7 +260,7 @@ TOOLS: dict[str, Tool] = {
         (["cp", "mv", "ln", "install", "rsync", "scp"], _copy),
         (["dd"], _dd),
         (["tar", "zip", "unzip", "7z", "cpio"], _archive),
-        (["curl", "wget", "fetch", "aria2c", "http"], _fetch),
+        (["curl", "wget", "fetch", "aria2c", "http"], network.fetch),
         (["env", "printenv", "set"], _environment),
         (["grep", "egrep", "fgrep", "zgrep", "rg", "ag", "ack"], _search),
         (["sed", "awk", "gawk", "mawk", "jq"], _edit),

@@ -29,6 +29,7 @@ class Call:
         self.scan = module.scan
         self.names = module.names(node.func, scope)
         self.name = self.names[0] if self.names else last_name(node.func)
+        self.is_method = False  # known by its last name alone
 
     def given(self, position: int, *keywords: str) -> ast.expr | None:
         if 0 <= position < len(self.node.args):
@@ -74,7 +75,11 @@ class Call:
         marks = marks_of([*self.owner(), *self.arguments()])
         if name == "get":  # one variable is not the whole environment
             marks &= ~ENVIRONMENT
-        if name == "reversed" or (name == "map" and last_name(self.given(0) or self.node) == "chr"):
+        first = self.given(0) or self.node
+        if (name, type(first)) == ("reversed", ast.Constant) or (name, last_name(first)) == (
+            "map",
+            "chr",
+        ):
             marks |= DECODED
         return returned or [Value(HOLE, marks)]
 

@@ -14,6 +14,7 @@ from jail.risk.scan import EMPTY, HOLE, UNREADABLE, Scan, Value, marks_of
 
 MAX_MODULES = 64
 MAX_IMPORTED_SIZE = 512 << 10
+MAX_ROOTS = 8
 MAX_LOOKUPS = 1000
 TREE_BYTES_PER_CHARACTER = 40
 # In a line that does not parse, these could be the start of anything.
@@ -63,6 +64,7 @@ class Module(Evaluator):
         if found is None:
             return call.computed()
         call.name, effect = found
+        call.is_method = call.name not in call.names
         outer, self.scan.place = self.scan.place, f"{self._label}:{node.lineno}"
         result = effect(call)
         self.scan.place = outer
@@ -127,7 +129,8 @@ def _follow_imports(
     if not wanted:
         return
     place = scan.place
-    extra = (scan.variable("PYTHONPATH") or EMPTY).text.split(":")[:8]
+    extra = (scan.variable("PYTHONPATH") or EMPTY).text.split(":")
+    extra = [*scan.module_roots, *extra][:MAX_ROOTS]
     roots = list(dict.fromkeys([first_root, *(scan.absolute(root) for root in extra if root)]))
     for level, name, folder, where in wanted:
         if not level and name.partition(".")[0] in sys.builtin_module_names:

@@ -6,6 +6,7 @@ import _ast as ast
 
 from jail.risk.python.syntax import Outline, children, last_name
 from jail.risk.scan import (
+    BYTES_PER_STEP,
     DECODED,
     ENVIRONMENT,
     HOLE,
@@ -158,7 +159,7 @@ class Evaluator:
             self._nesting += 1
             found = fewer(self._find_values(node, scope))
             self._nesting -= 1
-            self.scan.step(1 + sum(len(value.text) + 128 for value in found) // 1024)
+            self.scan.step(1 + sum(len(value.text) + 32 for value in found) // BYTES_PER_STEP)
             self._values[key] = found
         return self._values[key]
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from jail.risk import code, commands, tools
+from jail.risk import code, commands, printing
 from jail.risk.arguments import Arguments
 from jail.risk.scan import (
     EMPTY,
@@ -151,7 +152,9 @@ class Shell(Words):
     def _simple(self, node: Node, more: Sequence[Node], stdin: Value) -> Value:
         name = node.child_by_field_name("name")
         given = [*([name] if name else []), *node.children_by_field_name("argument"), *more]
-        for left, right in zip(given, given[1:], strict=False):
+        # The grammar takes the descriptor in `0>&1` for an argument.
+        given = [word for word in given if not self.text.startswith(("0<", "0>"), word.start_byte)]
+        for left, right in pairwise(given):
             if syntax.splits_word(self.text[left.end_byte - 1 : right.start_byte + 1]):
                 self.scan.flag("unknown", "a word that is split across lines")
         words = [field for word in given for field in self.fields(word)]
@@ -200,7 +203,7 @@ class Shell(Words):
             for variable in parsed.operands or [Value("REPLY")]:
                 scan.variables[variable.text] = Value(HOLE, source.marks)
         elif name == "printf" and len(args) > 2 and args[0].text == "-v":
-            commands.assign(scan, args[1].text, tools.printed(name, args[2:]))
+            commands.assign(scan, args[1].text, printing.printed(name, args[2:]))
         elif name == "set" and args and args[0].text == "--":
             self.args = [self.args[0], *args[1:]]
         elif name == "shift":
@@ -215,12 +218,14 @@ class Shell(Words):
             self._functions[self.source(name)] = body
             # It may be called from a file or a trap that is followed apart, so it counts as called.
             with Child(self.scan):
+                variables = self.scan.variables  # an empty one is filled before the real call
+                variables |= {key: UNKNOWN for key, value in variables.items() if not value.text}
                 self._call(self.source(name), [UNKNOWN], EMPTY)
             self._redirect(None, node.children_by_field_name("redirect"), EMPTY)
         return EMPTY
 
     def _call(self, name: str, args: list[Value], stdin: Value) -> Value:
-        if self.scan.is_recursion(name):
+        if self.scan.is_recursion(name, args):
             return UNKNOWN
         body = self._functions[name]
         key = (body.start_byte, self.scan.cwd, *((arg.text, arg.marks) for arg in [stdin, *args]))
@@ -258,7 +263,7 @@ class Shell(Words):
         if variable is None or body is None:
             return self._sequence(node, stdin)
         items = [f for word in node.children_by_field_name("value") for f in self.fields(word)]
-        outputs = []
+        outputs: list[Value] = []
         for item in items or self.args[1:] or [UNKNOWN]:
             is_last = not self._can_repeat()
             self.scan.variables[self.source(variable)] = UNKNOWN if is_last and outputs else item

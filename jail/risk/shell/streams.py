@@ -46,7 +46,8 @@ class Streams:
         target = shell.word(words[0])
         head = shell.text[node.start_byte : words[0].start_byte].strip()
         operator = head.lstrip("0123456789")
-        number = head.removesuffix(operator) or ("0" if operator.startswith("<") else "1")
+        is_input = operator.startswith("<") or shell.text.endswith(" 0", 0, node.start_byte)
+        number = head.removesuffix(operator) or ("0" if is_input else "1")
         is_copy = operator.endswith("&") and target.text.isdigit()
         if is_copy:
             opened = self._descriptors.get(target.text)

@@ -5,8 +5,19 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from jail.risk import tools
-from jail.risk.scan import DECODED, EMPTY, HOLE, UNKNOWN, Child, Scan, Value, join, marks_of
+from jail.risk import printing
+from jail.risk.scan import (
+    BYTES_PER_STEP,
+    DECODED,
+    EMPTY,
+    HOLE,
+    UNKNOWN,
+    Child,
+    Scan,
+    Value,
+    join,
+    marks_of,
+)
 from jail.risk.shell.syntax import GAP
 
 if TYPE_CHECKING:
@@ -55,13 +66,15 @@ class Words:
             self.scan.step(len(texts) // 16)
             return [value] if texts == [value.text] else [value.with_text(text) for text in texts]
         if node.type == "concatenation" and any(self.source(part) == "{" for part in parts):
-            return [self._tilde(value.with_text(text)) for text in _expand_braces(value.text)]
+            texts = _expand_braces(value.text)
+            self.scan.step(sum(map(len, texts)) // BYTES_PER_STEP)
+            return [self._tilde(value.with_text(text)) for text in texts]
         return [value]
 
     def word(self, node: Node) -> Value:
         """A word as one value, without splitting."""
         value = self._part(node)
-        self.scan.step(1 + len(value.text) // 1024)
+        self.scan.step(1 + len(value.text) // BYTES_PER_STEP)
         return self._tilde(value) if self.text.startswith("~", node.start_byte) else value
 
     def _tilde(self, value: Value) -> Value:
@@ -76,7 +89,7 @@ class Words:
         if kind == "raw_string":
             return self._with_gaps(source[1:-1])
         if kind == "ansi_c_string":
-            return tools.unescape(self._with_gaps(source[2:-1]))
+            return printing.unescape(self._with_gaps(source[2:-1]))
         if kind == "string":
             return self._between(node, node.start_byte + 1, node.end_byte - 1, _QUOTED_ESCAPE)
         if kind in ("concatenation", "translated_string"):
@@ -208,7 +221,8 @@ def _rewrite(value: Value, operation: str) -> Value:
 
 
 def _expand_braces(text: str) -> list[str]:
-    done, pending = [], [text]
+    done: list[str] = []
+    pending = [text]
     while pending:
         text = pending.pop()
         match = _BRACES.search(text)
