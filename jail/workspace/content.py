@@ -49,10 +49,8 @@ def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
         if data - data % BLOCK > end:
             yield start, end
             start = data - data % BLOCK
-        # Near the largest offset, tmpfs overflows and reports the hole before the data.
-        position = end = min(size, hole + -hole % BLOCK) if hole >= data >= 0 else size
-        if data < 0:
-            start = max(start, size - size % BLOCK)
+        hole = max(hole, data + 1)  # the data may have been punched out between the two calls
+        position = end = min(size, hole + -hole % BLOCK)
     yield start, end
 
 

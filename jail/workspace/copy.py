@@ -61,8 +61,9 @@ def copy_tree(
 def _explain(source: str, error: OSError) -> Exception:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return errors.PolicyError(
-            f"cannot copy the workspace {text.printable(source)}: it is larger than `disk`; raise"
-            " --disk, --hide what is not needed, or use --workspace-mode overlay, read-only or empty"
+            f"cannot copy the workspace {text.printable(source)}: it is larger than `disk`;"
+            " raise --disk, --hide what is not needed, or use --workspace-mode overlay, read-only"
+            " or empty"
         )
     return errors.JailError(
         f"cannot copy the workspace {text.printable(source)}: {error.strerror};"

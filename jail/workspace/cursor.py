@@ -10,10 +10,14 @@ import errno
 import os
 import stat
 
+from jail.workspace import content
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Self, TypeAlias
+
+    from jail.workspace.content import Piece
 
     # A recursive function written as a generator that yields its recursive calls. See `descend`.
     Task: TypeAlias = Iterator["Task"]
@@ -79,7 +83,7 @@ class Cursor:
 
     @property
     def fd(self) -> int:
-        while len(self._fds) <= len(self.names):
+        while len(self._fds) <= len(self.names) and self._fds[-1:] != [-1]:
             self._open_next()
         if self._fds[-1] < 0:
             raise OSError(errno.ESTALE, "a folder was moved while it was being read")
@@ -127,6 +131,15 @@ class Cursor:
             return fd
         os.close(fd)
         return None
+
+    def pieces(self, name: str, size: int) -> Iterator[Piece]:
+        """The first `size` bytes of a regular file. Raises OSError if there is none in reach."""
+        if (fd := self.open(name)) is None:
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), name)
+        try:
+            yield from content.pieces(fd, size)
+        finally:
+            os.close(fd)
 
     def readlink(self, name: str) -> str | None:
         try:

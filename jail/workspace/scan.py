@@ -121,13 +121,7 @@ class _Scan:
         return self._compared[key]
 
     def _read_both(self, name: str, size: int) -> bool:
-        fds = []
         try:
-            for cursor in (self._host, self._jail):
-                if (fd := cursor.open(name)) is None:
-                    return False
-                fds.append(fd)
-            return content.equal(content.pieces(fds[0], size), content.pieces(fds[1], size))
-        finally:
-            for fd in fds:
-                os.close(fd)
+            return content.equal(self._host.pieces(name, size), self._jail.pieces(name, size))
+        except PermissionError:
+            return False

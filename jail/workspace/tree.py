@@ -81,6 +81,12 @@ def host_stamp(status: os.stat_result) -> Stamp:
     return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
 
 
+def is_intact(host: Cursor, name: str, node: Node) -> bool:
+    """Whether the host's file is untouched since `node` was made from it."""
+    status = host.status(name)
+    return status is not None and host_stamp(status) == node.host
+
+
 def jail_stamp(status: os.stat_result) -> Stamp:
     """On tmpfs a write through mmap can leave no trace but the access time, so that counts too."""
     return (*host_stamp(status), status.st_atime_ns)

@@ -1,0 +1,171 @@
+"""Applying changes: deciding, from what the host holds now, which steps bring them about."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from jail import errors, text
+from jail.workspace import hazards, journal, ledger, pack, tree
+from jail.workspace.changes import Applied
+from jail.workspace.changeset import ChangeSet
+from jail.workspace.cursor import Cursor, descend
+from jail.workspace.steps import Folder, Swap, fingerprint
+from jail.workspace.tree import Edit, Node
+
+if TYPE_CHECKING:
+    from jail.workspace.changes import Path
+    from jail.workspace.cursor import Task
+    from jail.workspace.tree import Stamp
+
+_NAMED = 10  # conflicts named in the message
+
+
+def apply(changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool) -> Applied:
+    """See `Changes.apply`."""
+    edits = changes.select(paths)
+    try:
+        with journal.exclusive() as folder:
+            edits, held = (edits, []) if force else hazards.hold_back(changes.workspace, edits)
+            root = _plan(changes, edits, force)
+            if root.steps:
+                journal.carry_out(folder, changes.workspace, root, changes.packs)
+            if changes.ledger:
+                ledger.add(changes.ledger, edits)
+    except OSError as error:
+        raise errors.JailError(
+            f"nothing was applied to {text.printable(changes.workspace)}: {error.strerror};"
+            " put that right, and apply again"
+        ) from error
+    return Applied(tree.changes_of(edits), held)
+
+
+def _plan(changes: ChangeSet, edits: list[Edit], force: bool) -> Folder:
+    with Cursor(changes.workspace) as host:
+        mode = os.fstat(host.fd).st_mode
+        root = Folder("", mode, mode)
+        planner = _Planner(host, ledger.read(changes.ledger) if changes.ledger else {})
+        descend(planner.folder(edits, root))
+    if planner.blocked:
+        raise errors.ConflictError(
+            f"nothing was applied: the folder {planner.blocked} is in the way, and holds files"
+            " that the jail did not see; move it, and apply again"
+        )
+    if planner.conflicts and not force:
+        raise errors.ConflictError(
+            f"nothing was applied: the host has changed {planner.conflicts} in the meantime;"
+            " apply the other paths by name, or overwrite with --force"
+        )
+    return root
+
+
+class _Names:
+    """Paths for a message: the first few, and a count of the rest."""
+
+    def __init__(self) -> None:
+        self._first: list[str] = []
+        self._count = 0
+
+    def add(self, host: Cursor, name: str) -> None:
+        self._count += 1
+        if self._count <= _NAMED:
+            self._first.append(text.printable(host.path(name)))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __str__(self) -> str:
+        rest = self._count - len(self._first)
+        return ", ".join(self._first) + (f" and {rest} more" if rest else "")
+
+
+class _Planner:
+    def __init__(self, host: Cursor, applied: dict[str, Node | None]) -> None:
+        self.conflicts = _Names()
+        self.blocked = _Names()  # conflicts that not even force may overwrite
+        self._host = host
+        self._applied = applied
+        self._digests: dict[Stamp, str] = {}
+
+    def folder(self, edits: list[Edit], into: Folder) -> Task:
+        for edit in edits:
+            status = self._host.status(edit.name)
+            if status and stat.S_ISDIR(status.st_mode):
+                yield self._onto_folder(edit, status, into)
+            else:
+                self._onto_file_or_nothing(edit, status, into)
+
+    def _onto_file_or_nothing(
+        self, edit: Edit, status: os.stat_result | None, into: Folder
+    ) -> None:
+        if self._matches(edit.name, status, edit.after):
+            return
+        if tree.is_folder(edit.before) and tree.is_folder(edit.after) and not status:
+            # The host has deleted the folder. That matters only if something was to be left in it.
+            beneath = (inner for _, inner in tree.each_edit(edit.children))
+            if not edit.listed and not any(inner.listed and inner.after for inner in beneath):
+                return
+        if not (self._matches(edit.name, status, edit.before) or self._is_ours(edit.name, status)):
+            self.conflicts.add(self._host, edit.name)
+        into.steps.append(self._swap(edit, status))
+
+    def _onto_folder(self, edit: Edit, status: os.stat_result, into: Folder) -> Task:
+        mode, stays = status.st_mode, tree.is_folder(edit.after)
+        step = Folder(edit.name, mode, self._final_mode(edit, mode), remove=not edit.after)
+        replacement = self._swap(edit, status) if edit.after and not stays else None
+        if not stays and not tree.is_folder(edit.before):
+            self.conflicts.add(self._host, edit.name)
+        self._host.enter(edit.name)
+        yield self.folder(edit.children, step)
+        step.emptied = not stays and self._will_be_empty(step)
+        self._host.leave()
+        if replacement and not step.emptied:
+            self.blocked.add(self._host, edit.name)
+        elif replacement:
+            into.steps.append(replacement)
+        elif step.steps or step.remove or step.final != mode:
+            into.steps.append(step)
+
+    def _final_mode(self, edit: Edit, mode: int) -> int:
+        before, after = edit.before, edit.after
+        if not (before and after and edit.listed and tree.is_folder(after)):
+            return mode
+        now = Node(mode)
+        if not now.resembles(after) and (
+            not now.resembles(before) or before.host == tree.CHANGED_DURING_RUN
+        ):
+            self.conflicts.add(self._host, edit.name)
+        return mode & ~tree.PERMISSIONS | after.mode & tree.PERMISSIONS
+
+    def _will_be_empty(self, folder: Folder) -> bool:
+        going = {step.name for step in folder.steps if isinstance(step, Swap) or step.emptied}
+        try:
+            return going.issuperset(os.listdir(self._host.fd))
+        except PermissionError:
+            return False
+
+    def _swap(self, edit: Edit, status: os.stat_result | None) -> Swap:
+        return Swap(edit.name, fingerprint(self._host, edit.name, status), bool(edit.after), edit)
+
+    def _is_ours(self, name: str, status: os.stat_result | None) -> bool:
+        """Whether the host has what an earlier apply from the same sandbox left there."""
+        path = self._host.path(name)
+        return path in self._applied and self._matches(name, status, self._applied[path])
+
+    def _matches(self, name: str, status: os.stat_result | None, node: Node | None) -> bool:
+        if not status or not node:
+            return not status and not node
+        now = Node.of(self._host, name, status)
+        if not now or not now.resembles(node) or node.host == tree.CHANGED_DURING_RUN:
+            return False
+        stamp = tree.host_stamp(status)
+        if not tree.is_file(node) or stamp == node.host:
+            return True
+        if node.data and stamp not in self._digests:
+            try:
+                self._digests[stamp] = pack.digest(self._host.pieces(name, node.size))
+            except PermissionError:  # an earlier apply may have left it so, with the jail's time
+                return now.mtime == node.mtime and not node.host
+        return self._digests.get(stamp) == node.data

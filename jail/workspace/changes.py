@@ -1,0 +1,139 @@
+"""`Changes`, as a caller sees them. This is on the hot path, so the work is imported on use."""
+
+from __future__ import annotations
+
+import os
+
+from jail import errors
+from jail.host.state import state_path
+from jail.receipt import Change
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator
+    from typing import TypeAlias
+
+    from jail.workspace.changeset import ChangeSet
+    from jail.workspace.layer import Layer
+
+    Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+class Applied(Record):
+    """What an apply did. `held_back` would have run on the host unasked, and needs `force`."""
+
+    applied: list[Change]
+    held_back: list[Change]
+
+
+class Changes:
+    """The files that a run or a sandbox changed. Iterating gives each `.path` and `.kind`."""
+
+    def __init__(
+        self,
+        listed: Iterable[Change],
+        source: Callable[[], ChangeSet] | str,
+        loaded: ChangeSet | None = None,
+    ) -> None:
+        """`source` loads the contents, in any process, or else says why that cannot be done."""
+        self._listed = tuple(listed)
+        self._source = source
+        self._loaded = loaded
+
+    def __iter__(self) -> Iterator[Change]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __repr__(self) -> str:
+        shown = [f"{change.kind} {change.path!r}" for change in self._listed[:5]]
+        more = [f"and {len(self) - 5} more"] if len(self) > 5 else []
+        return f"<Changes: {', '.join(shown + more) or 'none'}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Changes, (self._listed, self._source)
+
+    def read_file(self, path: Path) -> bytes:
+        """The new content of a file that was added or modified. Links are not followed."""
+        return self._contents().read_file(path)
+
+    def diff(self) -> str:
+        """A patch for `git apply`. Encode it as UTF-8 with `errors="surrogateescape"`."""
+        return "".join(render(self))
+
+    def apply(self, paths: Path | Iterable[Path] | None = None, force: bool = False) -> Applied:
+        """Write the changes to the host: all of them, or those at and beneath `paths`.
+
+        Raises ConflictError, having changed nothing, if the host has changed an affected file.
+        `force` overwrites such files, and also writes those that would be held back.
+        """
+        if not self and not paths:
+            return Applied([], [])
+        from jail.workspace import apply
+
+        return apply.apply(self._contents(), paths, force)
+
+    def _contents(self) -> ChangeSet:
+        if self._loaded is None:
+            if isinstance(self._source, str):
+                raise errors.JailError(self._source)
+            self._loaded = self._source()
+        return self._loaded
+
+
+def _nothing() -> ChangeSet:
+    from jail.workspace.changeset import ChangeSet
+    from jail.workspace.pack import Packs
+
+    return ChangeSet("/", [], Packs())
+
+
+NONE = Changes((), _nothing)
+
+
+def discarded(listed: list[Change]) -> Changes:
+    """Changes that can only be listed."""
+    why = 'the changes were discarded, and only their names are left; run with changes="keep"'
+    return Changes(listed, why) if listed else NONE
+
+
+def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
+    """Take a run's changes out of its layer, which may then go. `listed` is from `list_changes`.
+
+    They are stored for `kept.load(run_id)`. Without `run_id`, or if the state folder cannot take
+    them, they last as long as the result does: `is_stored` tells which.
+    """
+    if not listed:
+        return NONE
+    from jail.workspace import kept
+
+    return kept.keep(layer, listed, run_id)
+
+
+def is_stored(changes: Changes) -> bool:
+    """Whether a later process can load these changes."""
+    return bool(changes) and callable(changes._source)
+
+
+def render(
+    changes: Changes, paths: Iterable[Path] | None = None, *, terminal: bool = False
+) -> Iterator[str]:
+    """The lines of a diff. For a `terminal` they are coloured, with control characters escaped."""
+    from jail.workspace import patch
+
+    lines = patch.lines(changes._contents(), paths)
+    return patch.for_terminal(lines) if terminal else (line for _, line in lines)
+
+
+def recover() -> list[str]:
+    """Finish or undo any apply that was cut short. Returns lines to tell the user; never raises."""
+    try:
+        if not os.listdir(state_path() + "/journal"):
+            return []
+    except OSError:
+        return []
+    from jail.workspace import journal
+
+    return journal.recover()

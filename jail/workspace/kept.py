@@ -1,0 +1,195 @@
+"""Kept changes: one pack for each run, in the state folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+from jail import errors, text
+from jail.host.state import state_folder, state_path
+from jail.receipt import Change
+from jail.workspace import pack, scan, tree
+from jail.workspace.changes import Changes
+from jail.workspace.changeset import ChangeSet
+from jail.workspace.cursor import Cursor
+from jail.workspace.layer import Layer
+from jail.workspace.pack import Pack, Packs
+from jail.workspace.tree import Edit, Node
+
+# Originals are kept too, so that a diff outlives the host's files. Deleting a huge folder must stay
+# cheap, though, so past these sizes an original is known only by its stamp.
+MAX_ORIGINAL = 8 << 20
+MAX_ORIGINALS = 32 << 20
+_IN_MEMORY = 1 << 20
+_ABANDONED = 3600  # seconds after which a half-written pack has no writer
+_RUN_ID = re.compile(r"[\w-][\w.-]{0,127}", re.ASCII)
+
+
+def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
+    """See `changes.keep`."""
+    try:
+        edits = scan.find_edits(layer)
+        if run_id is not None:
+            with contextlib.suppress(OSError):
+                return Changes(listed, functools.partial(_read, _store(layer, edits, run_id)))
+        import tempfile
+
+        spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # has no name, so nothing can be left
+        _write(spool, layer, edits)
+        return ChangeSet(layer.workspace, edits, Packs(Pack(spool))).for_this_process()
+    except OSError as error:
+        why = f"the changes could not be kept: {error.strerror}; try `pyjail gc`, and run again"
+        return Changes(listed, why)
+
+
+def _store(layer: Layer, edits: list[Edit], run_id: str) -> str:
+    state_folder("changes")
+    path = _path(run_id)
+    try:
+        with open(path + ".part", "wb", opener=functools.partial(os.open, mode=0o600)) as file:
+            _write(file, layer, edits)
+        os.rename(path + ".part", path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(path + ".part")
+        raise
+    return path
+
+
+def _write(file: IO[bytes], layer: Layer, edits: list[Edit]) -> None:
+    writer = pack.Writer(file, workspace=layer.workspace)
+    _add_new_contents(writer, layer, edits)
+    _add_originals(writer, layer, edits)
+    rows = [
+        [depth, edit.name, _row(edit.before), _row(edit.after)]
+        for depth, edit in tree.each_edit(edits)
+    ]
+    writer.add_document(rows)  # last, which is how it is found
+    writer.finish()
+
+
+def _add_new_contents(writer: pack.Writer, layer: Layer, edits: list[Edit]) -> None:
+    linked: dict[int, str] = {}
+    with Cursor(layer.fd, unlock=True) as jail:
+        for _, edit in tree.each_edit(edits, jail):
+            if (node := edit.after) and tree.is_file(node):
+                node.data = linked.get(node.link) or writer.add(jail.pieces(edit.name, node.size))
+                if node.link:
+                    linked[node.link] = node.data
+
+
+def _add_originals(writer: pack.Writer, layer: Layer, edits: list[Edit]) -> None:
+    room = MAX_ORIGINALS
+    with Cursor(layer.workspace) as host:
+        for kind in ("modified", "deleted"):
+            for _, edit in tree.each_edit(edits, host):
+                node = edit.before
+                if not (node and tree.is_file(node) and edit.kind == kind):
+                    continue
+                if node.size <= min(room, MAX_ORIGINAL) and tree.is_intact(host, edit.name, node):
+                    room -= node.size
+                    with contextlib.suppress(PermissionError):
+                        key = writer.add(host.pieces(edit.name, node.size))
+                        node.data = key if tree.is_intact(host, edit.name, node) else ""
+
+
+def _row(node: Node | None) -> list[object] | None:
+    return [*node.row(), node.host] if node else None
+
+
+def _node(row: list[Any] | None) -> Node | None:
+    if not row:
+        return None
+    node = Node(*row[:-1])
+    node.host = tuple(row[-1])
+    return node
+
+
+def _read(path: str) -> ChangeSet:
+    try:
+        packs = Packs(stored := Pack(path))
+    except OSError as error:
+        run = text.printable(os.path.basename(path).removesuffix(".pack"))
+        gone = isinstance(error, FileNotFoundError)
+        why = "it made none, or they were discarded or have expired" if gone else error.strerror
+        raise errors.JailError(
+            f"cannot read the changes of run {run}: {why}; `pyjail log` lists the runs"
+        ) from error
+    levels: list[list[Edit]] = [[]]
+    for depth, name, before, after in packs.document(next(reversed(stored.index), "")):
+        edit = Edit(name, _node(before), _node(after))
+        levels[depth].append(edit)
+        levels[depth + 1 :] = [edit.children]
+    return ChangeSet(stored.header["workspace"], levels[0], packs)
+
+
+def _path(run_id: str) -> str:
+    if not _RUN_ID.fullmatch(run_id):
+        raise errors.PolicyError(f"{run_id!r} is not a run's id; `pyjail log` lists the runs")
+    return f"{state_path()}/changes/{run_id}.pack"
+
+
+def load(run_id: str) -> Changes:
+    """The changes kept under this whole id. Raises JailError if there are none."""
+    source = functools.partial(_read, _path(run_id))
+    loaded = source()
+    return Changes(tree.changes_of(loaded.edits), source, loaded)
+
+
+def _files() -> list[tuple[str, os.stat_result]]:
+    """Newest first."""
+    with Cursor(state_path() + "/changes") as folder:
+        return sorted(folder.listing(), key=lambda entry: entry[1].st_mtime_ns, reverse=True)
+
+
+def runs(workspace: str | None = None) -> Iterator[str]:
+    """The ids of runs with kept changes, newest first: all, or those made in `workspace`."""
+    wanted = workspace and os.path.realpath(workspace)
+    for name, _ in _files():
+        run_id, suffix = os.path.splitext(name)
+        if suffix == ".pack" and (not wanted or _workspace_of(run_id) == wanted):
+            yield run_id
+
+
+def _workspace_of(run_id: str) -> str | None:
+    try:
+        with open(_path(run_id), "rb") as file:
+            return os.path.realpath(str(pack.read_header(file)["workspace"]))
+    except (OSError, errors.JailError):  # one bad pack must not hide the others
+        return None
+
+
+def latest(workspace: str) -> str | None:
+    return next(runs(workspace), None)
+
+
+def remove(run_id: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(_path(run_id))
+
+
+def expire(max_age: float, max_bytes: int) -> tuple[int, int]:
+    """Remove what is older than `max_age` seconds, then the oldest beyond `max_bytes` in all.
+
+    The newest is spared for size alone: its owner may be about to review it. Returns the number of
+    packs removed and their bytes.
+    """
+    now = time.time()
+    removed = freed = total = 0
+    for name, status in _files():
+        age = now - status.st_mtime
+        if name.endswith(".pack"):
+            due = age > max_age or (total > 0 and total + status.st_size > max_bytes)
+            total += status.st_size
+        else:
+            due = age > _ABANDONED
+        if due:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{state_path()}/changes/{name}")
+                removed, freed = removed + 1, freed + status.st_size
+    return removed, freed

@@ -1,0 +1,175 @@
+"""Changes as text: a patch in git's format, with a `#` line for whatever a patch cannot hold."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeAlias
+
+from jail import text
+from jail.workspace import content, tree
+from jail.workspace.changeset import ChangeSet
+from jail.workspace.cursor import Cursor
+from jail.workspace.hunks import hunks
+from jail.workspace.tree import Edit, Node
+
+if TYPE_CHECKING:
+    from jail.workspace.changes import Path
+
+Line: TypeAlias = tuple[str, str]  # a terminal's colour code, the text
+
+MAX_TEXT = 8 << 20
+MAX_TOTAL = 256 << 20  # hard links let a small jail hold any amount of text
+MAX_PATH = 4095
+SUMMARISED = frozenset(
+    ".git .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache __pycache__".split()
+)
+_NOTE, _HEADER = "33", "1"
+_HUNK_COLOURS = {"@": "36", "-": "31", "+": "32"}
+_ESCAPES = {9: "\\t", 10: "\\n", 13: "\\r", 34: '\\"', 92: "\\\\"}
+
+
+class _NotShown(Exception):
+    """The argument says why a file's content is left out."""
+
+
+def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
+    """Asking for `paths` shows what is in caches too."""
+    patch = _Patch(changes)
+    summaries: dict[str, Counter[str]] = {}
+    with Cursor(changes.workspace) as host:
+        for _, edit in tree.each_edit(changes.select(paths), host):
+            if not edit.listed:
+                continue
+            if folder := _summarised_in(host.names, edit, caches=paths is None):
+                summaries.setdefault(folder, Counter())[edit.kind] += 1
+            else:
+                yield from patch.entry(host, edit)
+    for folder, kinds in summaries.items():
+        yield _note(folder, ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items())))
+
+
+def for_terminal(source: Iterable[Line]) -> Iterator[str]:
+    for colour, line in source:
+        safe = "\t".join(map(text.printable, line.removesuffix("\n").split("\t")))
+        yield f"\x1b[{colour}m{safe}\x1b[m\n" if colour else safe + "\n"
+
+
+def _summarised_in(folders: list[str], edit: Edit, *, caches: bool) -> str | None:
+    names = [*folders, edit.name] if tree.is_folder(edit.after or edit.before) else folders
+    if caches and not SUMMARISED.isdisjoint(names):
+        depth = next(depth for depth, name in enumerate(names) if name in SUMMARISED)
+        return "/".join(names[: depth + 1]) + "/"
+    return None
+
+
+def _note(path: str, message: str) -> Line:
+    return _NOTE, f"# {_quote(path)}: {message}\n"
+
+
+def _quote(path: str) -> str:
+    """As git does. A name can then neither end its line nor pass for part of the patch."""
+    if path.isascii() and path.isprintable() and '"' not in path and "\\" not in path:
+        return path
+    spelled = (
+        _ESCAPES.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}")
+        for byte in os.fsencode(path)
+    )
+    return f'"{"".join(spelled)}"'
+
+
+def _git_mode(node: Node) -> str:
+    if stat.S_ISLNK(node.mode):
+        return "120000"
+    return "100755" if node.mode & stat.S_IXUSR else "100644"
+
+
+def _mode_note(path: str, before: Node, after: Node) -> Line:
+    was, now = before.mode & tree.PERMISSIONS, after.mode & tree.PERMISSIONS
+    return _note(path, f"mode {was:03o} -> {now:03o}")
+
+
+class _Patch:
+    def __init__(self, changes: ChangeSet) -> None:
+        self._packs = changes.packs
+        self._room = MAX_TOTAL
+
+    def entry(self, host: Cursor, edit: Edit) -> Iterator[Line]:
+        path, before, after = host.path(edit.name), edit.before, edit.after
+        if before and after and tree.is_folder(before) and tree.is_folder(after):
+            yield _mode_note(path + "/", before, after)
+            return
+        if tree.is_folder(before) and not edit.children:
+            yield _note(path + "/", "empty folder deleted")
+        if tree.is_folder(after) and not edit.children:
+            yield _note(path + "/", "empty folder added")
+        before, after = (None if tree.is_folder(node) else node for node in (before, after))
+        try:
+            old, new = self._lines(host, edit.name, before), self._lines(host, edit.name, after)
+        except _NotShown as why:
+            sizes = " -> ".join(text.size(node.size) for node in (before, after) if node)
+            yield _note(path, f"{edit.kind}, {sizes}, {why}")
+            return
+        if before and after and tree.is_file(before) == tree.is_file(after):
+            yield from _section(path, before, after, old, new)
+            return
+        if before:
+            yield from _section(path, before, None, old, [])
+        if after:
+            yield from _section(path, None, after, [], new)
+
+    def _lines(self, host: Cursor, name: str, node: Node | None) -> list[str]:
+        if not node:
+            return []
+        data = self._bytes(host, name, node)
+        if b"\0" in data:
+            raise _NotShown("binary")
+        # Not splitlines: to git, only a line feed ends a line.
+        *whole, rest = data.decode("utf-8", "surrogateescape").split("\n")
+        return [line + "\n" for line in whole] + ([rest] if rest else [])
+
+    def _bytes(self, host: Cursor, name: str, node: Node) -> bytes:
+        if node.host == tree.CHANGED_DURING_RUN:
+            raise _NotShown("not shown: the host changed it during the run")
+        if len(os.fsencode(host.path(name))) > MAX_PATH:
+            raise _NotShown("not shown: the path is too long for a patch")
+        if not tree.is_file(node):
+            return os.fsencode(node.data)
+        if node.size > min(MAX_TEXT, self._room):
+            raise _NotShown("not shown: too large")
+        self._room -= node.size
+        if node.data:
+            return content.join(node.size, self._packs.pieces(node.data))
+        try:
+            data = content.join(node.size, host.pieces(name, node.size))
+            if tree.is_intact(host, name, node):
+                return data
+        except OSError:
+            pass
+        raise _NotShown("not shown: the host's file has changed since, or cannot be read")
+
+
+def _section(
+    path: str, before: Node | None, after: Node | None, old: list[str], new: list[str]
+) -> Iterator[Line]:
+    modes = []
+    if before and after:
+        if (before.mode ^ after.mode) & tree.PERMISSIONS:
+            if _git_mode(before) != _git_mode(after):
+                modes = [f"old mode {_git_mode(before)}", f"new mode {_git_mode(after)}"]
+            if {before.mode & tree.PERMISSIONS, after.mode & tree.PERMISSIONS} != {0o644, 0o755}:
+                yield _mode_note(path, before, after)
+        if old == new and not modes:
+            return
+    elif node := before or after:
+        modes = [f"{'new' if after else 'deleted'} file mode {_git_mode(node)}"]
+    a, b = _quote("a/" + path), _quote("b/" + path)
+    header = [f"diff --git {a} {b}", *modes]
+    if old != new:
+        end = "\t" if " " in path else ""  # or the rest of the name would pass for a date
+        header.append(f"--- {a + end if before else '/dev/null'}")
+        header.append(f"+++ {b + end if after else '/dev/null'}")
+    yield from ((_HEADER, line + "\n") for line in header)
+    yield from ((_HUNK_COLOURS.get(line[0], ""), line) for line in hunks(old, new))

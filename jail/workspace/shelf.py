@@ -1,0 +1,145 @@
+"""The folders of sandboxes: their names, their locks, and the sweeping of abandoned ones.
+
+A sandbox is held by an flock on its folder, which the kernel drops if the holder is killed. A
+folder with a leading dot is unnamed, half made or half removed: once it has no holder, it goes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+import weakref
+
+from jail import errors
+from jail.host.state import state_folder, state_path
+from jail.workspace.cursor import FOLDER
+from jail.workspace.lock import locked
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
+_held: weakref.WeakSet[Slot] = weakref.WeakSet()
+
+
+def check_name(name: str) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise errors.PolicyError(
+            f"{name!r:.80} cannot name a sandbox; use up to 64 letters, digits, '_', '.' and '-',"
+            " not starting with '.' or '-'"
+        )
+
+
+def path(name: str) -> str:
+    return f"{state_path()}/sandboxes/{name}"
+
+
+def names() -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(path("")) if _NAME.fullmatch(name))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def taken(name: str) -> Exception:
+    return errors.ConflictError(
+        f"there is already a sandbox {name}; open it, or remove it with `pyjail sandbox rm {name}`"
+    )
+
+
+def _no_name() -> str:
+    return "." + os.urandom(8).hex()
+
+
+class Slot:
+    """A sandbox's folder, held. Raises BlockingIOError if someone else holds it."""
+
+    fd = -1
+
+    def __init__(self, folder: str) -> None:
+        self.path = folder
+        self.fd = os.open(folder, FOLDER)
+        _held.add(self)
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(self.fd), os.stat(folder)):
+                raise BlockingIOError  # it was removed and made again before we had the lock
+        except OSError:
+            self.forget()
+            raise
+
+    def __del__(self) -> None:
+        self.forget()
+
+    @property
+    def name(self) -> str | None:
+        name = os.path.basename(self.path)
+        return None if name.startswith(".") else name
+
+    def rename(self, name: str | None) -> None:
+        target = os.path.join(os.path.dirname(self.path), name or _no_name())
+        try:
+            os.rename(self.path, target)
+        except OSError as error:
+            if name and error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                raise taken(name) from None
+            raise
+        self.path = target
+
+    def release(self) -> None:
+        """Let go, deleting the folder if it has no name."""
+        if self.fd >= 0 and self.name is None:
+            shutil.rmtree(self.path, ignore_errors=True)
+        if self.fd >= 0:
+            fcntl.flock(self.fd, fcntl.LOCK_UN)  # a child between fork and exec shares the lock
+        self.forget()
+
+    def forget(self) -> None:
+        if self.fd >= 0:
+            fd, self.fd = self.fd, -1
+            os.close(fd)
+
+
+def _forget_all() -> None:
+    """Or a forked child would keep a sandbox busy after its holder was killed."""
+    for slot in _held:
+        slot.forget()
+
+
+os.register_at_fork(after_in_child=_forget_all)
+
+
+def new() -> Slot:
+    """An empty, unnamed folder."""
+    sweep()
+    with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it
+        os.mkdir(folder := path(_no_name()), 0o700)
+        return Slot(folder)
+
+
+def hold(name: str) -> Slot:
+    check_name(name)
+    try:
+        state_folder("sandboxes")  # checks that no other user could have written it
+        return Slot(path(name))
+    except FileNotFoundError:
+        raise errors.PolicyError(
+            f"there is no sandbox {name}; `pyjail sandbox list` shows those there are"
+        ) from None
+    except BlockingIOError:
+        raise errors.ConflictError(
+            f"the sandbox {name} is in use; close it there first (`pyjail ps` shows what is live)"
+        ) from None
+
+
+def sweep() -> int:
+    """Remove the unnamed folders whose holders have died, and return how many."""
+    count = 0
+    with contextlib.suppress(OSError), locked(path("")):
+        for name in os.listdir(path("")):
+            if name.startswith("."):
+                with contextlib.suppress(OSError):
+                    Slot(path(name)).release()
+                    count += 1
+    return count

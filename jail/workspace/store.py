@@ -1,0 +1,338 @@
+"""What lasts of a sandbox: its settings, its files and its snapshots.
+
+An open sandbox works on a copy, given here as the descriptor `fd`. Where `fd` may be None, the
+stored head stands in for it, so a sandbox can be managed without a jail. One small file names all
+that counts, and is replaced in one step: a kill leaves the state before a call or the one after.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from jail import errors, text
+from jail.receipt import Entry
+from jail.workspace import ledger, objects, pack, shelf, tree
+from jail.workspace.capture import capture
+from jail.workspace.changes import Changes
+from jail.workspace.changeset import ChangeSet
+from jail.workspace.cursor import descend
+from jail.workspace.restore import restore
+from jail.workspace.tree import Node
+
+STATE = "state.json"
+MAX_LABEL = 200
+_SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
+_ATTEMPTS = 3
+
+
+class Snapshot(Entry):
+    id: str
+    label: str | None
+    time: float
+
+
+class Summary(Entry):
+    """A line of `pyjail sandbox list`. `size` includes what is shared with forks."""
+
+    name: str
+    workspace: str
+    created: float
+    saved: float
+    snapshots: int
+    size: int
+
+
+class Store:
+    """One sandbox, held until `close`. Threads may share it."""
+
+    def __init__(self, slot: shelf.Slot, state: dict[str, Any], *, durable: bool) -> None:
+        self._slot = slot
+        self._state = state
+        self._durable = durable
+        self._objects = objects.Objects(slot.fd, state["packs"], durable=durable)
+        self._lock = threading.RLock()
+        self._masks: tree.Paths = {}
+        self._live: Node | None = None  # the copy as last seen, with the stamps of its files
+        self._is_whole = state["head"] is None  # whether the copy may become the head
+
+    @classmethod
+    def create(cls, name: str | None, workspace: str, policy: dict[str, Any]) -> Self:
+        """A sandbox without files, until its first `save`. ConflictError if the name is taken."""
+        state = {"format": pack.FORMAT, "workspace": workspace, "policy": policy, "masked": []}
+        state |= {"first": None, "head": None, "snapshot": None, "snapshots": []}
+        with _explained("create a sandbox"):
+            return cls._new(name, state | {"packs": [], "compacted": 0}, None)
+
+    @classmethod
+    def open(cls, name: str) -> Self:
+        """PolicyError if there is none of that name; ConflictError if it is in use."""
+        with _explained("open the sandbox"), contextlib.ExitStack() as on_error:
+            on_error.callback((slot := shelf.hold(name)).release)
+            store = cls(slot, _read_state(name), durable=True)
+            on_error.pop_all()
+        return store
+
+    @classmethod
+    def _new(cls, name: str | None, state: dict[str, Any], parent: shelf.Slot | None) -> Self:
+        if name is not None and exists(name):
+            raise shelf.taken(name)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback((slot := shelf.new()).release)
+            if parent:
+                for member in state["packs"]:
+                    _share(member, parent.fd, slot.fd)
+            store = cls(slot, state, durable=name is not None)
+            store._commit(created=time.time())
+            slot.rename(name)
+            on_error.pop_all()
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def name(self) -> str | None:
+        return self._slot.name
+
+    @property
+    def workspace(self) -> str:
+        return str(self._state["workspace"])
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        return dict(self._state["policy"])
+
+    @property
+    def has_files(self) -> bool:
+        """If not, fill the copy from the host and `save` it. If so, `restore` into it."""
+        return self._state["head"] is not None
+
+    @property
+    def last_snapshot(self) -> str | None:
+        """The id of the snapshot that was last taken or rolled back to."""
+        last: str | None = self._state["snapshot"]
+        return last
+
+    def set_policy(self, policy: dict[str, Any]) -> None:
+        with self._using("store the sandbox's policy"):
+            self._commit(policy=policy)
+
+    def set_masked(self, masked: Iterable[str]) -> None:
+        """Say which relative paths are mounted over. Call it before `save` or `restore`.
+
+        Those paths are left alone, and none that was ever masked is listed or applied.
+        """
+        with self._using("store the sandbox's masks"):
+            self._masks = tree.nest_paths(masked := set(masked))
+            self._commit(masked=sorted(masked.union(self._state["masked"])))
+
+    def save(self, fd: int) -> None:
+        """Make the copy the head. The first call also fixes what `changes` compares against."""
+        with self._using("save the sandbox"):
+            self._commit(**self._capture(fd))
+
+    def snapshot(self, fd: int | None, label: str | None = None) -> Snapshot:
+        if label is not None and not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL):
+            raise errors.PolicyError(f"a snapshot's label is text of 1 to {MAX_LABEL} characters")
+        with self._using("take a snapshot"):
+            saved = self._capture(fd)
+            made = Snapshot(os.urandom(6).hex(), label, time.time())
+            snapshots = [*self._state["snapshots"], made.to_dict() | {"root": saved["head"]}]
+            self._commit(**saved, snapshots=snapshots, snapshot=made.id)
+        return made
+
+    def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
+        return [Snapshot(s["id"], s["label"], s["time"]) for s in self._state["snapshots"]]
+
+    def restore(
+        self,
+        fd: int | None,
+        snapshot: Snapshot | str | None = None,
+        owner: tuple[int, int] | None = None,
+    ) -> None:
+        """Make the copy, empty or not, match a snapshot (which becomes the head) or the head.
+
+        A snapshot is given as itself, its id or its label. No program may be at work in the copy.
+        """
+        with self._using("restore the sandbox"):
+            if snapshot is not None:
+                found = self._find(snapshot)
+                self._commit(head=found["root"], snapshot=found["id"])
+            root = self._head()
+            self._is_whole = False
+            if fd is not None:
+                descend(self._objects.load(root, self._live))
+                self._live = root
+                self._write_out(fd, root, owner)
+                self._is_whole = True
+
+    def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
+        """From the first state, or from a snapshot, to now. They stay usable after `close`."""
+        with self._using("list the sandbox's changes"):
+            base = None if since is None else self._find(since)["root"]
+            self._commit(**self._capture(fd))
+            before, after = Node(*(base or self._state["first"])), self._head()
+            descend(self._objects.load_differences(before, after))
+            masked = self._state["masked"]
+            edits = tree.compare(before, after, masked, lambda _, was, now: was.data == now.data)
+            found = ChangeSet(self.workspace, edits, self._objects.packs, self._slot.path)
+            return found.for_this_process()
+
+    def fork(self, fd: int | None, name: str | None = None) -> Self:
+        """A new sandbox, held, with this one's files, snapshots and policy."""
+        with self._using("fork the sandbox"):
+            self._commit(**self._capture(fd))
+            return self._new(name, self._state, self._slot)
+
+    def close(self) -> None:
+        """Let go, without saving. An unnamed sandbox is deleted."""
+        with self._lock:
+            self._slot.release()
+            self._objects.by_name.clear()
+            self._live = None
+
+    @contextlib.contextmanager
+    def _using(self, action: str) -> Iterator[None]:
+        with self._lock, _explained(action):
+            if self._slot.fd < 0:
+                raise errors.JailError(f"cannot {action}: it is closed; open it again")
+            try:
+                yield
+            finally:
+                self._remove_strays()
+
+    def _head(self) -> Node:
+        if not self.has_files:
+            raise errors.JailError("the sandbox has no files yet; run something in it first")
+        return Node(*self._state["head"])
+
+    def _find(self, snapshot: Snapshot | str) -> dict[str, Any]:
+        wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
+        stored: list[dict[str, Any]] = self._state["snapshots"]
+        if found := [s for key in ("label", "id") for s in stored if s[key] == wanted]:
+            return found[-1]  # an id before a label, and the latest use of a label
+        known = ", ".join(text.printable(s["label"] or s["id"]) for s in stored[-10:])
+        advice = f"choose from {known}" if known else "take one first"
+        raise errors.PolicyError(f"the sandbox has no snapshot {wanted!r:.80}; {advice}")
+
+    def _capture(self, fd: int | None) -> dict[str, Any]:
+        """Store the copy's contents, and return the fields that make them the head."""
+        if fd is None:
+            return {"head": self._head().row()}
+        if not self._is_whole:
+            raise errors.JailError("cannot save a sandbox that is not restored; open it again")
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            try:
+                with self._objects.adding(self._objects.packs) as writer:
+                    live = capture(fd, self._live, self._masks, writer)
+                break
+            except OSError as error:
+                if error.errno != errno.ESTALE or not attempts_left:
+                    raise
+        self._live = live
+        if self.has_files:
+            return {"head": live.row()}
+        return {"head": live.row(), "first": live.row(), "compacted": self._objects.size}
+
+    def _write_out(self, fd: int, root: Node, owner: tuple[int, int] | None) -> None:
+        try:
+            restore(fd, root, self._masks, self._objects.packs, owner)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise errors.PolicyError(
+                "cannot restore the sandbox: its files are larger than `disk`; raise --disk"
+            ) from error
+
+    def _commit(self, **fields: Any) -> None:
+        state = self._state | fields
+        stored = self._objects
+        if len(stored.by_name) > objects.MAX_PACKS or stored.size > 2 * state["compacted"] + _SLACK:
+            roots = [state["first"], state["head"], *(s["root"] for s in state["snapshots"])]
+            roots += [self._live.row()] if self._live else []
+            with contextlib.suppress(OSError):  # no room to tidy up must not cost the save
+                stored.compact(Node(*row) for row in roots if row)
+                state["compacted"] = stored.size
+        state["packs"] = list(stored.by_name)
+        if state != self._state:
+            state["saved"] = time.time()
+            _write_state(self._slot.fd, state, durable=self._durable)
+            self._state = state
+
+    def _remove_strays(self) -> None:
+        """Packs that were merged away, and whatever a failure or a kill left half written."""
+        in_use = {STATE, ledger.NAME, *self._state["packs"], *self._objects.by_name}
+        with contextlib.suppress(OSError):
+            for name in set(os.listdir(self._slot.fd)) - in_use:
+                os.unlink(name, dir_fd=self._slot.fd)
+
+
+@contextlib.contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise errors.JailError(
+            f"cannot {action}: {error.strerror or error}; check {text.printable(shelf.path(''))},"
+            " or set PYJAIL_HOME to a folder with room"
+        ) from error
+
+
+def _share(name: str, source: int, target: int) -> None:
+    try:
+        os.link(name, name, src_dir_fd=source, dst_dir_fd=target)
+    except OSError:  # not every filesystem has hard links
+        shutil.copy(f"/proc/self/fd/{source}/{name}", f"/proc/self/fd/{target}/{name}")
+
+
+def _read_state(name: str) -> dict[str, Any]:
+    with open(path := f"{shelf.path(name)}/{STATE}", "rb") as file:
+        return pack.decode(file.read(), path)
+
+
+def _write_state(folder: int, state: dict[str, Any], *, durable: bool) -> None:
+    fd = os.open(STATE + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=folder)
+    with open(fd, "wb") as file:
+        file.write(pack.encode(state))
+        file.flush()
+        if durable:
+            os.fsync(fd)
+    os.rename(STATE + ".part", STATE, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def exists(name: str) -> bool:
+    shelf.check_name(name)
+    return os.path.isdir(shelf.path(name))
+
+
+def remove(name: str) -> None:
+    """Delete a sandbox that nobody holds, even a damaged one. Its forks lose nothing."""
+    with _explained("remove the sandbox"), contextlib.ExitStack() as stack:
+        stack.callback((slot := shelf.hold(name)).release)
+        slot.rename(None)
+
+
+def summaries() -> list[Summary]:
+    """The named sandboxes, in use or not. One that cannot be read has an empty workspace."""
+    found = []
+    for name in shelf.names():
+        try:
+            state = _read_state(name)
+            size = sum(entry.stat().st_size for entry in os.scandir(shelf.path(name)))
+        except (OSError, errors.JailError):
+            found.append(Summary(name, "", 0.0, 0.0, 0, 0))
+        else:
+            times = state["created"], state["saved"]
+            found.append(Summary(name, state["workspace"], *times, len(state["snapshots"]), size))
+    return found
