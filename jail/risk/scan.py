@@ -115,7 +115,7 @@ def _normal(path: str) -> str:
 
 
 class Scan:
-    """Everything outside the command is learnt through `_ask`, so a cached result can be checked."""
+    """All that lies outside the command is learnt through `_ask`, so a cache can check it."""
 
     def __init__(self, view: View, env: Mapping[str, str], cwd: str) -> None:
         self._view, self._env = view, env

@@ -157,7 +157,7 @@ def _environment(scan: Scan, name: str, args: list[Value], stdin: Value) -> Valu
 
 
 def _search(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
-    """The pattern is only text. It counts when it names secrets and is aimed outside the project."""
+    """The pattern is only text. It counts if it names secrets and looks outside the project."""
     parsed = Arguments(args, SEARCH_OPTIONS)
     given = parsed.values("-e --regexp -f --file")
     patterns, names = (

@@ -14,7 +14,8 @@ SAME_AS_ARGUMENT = frozenset(
     "dedent list tuple sorted iter next Request create_string_buffer c_char_p".split()
 )
 SAME_AS_OBJECT = frozenset(
-    "read readline readlines decode encode strip rstrip lstrip resolve absolute as_posix copy".split()
+    "read readline readlines decode encode strip rstrip lstrip resolve absolute "
+    "as_posix copy".split()
 )
 DECODERS = frozenset(
     "b64decode b32decode b16decode b85decode a85decode urlsafe_b64decode standard_b64decode "

@@ -92,10 +92,11 @@ class Shell(Words):
         return join([output for output in outputs if output is not EMPTY])
 
     def _background(self, node: Node, stdin: Value) -> Value:
-        self._names.append("&")
+        first = len(self._names)
         outer, self.scan.background = self.scan.background, len(self.scan.running)
         output = self.statement(node, stdin)
         self.scan.background = outer
+        self._names[first:] = ["&"]  # a `sleep` in the background slows no loop down
         return output
 
     def _subshell(self, node: Node, stdin: Value) -> Value:

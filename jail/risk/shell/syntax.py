@@ -12,6 +12,7 @@ from jail.risk.scan import HOLE, LimitError
 MAX_SIZE = 128 << 10
 MAX_PIPES = 1500  # recovering from an error in a pipeline takes quadratic time
 MAX_HEREDOC_WORD = 100  # the grammar's scanner keeps these in a buffer of fixed size
+MAX_SUBSTITUTION = 500
 CHUNK = 256
 GAP = "__gap__"  # the variable that stands in for a hole
 
@@ -21,6 +22,11 @@ _STAND_INS = (
     (re.compile(r"[^\0-\x7f]"), "x"),  # also makes byte offsets equal to character offsets
     (re.compile(r"<>"), "> "),
     (re.compile(r"(?<=[})] )<<<|(?<=done )<<<"), "<  "),
+    (re.compile(r"(\bfor \w++) do\b"), r"\1;do"),
+    (re.compile(r"""(<<-? ?['"]?\w++['"]?); """), r"\1 |"),
+    (re.compile(r"(?m)(<<[^\n&<]{1,200}+)&$"), r"\1 "),
+    (re.compile(r"` `"), "`.`"),
+    (re.compile(r"\b10#\$"), "10+$"),
 )
 _SPLIT_WORD = re.compile(r"(?<=[^\s\\])\\\n(?=\S)")
 _LONG_HEREDOC_WORD = re.compile(rf"<<-?[ \t]*+[^\s<]{{{MAX_HEREDOC_WORD}}}")
@@ -54,6 +60,13 @@ def parse(text: str) -> Node:
     if reads_left <= 0:
         raise LimitError("the shell code is too hard to parse")
     return root
+
+
+def substitution_end(text: str, start: int) -> int | None:
+    """Where the `$(` at `start` closes, if it does so within its line."""
+    line = text[start : start + MAX_SUBSTITUTION].partition("\n")[0]
+    ends = [match.end() for match in re.finditer(r"\)", line)][:8]
+    return next((start + end for end in ends if not parse(line[:end]).has_error), None)
 
 
 def first_error(node: Node) -> Node:

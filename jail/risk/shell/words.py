@@ -18,7 +18,7 @@ from jail.risk.scan import (
     join,
     marks_of,
 )
-from jail.risk.shell.syntax import GAP
+from jail.risk.shell.syntax import GAP, substitution_end
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -30,6 +30,7 @@ _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _QUOTED_ESCAPE = re.compile(r"\\([$`\"\\])|\\\n")
 _HEREDOC_ESCAPE = re.compile(r"\\([$`\\])|\\\n")
 _MISSED_COMMAND = re.compile(r"`|\$\(")
+_INDENTED_EXPANSION = re.compile(r"(?m)^[ \t]++(\$\(|\$\w+|\$\{\w+\})")
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _SLICE = re.compile(r":(\d{1,6})(?::(\d{1,6}))?")
 
@@ -126,23 +127,49 @@ class Words:
             if child is not None:
                 source = self.source(child)
                 stop = child.start_byte + len(source) - len(source.lstrip())
-            literal = self.text[start:stop]
-            self._check_literal(literal)
-            if literal:
-                parts.append(Value(escapes.sub(lambda match: match[1] or "", literal)))
+            parts += self._literal(self.text[start:stop], escapes)
             if child is not None:
                 parts.append(self.word(child))
                 start = child.end_byte
         return join(parts)
 
+    def _literal(self, text: str, escapes: re.Pattern[str]) -> list[Value]:
+        """In a here-document the grammar overlooks a `$` that directly follows the indentation."""
+        parts, start = [], 0
+
+        def keep(literal: str) -> None:
+            self._check_literal(literal)
+            if literal:
+                parts.append(Value(escapes.sub(lambda match: match[1] or "", literal)))
+
+        for match in _INDENTED_EXPANSION.finditer(text):
+            if match.start(1) < start:
+                continue
+            self.scan.step(20)
+            end = match.end() if match[1] != "$(" else substitution_end(text, match.start(1))
+            if end is not None:
+                keep(text[start : match.start(1)])
+                if match[1] == "$(":
+                    with Child(self.scan):
+                        parts.append(self.nested("$(...)", Value(text[match.end() : end - 1])))
+                else:
+                    parts.append(self._variable(match[1].strip("${}")) or UNKNOWN)
+                start = end
+        keep(text[start:])
+        return parts
+
     def heredoc(self, redirect: Node) -> Value:
         parts = {child.type: child for child in redirect.children}
         body = parts.get("heredoc_body")
-        if body is None:
+        if body is None or "heredoc_start" not in parts:
             return EMPTY
+        delimiter = self.source(parts["heredoc_start"])
+        # In `<<END|sh` a shell ends the word at the bar, and the grammar does not.
+        if any(char in delimiter for char in "|&;<>()"):
+            self.scan.flag("unknown", "a here-document whose end the parser misses")
         # The tree leaves out the indentation of the first line, which Python would miss.
         start = self.text.rfind("\n", 0, body.start_byte) + 1
-        if any(quote in self.source(parts["heredoc_start"]) for quote in "'\"\\"):
+        if any(quote in delimiter for quote in "'\"\\"):
             value = self._with_gaps(self.text[start : body.end_byte])
         else:
             value = self._between(body, start, body.end_byte, _HEREDOC_ESCAPE)
