@@ -59,7 +59,7 @@ class Gateway:
         if self._policy.tools:
             address = f"{names.ADDRESS}:{session.TOOLS_PORT}" if own_network else tools.UNIX_SOCKET
             self.files |= tools.files(self._policy.tools, address)
-        self.env |= self.vault.placeholders
+        self.env |= self.vault.env
 
     def count_run(self) -> None:
         """Raises RefusedError when `budget.runs` is spent."""

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
-from typing import Any
 
 import h11
 
-from jail.gateway import loop, messages, paths, responses, routes, tunnel
+from jail.gateway import messages, paths, responses, routes
+from jail.gateway.exchange import Exchange
 from jail.gateway.link import MAX_DETAIL, Link, excerpt
 from jail.gateway.messages import Head, Headers
 from jail.gateway.peer import Peer
@@ -100,40 +98,31 @@ class Proxy:
         if self._client.state.they_are_waiting_for_100_continue:
             await self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
         body, size = b"", 0
-        async for data in self._request_body():
+        async for data in self._client.body():
             body, size = body + data[: MAX_DETAIL - len(body)], size + len(data)
         intent = {"query": head.query[1 : MAX_DETAIL + 1], "body": excerpt(body), "size": size}
         self._link.record("http", self._target, True, mock=True, status=mock.status, **intent)
         headers = [(name.encode(), value.encode()) for name, value in mock.headers]
         await self._respond(mock.status, headers, mock.body)
 
-    async def _request_body(self) -> AsyncIterator[bytes]:
-        """Trailers are dropped: they would be headers that no check has seen."""
-        while isinstance(event := await self._client.receive(), h11.Data):
-            yield event.data
-
     async def _forward(self, head: Head) -> None:
-        outcome: dict[str, Any] = {}
+        answered = False
+
+        def record(status: int) -> None:
+            nonlocal answered
+            answered = True
+            self._link.record("http", self._target, status=status)
+
         try:
             server = await self._reach(head)
             request, rewriter = self._outgoing(head)
-            server.queue(request)
-            if head.length == 0:
-                await self._upload(server, head)
-                await self._download(server, rewriter, outcome)
-            else:  # the server may answer, or ask for the body, before it has all of it
-                download = self._download(server, rewriter, outcome)
-                await loop.alongside(download, self._upload(server, head))
-        except (asyncio.CancelledError, OSError, h11.RemoteProtocolError):
-            if not outcome:
+            exchange = Exchange(self._link, self._debt, self._client, server, rewriter, record)
+            reusable = await exchange.run(request, head.length)
+        except (asyncio.CancelledError, OSError):
+            if not answered:
                 self._link.record("http", self._target, error="it ended before the response")
             raise
-        if outcome["status"] == 101:
-            self._debt.incur()
-            inside, outside = self._client.detach(), server.detach()
-            outward = tunnel.metered(self._link)
-            await tunnel.join(inside, outside, self._debt, outward, rewriter.upgraded)
-        elif not server.start_next() or server.state.trailing_data[0]:
+        if not reusable:
             self._drop_server()
 
     async def _reach(self, head: Head) -> Peer:
@@ -184,54 +173,6 @@ class Proxy:
         headers.append((b"Accept-Encoding", b"identity"))
         return headers, responses.Scrubbed(swap.scrubber, head.method)
 
-    async def _upload(self, server: Peer, head: Head) -> None:
-        listening = await _offer(server)
-        async for data in self._request_body():
-            if head.length is None:  # a stated length was charged in advance
-                self._link.charge(upload=len(data))
-            listening = listening and await _offer(server, h11.Data(data=data))
-        if listening:
-            await _offer(server, h11.EndOfMessage())
-        self._debt.settle()
-
-    async def _download(
-        self, server: Peer, rewriter: responses.Unchanged, outcome: dict[str, Any]
-    ) -> None:
-        client = self._client
-        while True:
-            event = await self._from_server(server)
-            if isinstance(event, h11.Data):
-                for number, piece in enumerate(rewriter.body(event.data)):
-                    if number:  # one read can inflate a thousandfold
-                        await client.send()
-                        await asyncio.sleep(0)
-                    if piece:
-                        client.queue(h11.Data(data=piece))
-            elif isinstance(event, h11.EndOfMessage):
-                chunked = client.state.their_http_version == b"1.1"
-                await client.send(*rewriter.end(event.headers.raw_items() if chunked else []))
-                return
-            elif isinstance(event, h11.Response | h11.InformationalResponse):
-                client.queue(rewriter.head(event))
-                if event.status_code >= 200 or event.status_code == 101:
-                    outcome["status"] = event.status_code
-                    self._link.record("http", self._target, **outcome)
-                if event.status_code == 101:
-                    await client.send()
-                    return
-            else:
-                raise Unreachable("the server hung up without an answer")
-
-    async def _from_server(self, server: Peer) -> object:
-        """The server's next event. What is queued for the client goes out before any wait."""
-        with _blaming_server():
-            event = await server.arrived()
-        if event is None:
-            await self._client.send()
-            with _blaming_server():
-                event = await server.receive()
-        return event
-
     async def _deny(self, refusal: Refusal) -> None:
         self._link.deny("http", self._target, refusal)
         wait = [(b"Retry-After", b"%d" % refusal.retry_after)] if refusal.retry_after else []
@@ -261,21 +202,3 @@ class Proxy:
             await self._client.stream.finish()
             while await self._client.stream.read():
                 pass
-
-
-async def _offer(server: Peer, *events: h11.Event) -> bool:
-    """Send, and say whether the server is still listening. If not, it may yet have answered."""
-    try:
-        await server.send(*events)
-    except OSError:
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def _blaming_server() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, h11.RemoteProtocolError):
-        # h11's own message quotes the response, which may hold a secret.
-        raise Unreachable("the server hung up, or its response is not valid HTTP") from None

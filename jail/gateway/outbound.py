@@ -63,7 +63,8 @@ async def _pass_through(link: Link, destination: Destination, client: Stream) ->
             server = await link.gateway.dialer.open(destination)
             await _either_speaks(client, server)
         start = b"" if client.is_quiet() and server else await _peek(client)
-        if sniff.is_http(start):
+        # Always on port 80, or a request sent a byte at a time could name any Host.
+        if sniff.is_http(start) or (destination.port == 80 and start):
             from jail.gateway import http
 
             link.charge(requests=-1 if server else 0)  # each request is counted instead

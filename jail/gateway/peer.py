@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import AsyncIterator
 
 import h11
 
@@ -32,6 +33,11 @@ class Peer:
             self.state.receive_data(await self.stream.read())
         return event
 
+    async def body(self) -> AsyncIterator[bytes]:
+        """Trailers are dropped: they would be headers that no check has seen."""
+        while isinstance(event := await self.receive(), h11.Data):
+            yield event.data
+
     def queue(self, *events: h11.Event) -> None:
         for event in events:
             self._queued += self.state.send_with_data_passthrough(event) or ()
@@ -48,7 +54,11 @@ class Peer:
             self.state.start_next_cycle()
         return done
 
+    def start_afresh(self) -> None:
+        """Forget the exchange so far, whose end was read from the stream without h11."""
+        self.state = h11.Connection(self.state.our_role, max_incomplete_event_size=MAX_HEAD)
+
     def detach(self) -> Stream:
-        """The stream, for the protocol that follows an upgrade."""
+        """The stream, from where h11 has read to."""
         self.stream.unread(self.state.trailing_data[0])
         return self.stream

@@ -15,6 +15,8 @@ from jail.gateway.websocket import FrameScrubber
 class Unchanged:
     """For a host that is sent no secret."""
 
+    changes_body = False
+
     def head(self, response: h11.Response | h11.InformationalResponse) -> h11.Event:
         headers = self._headers(response)
         if response.status_code == 101:
@@ -41,6 +43,8 @@ class Unchanged:
 
 
 class Scrubbed(Unchanged):
+    changes_body = True
+
     def __init__(self, scrubber: Scrubber, method: str) -> None:
         self._scrubber = scrubber
         self._method = method

@@ -37,6 +37,9 @@ class Vault:
         self._hosts = {name: secret.hosts for name, secret in secrets.items()}
         self._values = {name: _read(name, secret) for name, secret in secrets.items()}
         self.placeholders = {name: placeholder(name) for name in secrets}
+        # Also under the name it was read from, which `env=os.environ` would otherwise hand over.
+        self.env = {s.from_env: placeholder(name) for name, s in secrets.items() if s.from_env}
+        self.env |= self.placeholders
         self._replacements = {
             spelling: self.placeholders[name].encode()
             for name, value in self._values.items()

@@ -60,9 +60,15 @@ class Stream:
 
     def is_quiet(self) -> bool:
         """Whether the peer has neither sent more nor hung up."""
+        return not self._unread and not self._shows(select.POLLIN)
+
+    def has_finished(self) -> bool:
+        return self._shows(select.POLLRDHUP)
+
+    def _shows(self, condition: int) -> bool:
         poller = select.poll()
-        poller.register(self.sock, select.POLLIN)
-        return not self._unread and not poller.poll(0)
+        poller.register(self.sock, condition)
+        return bool(poller.poll(0))
 
     async def readable(self) -> None:
         if not self._unread:

@@ -61,7 +61,7 @@ class Web(Server):
         self.seen = []
         self.proceed = threading.Event()
         self.folder = folder
-        super().__init__(lambda sock: Pages(sock, ("", 0), self, directory=folder), context)
+        super().__init__(lambda sock: Pages(sock, ("", 0), self, directory=self.folder), context)
 
 
 class Pages(http.server.SimpleHTTPRequestHandler):

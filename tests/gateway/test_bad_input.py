@@ -129,3 +129,8 @@ def test_a_reader_that_stalls_does_not_fill_the_callers_memory(attach, serve, ke
     sock.sendall(b"GET / HTTP/1.0\r\n\r\n" if key == "http" else b"go")
     assert stalled.wait(20)
     assert psutil.Process().memory_info().rss - before < 20 << 20
+
+
+def test_port_80_carries_nothing_but_http(attach):
+    inside = attach(allow_hosts=["api.test"], resolve={})
+    assert inside.raw(80, b"G").startswith(b"HTTP/1.1 400")

@@ -1,6 +1,7 @@
 """Rules, mocks, rates and budgets, and the HTTP features that must survive them."""
 
 import concurrent.futures
+import contextlib
 import http.client
 import json
 import os
@@ -9,7 +10,7 @@ import ssl
 import pytest
 
 from jail import errors
-from jail.gateway import rates
+from jail.gateway import exchange, rates
 from jail.gateway.authority import Authority
 from jail.gateway.gateway import Gateway
 from jail.gateway.hint import hint
@@ -243,3 +244,38 @@ def test_the_runs_budget():
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         outcomes = [pool.submit(gateway.count_run) for _ in range(80)]
     assert sum(isinstance(done.exception(), errors.RefusedError) for done in outcomes) == 30
+
+
+def test_large_downloads_keep_the_connection_and_their_framing(attach, server, tmp_path):
+    (tmp_path / "large").write_bytes(data := os.urandom(3_000_001))
+    server.folder = tmp_path
+    connection = attach(http=[rule(server)]).http(server)
+    for _ in range(2):
+        connection.request("GET", "/large")
+        assert connection.getresponse().read() == data
+    assert server.connections == 1
+
+
+@pytest.mark.parametrize("excess", [-1, 40])
+def test_a_large_body_of_the_wrong_length(attach, serve, excess):
+    def answer(sock):
+        sock.recv(1000)
+        head = b"HTTP/1.1 200 OK\r\nContent-Length: 2000000\r\n\r\n"
+        sock.sendall(head + bytes(2_000_000 + excess))
+
+    server = serve(answer)
+    connection = attach(http=[rule(server)]).http(server)
+    with pytest.raises(OSError) if excess < 0 else contextlib.nullcontext():
+        for _ in range(2):
+            connection.request("GET", "/")
+            assert connection.getresponse().read() == bytes(2_000_000)
+
+
+def test_a_silent_server_learns_that_the_client_left(attach, serve, monkeypatch):
+    monkeypatch.setattr(exchange, "WATCH_EVERY", 0.01)
+    received = []
+    server = serve(lambda sock: received.append(read_all(sock)))
+    with attach(http=[rule(server)]).connect("api.test", server.port) as sock:
+        sock.sendall(b"GET /wait HTTP/1.1\r\nHost: api.test\r\n\r\n")
+    eventually(lambda: received)
+    assert received[0].startswith(b"GET /wait")
