@@ -23,8 +23,8 @@ _IP_FREEBIND = 15
 
 def bound(sock: socket.socket, address: str, port: int) -> socket.socket:
     try:
-        if sock.type == socket.SOCK_STREAM:  # or connections that have ended still hold the port
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Or ended connections hold a TCP port, and the jail cannot run a DNS server beside ours.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         sock.bind((address, port))
         if sock.type == socket.SOCK_STREAM:

@@ -28,7 +28,7 @@ FOLDER = "/run/pyjail/bin"
 UNIX_SOCKET = "/run/pyjail/tools.sock"
 MAX_ARGUMENTS = 256 * 1024
 MAX_OUTPUT = 4 << 20
-MAX_CALLS = 16
+MAX_CALLS = 8
 REQUEST_TIME = 10.0
 RUN_TIME = 600.0
 _CLIENT = "/run/pyjail/tool.py"
@@ -162,7 +162,8 @@ async def _exactly(client: Stream, size: int) -> bytes:
             raise malformed("the call ends early")
         data += more
     client.unread(bytes(data[size:]))
-    return bytes(data[:size])
+    del data[size:]
+    return bytes(data)
 
 
 async def _run(name: str, tool: Tool, words: list[str], data: bytes) -> Result:
