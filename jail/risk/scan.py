@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     # Each question put to the view or the environment, with its answer.
     Facts = dict[tuple[Any, ...], Any]
 
-MAX_SOURCE = 512 << 10  # one script
-MAX_TOTAL = 2 << 20  # all the code of one assessment
+MAX_SOURCE = 256 << 10  # one script
+MAX_TOTAL = 1 << 20  # all the code of one assessment
 MAX_DEPTH = 16  # scripts within scripts
 MAX_STEPS = 100_000  # words, statements and expressions followed
 BYTES_PER_STEP = 256  # long text counts as steps too, which bounds the memory of a scan

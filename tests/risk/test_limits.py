@@ -26,7 +26,7 @@ SHELL_BOMBS = {
     "evals": "eval " * 40 + "ls",
     "wrappers": "env " * 5000 + "ls",
     "doubling": DOUBLING + 'eval "$x"',
-    "copies": "x=aaaaaaaa; " + "x=$x$x; " * 15 + "".join(f"y{n}=a$x; " for n in range(5000)),
+    "copies": "x=aaaaaaaa; " + "x=$x$x; " * 13 + "".join(f"y{n}=a$x; " for n in range(5000)),
     "here-document word": "cat <<" + "a" * 1020 + "\n",
 }
 PYTHON_BOMBS = {
@@ -37,6 +37,7 @@ PYTHON_BOMBS = {
     "sum": "1" + "+1" * 100_000,
     "attributes": "a" + ".b" * 500 + "()",
     "doubling": "".join(f"x{n + 1} = x{n} + x{n}\n" for n in range(30)) + "x0 = 'aa'\nexec(x30)",
+    "f-string": "f'" + "{a}" * 50_000 + "'",
     "coding": "# coding: punycode\npass",
 }
 

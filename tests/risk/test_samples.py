@@ -43,6 +43,12 @@ def test_everyday_commands_stay_under_the_threshold(keys, threshold):
     assert [c for _, c, files in samples if score(c, files, policy=policy).score >= threshold] == []
 
 
+def test_nine_in_ten_of_all_risky_samples_escalate():
+    samples = load("risky") + load("risky_held_out")
+    high = sum(score(command, files).score >= 60 for _, command, files in samples)
+    assert high >= 0.9 * len(samples)
+
+
 def test_every_point_has_a_reason_and_a_place():
     for _, command, files in load("risky") + load("everyday"):
         result = score(command, files)

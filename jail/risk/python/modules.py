@@ -16,7 +16,7 @@ MAX_MODULES = 64
 MAX_IMPORTED_SIZE = 512 << 10
 MAX_ROOTS = 8
 MAX_LOOKUPS = 1000
-TREE_BYTES_PER_CHARACTER = 40
+BYTES_PER_BRANCH = 1500
 # In a line that does not parse, these could be the start of anything.
 POWERFUL_WORDS = frozenset(
     "exec eval system popen Popen subprocess spawn execv execl execvp fork dup2 rmtree ctypes "
@@ -114,11 +114,11 @@ def _follow_source(
     module = Module(scan, source.outline, label, stdin)
     watched = module.follow()
     # Code with no effects scores the same in any setting, so its tree need not be kept.
-    if is_new and not watched and not module.computes_names:
-        source.outline.forget_all_but_imports()
-        _sources.put((text, is_file), source, len(text) + 200 * len(source.outline.imports))
-    elif is_new:
-        _sources.put((text, is_file), source, len(text) * TREE_BYTES_PER_CHARACTER)
+    if is_new:
+        if not watched and not module.computes_names:
+            source.outline.forget_all_but_imports()
+        size = 16 * len(text) + BYTES_PER_BRANCH * source.outline.branches
+        _sources.put((text, is_file), source, size)
     return source.outline.imports
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     # An expression, and the name of the function that it is in ("" outside any).
     Scoped = tuple[ast.expr, str]
 
+MAX_BRACES = 10_000  # Python 3.11 parses the fields of an f-string in quadratic time
 MAX_REPAIRS = 8
 MAX_REPAIRED_SIZE = 64 << 10
 
@@ -75,6 +76,8 @@ def parse(text: str, *, is_file: bool) -> tuple[Any, list[tuple[int, str]]]:
     """The tree, and the lines that had to be left out of it, with their numbers."""
     text = _decode(text) if is_file else text
     text = text.encode(errors="replace").decode().replace("\0", "")
+    if text.count("{") > MAX_BRACES:
+        raise LimitError("the Python code is too large")
     lines: list[str] = []
     dropped: list[tuple[int, str]] = []
     for _ in range(MAX_REPAIRS + 1):
@@ -130,12 +133,14 @@ class Outline:
         self.bindings: dict[tuple[str, str], list[Scoped]] = {}
         self.calls: list[tuple[ast.Call, str]] = []
         self.loops: list[Any] = []  # functions too, since recursion is a loop
+        self.branches = 0  # nodes that are no leaves: a measure of the memory held
         self._parameters: dict[str, list[str]] = {}
         self._walk(tree, "")
         self._bind_arguments()
 
     def forget_all_but_imports(self) -> None:
         self.aliases, self.bindings, self.calls, self.loops = {}, {}, [], []
+        self.branches = len(self.imports)
 
     def _walk(self, root: Any, scope: str) -> None:
         pending = children(root)[::-1]
@@ -144,6 +149,7 @@ class Outline:
             kind = type(node)
             if kind in _LEAVES:
                 continue
+            self.branches += 1
             if kind is ast.Call:
                 self.calls.append((node, scope))
             elif kind is ast.FunctionDef or kind is ast.AsyncFunctionDef:
