@@ -112,7 +112,7 @@ class Receipt(Entry):
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> Receipt:
         reasons = tuple(Reason(**reason) for reason in stored["risk"]["reasons"])
-        parts = {
+        parts: dict[str, Any] = {
             "usage": Usage(**stored["usage"]),
             "risk": Assessment(stored["risk"]["score"], reasons),
             "changes": [Change(**change) for change in stored["changes"]],

@@ -1,0 +1,54 @@
+"""The one place where pyjail enters the kernel by number, and the one errno check."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+_SHARED = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "fsopen": 430,
+    "fsconfig": 431,
+    "fsmount": 432,
+    "close_range": 436,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+_BY_MACHINE = {  # name: (x86_64, aarch64)
+    "capset": (126, 91),
+    "clone": (56, 220),
+    "pivot_root": (155, 41),
+    "prctl": (157, 167),
+    "process_vm_readv": (310, 270),
+    "seccomp": (317, 277),
+    "setns": (308, 268),
+    "signalfd4": (289, 74),
+    "umount2": (166, 39),
+    "unshare": (272, 97),
+}
+_COLUMN = ("x86_64", "aarch64").index(os.uname().machine)
+NUMBERS = _SHARED | {name: numbers[_COLUMN] for name, numbers in _BY_MACHINE.items()}
+
+# PyDLL keeps the interpreter lock, so the child of a raw clone wakes up already holding it.
+library = ctypes.PyDLL(None, use_errno=True)
+_syscall = library.syscall
+_syscall.restype = ctypes.c_long
+_syscall.argtypes = (ctypes.c_void_p,) * 7
+_UNUSED = (0,) * 6
+
+
+def call(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
+    """Make a system call. Unused arguments are zero, which several calls insist on."""
+    result: int = _syscall(NUMBERS[name], *args, *_UNUSED[len(args) :])
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), name)
+    return result
+
+
+def address(data: bytes) -> int:
+    """Where `data` lies, for a structure that points to it. Keep `data` alive meanwhile."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(data)).value or 0

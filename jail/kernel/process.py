@@ -1,0 +1,102 @@
+"""Namespaces, privileges and descriptors of the calling process."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+from struct import pack
+
+from jail.kernel.libc import call
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWUTS = 0x04000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+PR_SET_DUMPABLE = 4
+PR_SET_KEEPCAPS = 8
+PR_SET_NAME = 15
+PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+PR_CAP_AMBIENT = 47
+PR_CAP_AMBIENT_RAISE = 2
+
+CAP_SYS_ADMIN = 21
+CAP_SETFCAP = 31
+SIGCHLD = 17
+_CAPABILITY_VERSION_3 = 0x20080522
+
+
+def fork_into(namespaces: int) -> int:
+    """Like `os.fork`, into new namespaces. Only for a process with one thread."""
+    return call("clone", namespaces | SIGCHLD)
+
+
+def unshare(namespaces: int) -> None:
+    call("unshare", namespaces)
+
+
+def setns(namespace: int) -> None:
+    call("setns", namespace, 0)
+
+
+def prctl(option: int, *args: int | bytes) -> None:
+    call("prctl", option, *args)
+
+
+def set_capabilities(mask: int, *, inheritable: bool = False) -> None:
+    halves = [(half, half, half * inheritable) for half in (mask & 0xFFFFFFFF, mask >> 32)]
+    call("capset", pack("Ii", _CAPABILITY_VERSION_3, 0), pack("6I", *halves[0], *halves[1]))
+
+
+def keep_capabilities_over_exec() -> None:
+    """For an ordinary user in a user namespace of their own, who would lose them all."""
+    with open("/proc/sys/kernel/cap_last_cap") as file:
+        count = int(file.read()) + 1
+    set_capabilities((1 << count) - 1, inheritable=True)
+    for capability in range(count):
+        prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability)
+
+
+def drop_privileges() -> None:
+    """Give up every capability, and every way of gaining one through `execve`."""
+    try:
+        for capability in range(64):
+            call("prctl", PR_CAPBSET_DROP, capability)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # past the last one this kernel has
+            raise
+    set_capabilities(0)
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+
+
+def close_all_but(keep: Iterable[int]) -> None:
+    """Close every descriptor that is not listed, the standard streams included."""
+    first = 0
+    for fd in sorted(keep):
+        if fd > first:
+            call("close_range", first, fd - 1)
+        first = fd + 1
+    call("close_range", first, 0xFFFFFFFF)
+
+
+def child_signals() -> int:
+    """A descriptor that is readable after SIGCHLD, which the caller must keep blocked."""
+    return call("signalfd4", -1, pack("Q", 1 << SIGCHLD - 1), 8, os.O_CLOEXEC | os.O_NONBLOCK)
+
+
+def peek(pid: int, start: int, size: int) -> bytes:
+    """Up to `size` bytes of another process's memory: fewer if a mapping ends first."""
+    buffer = ctypes.create_string_buffer(size)
+    local, remote = pack("PN", ctypes.addressof(buffer), size), pack("PN", start, size)
+    count = call("process_vm_readv", pid, local, 1, remote, 1)
+    return buffer.raw[:count]
