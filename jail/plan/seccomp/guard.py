@@ -19,6 +19,7 @@ from jail.plan.seccomp.rules import (
     MACHINES,
     RUNS,
     U32,
+    U64,
     Condition,
     Rule,
     Table,
@@ -71,6 +72,8 @@ ALWAYS = [
     # The host's kernel, its log and its hardware.
     ("init_module finit_module delete_module kexec_load kexec_file_load reboot", _deny()),
     ("swapon swapoff acct syslog iopl ioperm", _deny()),
+    # An ordinary user's program shares init's uid, and could starve it of descriptors or CPU time.
+    ("prlimit64", _deny(_int_is(0, 1), Condition(2, "NE", 0, U64))),
     # Reaches the hypervisor from any network namespace.
     ("socket socketpair", _deny(_int_is(0, AF_VSOCK))),
     # The first two type into a terminal. The third makes the kernel load a line discipline.

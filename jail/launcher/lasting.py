@@ -1,0 +1,130 @@
+"""Init of a sandbox: a jail that stays, with one supervisor for each call.
+
+    init --- warden --- supervisor --- program
+
+The warden puts the Landlock rules on itself, so that all calls share one domain: in separate ones,
+a call could not see the server that another had started. Init stays outside that domain, because
+a container runtime, whose supervisor it forks itself, has to mount.
+"""
+
+from __future__ import annotations
+
+import _signal
+import os
+import select
+
+from jail.kernel import process
+from jail.launcher import wire
+from jail.launcher.steps import live_as, report_failure, step
+from jail.launcher.supervisor import Supervisor, signal_all
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.init import Jail
+
+_CPU_TICK_MS = 500  # slower than a supervisor's, which can name the reason to its own call
+
+
+class Lasting:
+    def __init__(self, jail: Jail, channel: wire.Socket) -> None:
+        self._jail, self._channel = jail, channel
+        self._warden: tuple[int, wire.Socket] | None = None
+
+    def run(self) -> None:
+        jail = self._jail
+        wire.report(self._channel, "ready", fds=[os.pidfd_open(1), jail.root.layer, jail.root.disk])
+        signals = process.child_signals()
+        poll = select.poll()
+        for fd in (self._channel.fileno(), jail.outside.caller, signals):
+            poll.register(fd, select.POLLIN)
+        limit = jail.setup.cpu_time
+        while True:
+            for fd, _ in poll.poll(_CPU_TICK_MS if limit else None):
+                if fd == signals:
+                    os.read(signals, 4096)
+                    self._reap(os.WNOHANG)
+                elif fd == jail.outside.caller or not self._obey():
+                    return
+            if limit and jail.group.cpu_time() >= limit + 1:
+                signal_all(_signal.SIGKILL)
+
+    def _obey(self) -> bool:
+        order, fds = wire.take_order(self._channel)
+        match order:
+            case "call", False:
+                self._reap(os.WNOHANG)
+                self._pass_to_warden(wire.adopt(fds[0]))
+            case "call", True:
+                self._jail.hosts_runtime = True
+                _fork_supervisor(self._jail, self._channel, wire.adopt(fds[0]))
+                self._jail.hosts_runtime = False
+            case "signal all", number:
+                signal_all(number)
+            case ("clear",):  # the caller learns that it is done when the descriptor closes
+                signal_all(_signal.SIGKILL)
+                self._reap(0)
+                os.close(fds[0])
+            case _:
+                self._jail.serve(self._channel, order, fds)
+        return bool(order[0] != "closed")
+
+    def _pass_to_warden(self, call: wire.Socket) -> None:
+        try:
+            self._warden = self._warden or self._fork_warden(call)
+            pid, channel = self._warden
+            os.kill(pid, _signal.SIGCONT)  # programs of an ordinary user share its uid
+            wire.order(channel, "call", fds=[call.fileno()])
+        except OSError as error:
+            report_failure(call, error)
+        call.close()
+
+    def _fork_warden(self, inherited: wire.Socket) -> tuple[int, wire.Socket]:
+        ours, theirs = wire.pair()
+        pid = os.fork()
+        if pid == 0:
+            for channel in (ours, self._channel, inherited):
+                channel.close()
+            live_as(lambda: _be_warden(self._jail, theirs), theirs)
+        theirs.close()
+        return pid, ours
+
+    def _reap(self, flags: int) -> None:
+        try:
+            while pid := os.waitpid(-1, flags)[0]:
+                if self._warden and pid == self._warden[0]:
+                    self._warden[1].close()
+                    self._warden = None
+        except ChildProcessError:
+            pass
+
+
+def _be_warden(jail: Jail, channel: wire.Socket) -> None:
+    _block_signals()
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # so that its children need no reaping
+    if jail.root.ruleset:
+        with step("enforce the Landlock rules"):
+            jail.root.ruleset.enforce()
+    while fds := wire.take_order(channel)[1]:
+        _fork_supervisor(jail, channel, wire.adopt(fds[0]))
+
+
+def _fork_supervisor(jail: Jail, own: wire.Socket, call: wire.Socket) -> None:
+    def supervise() -> None:
+        own.close()
+        os.setsid()
+        process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
+        _block_signals()
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        Supervisor(jail, call).run()
+
+    try:
+        if os.fork() == 0:
+            live_as(supervise, call)
+    except OSError as error:
+        report_failure(call, error)
+    call.close()
+
+
+def _block_signals() -> None:
+    """Only init is spared the signals that a terminal or a `kill -1` sends."""
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())

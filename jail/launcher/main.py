@@ -1,0 +1,154 @@
+"""The launcher: one small thread that forks jails, and removes their cgroups when they end."""
+
+from __future__ import annotations
+
+import _signal
+import gc
+import os
+import select
+import sys
+
+from jail.kernel import landlock, mount, process
+from jail.launcher import boot, cgroup, init, lasting, wire
+from jail.launcher.outside import Outside, leave_the_host
+from jail.launcher.root import Template
+from jail.launcher.spec import unpack_mounts
+from jail.launcher.steps import StepError, live_as, report_failure, step
+from jail.launcher.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+
+def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
+    """`rights` is "root" or "user". The stage is "again" or "warm" after `_restart_as`."""
+    process.close_all_but(range(boot.CALLER_FD + 1))
+    channel = wire.adopt(boot.CHANNEL_FD)
+    live_as(lambda: _serve(channel, rights, stage, preload), channel)
+
+
+def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ...]) -> None:
+    os.chdir("/")
+    if stage == "first":
+        leave_the_host(rights == "root")
+        if not landlock.abi() and os.stat("/proc/self/exe").st_uid == os.geteuid():
+            _restart_as(boot.command(sys.executable, rights, "again", isolated=True), {})
+    elif stage == "warm":
+        from jail.launcher import preloading
+
+        preloading.preload(*preload)
+    os.umask(0)
+    process.prctl(process.PR_SET_NAME, b"pyjail-launcher")
+    # A signal from inside reaches PID 1 only if it has a handler, and Python installs one.
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, [_signal.SIGCHLD, _signal.SIGTTOU])
+    gc.freeze()  # a collection in a child would copy every page that it shares with us
+    Launcher(channel, rights).run()
+
+
+def _restart_as(command: list[str], env: dict[bytes, bytes]) -> NoReturn:
+    """Run another interpreter as the launcher, from a read-only mount of its binary.
+
+    A program that kept that binary as its /proc/self/exe could otherwise chmod the host's file.
+    """
+    binary = os.path.realpath(command[0])
+    with step(f"start {command[0]}", "python"):
+        tree = mount.clone(binary)
+        mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
+        mount.attach(tree, mount.AT_FDCWD, binary)
+        if os.geteuid() != 0:
+            process.keep_capabilities_over_exec()
+        os.execve(command[0], command, env)
+
+
+class Launcher:
+    def __init__(self, channel: wire.Socket, rights: str) -> None:
+        self._channel, self._rights = channel, rights
+        self._outside = Outside(rights == "root", boot.CALLER_FD)
+        self._template: Template | StepError | None = None
+        self._prefix = f"{cgroup.prefix()}{os.getpid()}-"
+        self._made = 0
+        self._jails: dict[int, tuple[str, list[str]]] = {}  # init's pid: its cgroups
+        self._swept: set[str] = set()
+
+    def run(self) -> None:
+        signals = process.child_signals()
+        poll = select.poll()
+        for fd in (self._channel.fileno(), boot.CALLER_FD, signals):
+            poll.register(fd, select.POLLIN)
+        serving = True
+        while serving:
+            for fd, _ in poll.poll():
+                if fd == signals:
+                    os.read(signals, 4096)
+                    self._reap(os.WNOHANG)
+                else:
+                    serving = serving and fd != boot.CALLER_FD and self._obey()
+        self._channel.close()
+        self._reap(0)  # each jail watches the caller for itself
+        for parent in self._swept:
+            cgroup.sweep(parent)
+
+    def _obey(self) -> bool:
+        order, fds = wire.take_order(self._channel)
+        match order:
+            case "jail", parents:
+                self._fork_jail(wire.adopt(fds[0]), parents)
+            case "template", mounts, host_user:
+                self._build_template(mounts, host_user)
+            case "become", python, env, workspace, modules:
+                arguments = self._rights, "warm", workspace, *modules
+                _restart_as(boot.command(python, *arguments, isolated=False), env)
+            case ("ping",):
+                wire.report(self._channel, "pong")
+        return bool(order[0] != "closed")
+
+    def _build_template(self, mounts: list[tuple[object, ...]], host_user: int | None) -> None:
+        if isinstance(self._template, Template):
+            os.close(self._template.namespace)
+        try:
+            if host_user:
+                with step("create a user namespace", "namespaces"):
+                    self._outside.mapping((0, 0), host_user)  # once, and not in every jail
+            self._template = Template(self._outside, unpack_mounts(mounts))
+        except StepError as error:
+            self._template = error
+        finally:
+            process.setns(self._outside.mounts)
+
+    def _fork_jail(self, channel: wire.Socket, parents: list[str]) -> None:
+        self._made += 1
+        name = f"{self._prefix}{self._made}"
+        try:
+            template = self._template
+            if not isinstance(template, Template):
+                raise template or StepError("find the system's files", 0)
+            with step("create a PID namespace", "namespaces"):
+                pid = process.fork_into(process.CLONE_NEWPID)
+            if pid == 0:
+                live_as(lambda: self._be_init(template, channel, name), channel)
+            self._jails[pid] = name, parents
+        except StepError as error:
+            report_failure(channel, error)
+        channel.close()
+        for parent in set(parents) - self._swept:
+            self._swept.add(parent)
+            cgroup.sweep(parent)
+
+    def _be_init(self, template: Template, channel: wire.Socket, name: str) -> None:
+        self._channel.close()
+        jail = init.build(self._outside, template, channel, name)
+        if jail and jail.setup.lasting:
+            lasting.Lasting(jail, channel).run()
+        elif jail:
+            Supervisor(jail, channel).run()
+
+    def _reap(self, flags: int) -> None:
+        while self._jails:
+            pid, _ = os.waitpid(-1, flags)
+            if pid == 0:
+                return
+            if pid in self._jails:
+                cgroup.remove(*self._jails.pop(pid))

@@ -1,0 +1,161 @@
+"""The process that becomes the program. It is confined before it learns what it will run."""
+
+from __future__ import annotations
+
+import _signal
+import errno
+import fcntl
+import os
+import resource
+
+from jail.kernel import process, seccomp
+from jail.launcher import identity, wire
+from jail.launcher.spec import Job
+from jail.launcher.steps import StepError, step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from jail.kernel.landlock import Ruleset
+    from jail.launcher.init import Jail
+
+run_python: Callable[[Job, wire.Socket], None] | None = None  # set in a warm launcher
+
+
+def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
+    confine(jail)
+    # In a sandbox, we have inherited the Landlock rules from the warden.
+    ruleset = None if jail.setup.lasting else jail.root.ruleset
+    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset)
+
+
+def confine(jail: Jail) -> None:
+    setup, proc = jail.setup, jail.outside.proc
+    jail.group.join()
+    with step("create a cgroup namespace", "namespaces"):
+        process.unshare(process.CLONE_NEWCGROUP)
+    # The program's user namespace lies below the one that owns the jail's other namespaces, so
+    # even its capabilities would be worth nothing there.
+    with step("create a user namespace", "namespaces"):
+        identity.leave_root(setup.host_user)
+        if jail.users is not None:
+            process.setns(jail.users)
+        else:
+            identity.enter_user_namespace(proc, setup.user)
+            identity.write(proc, "self/oom_score_adj", "1000")  # before anything of the host's
+    with step("drop privileges"):
+        process.prctl(process.PR_SET_DUMPABLE, 0)
+        process.drop_privileges()
+
+
+def wait_and_run(
+    caller: wire.Socket,
+    supervisor: wire.Socket,
+    filtering: dict[str, Any] | None,
+    ruleset: Ruleset | None,
+) -> None:
+    _start_afresh([caller.fileno(), supervisor.fileno(), *([ruleset.fd] if ruleset else [])])
+    # A user's profile may deny what the steps below need, so it has to come last.
+    if filtering and filtering["builtin"]:
+        _load_filter(filtering, supervisor, close=True)
+    wire.report(caller, "ready")
+    order, fds = wire.take_order(caller)
+    if order[0] == "closed":
+        return
+    job = Job(*order[1])
+
+    if ruleset:
+        with step("enforce the Landlock rules"):
+            ruleset.enforce()
+        os.close(ruleset.fd)
+    if job.fds and max(job.fds) > 2:
+        _make_room(max(job.fds), fds, caller, supervisor)
+    _set_up(job, fds)
+    if filtering and not filtering["builtin"]:
+        _load_filter(filtering, supervisor, close=job.python)
+    elif filtering and filtering["watched"]:
+        process.prctl(process.PR_SET_DUMPABLE, 1)  # or the audit could not read the first exec
+    if job.python and run_python:
+        supervisor.close()
+        run_python(job, caller)
+    _execute(job)
+
+
+def _start_afresh(keep: list[int]) -> None:
+    """Leave nothing of the launcher's: no descriptor, and no signal ignored or blocked."""
+    process.prctl(process.PR_SET_NAME, b"pyjail-spare")
+    process.close_all_but(keep)
+    for _ in range(3):  # the streams that a job leaves out
+        os.set_inheritable(os.open("/dev/null", os.O_RDWR), True)
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+
+def _load_filter(filtering: dict[str, Any], supervisor: wire.Socket, *, close: bool) -> None:
+    with step("load the seccomp filter", "seccomp"):
+        listener = seccomp.load(filtering["program"], listen=filtering["notify"])
+        if listener is not None:
+            wire.report(supervisor, "listener", fds=[listener])
+            if close:  # execve would do it, and a user's profile need not allow close
+                os.close(listener)
+
+
+def _make_room(highest: int, fds: list[int], *channels: wire.Socket) -> None:
+    """Move all that we hold above the numbers that the job wants."""
+
+    def lifted(fd: int) -> int:
+        moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, highest + 1)
+        os.close(fd)
+        return moved
+
+    with step("pass descriptors", "rlimit"):
+        fds[:] = map(lifted, fds)
+        for channel in channels:
+            family, kind = channel.family, channel.type
+            wire.Socket.__init__(channel, family, kind, 0, lifted(channel.detach()))
+
+
+def _set_up(job: Job, fds: list[int]) -> None:
+    for number, fd in zip(job.fds, fds, strict=True):
+        os.dup2(fd, number)
+        os.close(fd)
+    if job.new_session:
+        os.setsid()
+    elif job.new_group or job.terminal is not None:
+        os.setpgid(0, 0)
+        if job.terminal is not None and job.foreground:
+            _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTTOU])
+            os.tcsetpgrp(job.terminal, os.getpid())
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    with step(job.cwd, "cwd"):
+        os.chdir(job.cwd)
+    os.umask(job.umask)
+    for name, wanted in job.rlimits.items():
+        which = getattr(resource, f"RLIMIT_{name.upper()}")
+        ceiling = resource.getrlimit(which)[1]
+        # A ceiling that is already lower holds the program at least as tightly.
+        lower = wanted is not None and (ceiling == resource.RLIM_INFINITY or wanted < ceiling)
+        value = wanted if wanted is not None and lower else ceiling
+        resource.setrlimit(which, (value, value))
+
+
+def _execute(job: Job) -> None:
+    """Search PATH as `subprocess` does, but among the files that the jail sees."""
+    if b"/" in job.executable:
+        candidates = [job.executable]
+    else:
+        folders = job.env.get(b"PATH", os.defpath.encode()).split(b":")
+        candidates = [(folder or b".") + b"/" + job.executable for folder in folders]
+        # Only attempts that can succeed, so that a full audit is not a list of misses.
+        candidates = [path for path in candidates if os.access(path, os.F_OK)] or candidates[-1:]
+    codes = []
+    for path in candidates:
+        try:
+            os.execve(path, job.argv, job.env)
+        except OSError as error:
+            codes.append(error.errno or 0)
+    telling = [code for code in codes if code not in (errno.ENOENT, errno.ENOTDIR)]
+    raise StepError("run the program", (telling or codes)[0], "exec")

@@ -1,0 +1,305 @@
+"""A jail's file tree, built from an allowlist of mounts.
+
+The launcher builds the part that all jails share, once, as a *template*: a mount namespace that
+holds /usr, /etc and /dev and nothing else of the host. A jail copies that namespace, puts a root
+of its own on top, and moves those trees in. What remains underneath is the *stage*, which no path
+in the jail leads to: there lie the jail's disk and the lower layers of its overlays.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from jail.kernel import landlock, mount, process
+from jail.launcher.spec import LAYER, Mount
+from jail.launcher.steps import step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from jail.launcher.outside import Outside
+    from jail.launcher.spec import Setup
+    from jail.launcher.wire import Socket
+
+_PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+_FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay"))
+_BYTES_PER_FILE = 1024  # empty files cost kernel memory too, so the disk limit caps their number
+_MAX_TERMINALS = 256
+
+# These describe the host, not the jail. All of /proc is read-only as well.
+_PROC_MASKS = ("cmdline", "kallsyms", "keys", "key-users", "sched_debug", "acpi", "scsi")
+# File modes keep these from everyone but uid 0.
+_PROC_MASKS_FOR_ROOT = (
+    *("kcore", "kmsg", "kpagecgroup", "kpagecount", "kpageflags", "pagetypeinfo", "slabinfo"),
+    *("sysrq-trigger", "timer_list", "tty", "vmallocinfo"),
+)
+
+
+class Tree:
+    """Places mounts beneath `top`, using the scratch filesystem `stage`."""
+
+    def __init__(self, top: int, stage: int, host_user: int | None) -> None:
+        self._top, self._stage, self._host_user = top, stage, host_user
+        self._staged = os.fstat(stage).st_dev
+        self._private: set[int] = set()  # devices on which the program may write
+        self._unsealed = [top]
+        self._names = 0
+
+    def place(self, wanted: Mount, source: int | None) -> None:
+        """`source` is the detached mount that `wanted` is made from, if it needs one."""
+        with step(f"mount {wanted.target}", "mount"):
+            parent, name = self._parent_of(wanted.target)
+            try:
+                self._place(wanted, source, parent, name)
+            finally:
+                os.close(parent)
+
+    def seal(self) -> None:
+        """No more mount points are needed, so our own folders become read-only."""
+        for tree in self._unsealed:
+            mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
+            os.close(tree)
+
+    def _place(self, wanted: Mount, source: int | None, parent: int, name: str) -> None:
+        if wanted.kind == "link":
+            if self._is_ours(parent) and not _exists(name, parent):
+                os.symlink(wanted.source, name, dir_fd=parent)
+            return
+        if wanted.kind == "file" and os.fstat(parent).st_dev == self._staged:
+            if not _exists(name, parent):
+                _write_file(name, parent, wanted)
+                return
+        tree = self._make(wanted) if source is None else source
+        if not _exists(name, parent):
+            self._create(name, parent, stat.S_ISDIR(os.fstat(tree).st_mode))
+        mount.attach(tree, parent, name)
+        if wanted.kind == "folder":
+            self._unsealed.append(tree)
+        elif source is None:
+            os.close(tree)
+
+    def _make(self, wanted: Mount) -> int:
+        name = self._fresh_name()
+        if wanted.kind == "folder":
+            os.mkdir(name, 0o755, dir_fd=self._stage)
+            return mount.clone(name, at=self._stage)
+        _write_file(name, self._stage, wanted)
+        tree = mount.clone(name, at=self._stage)
+        mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
+        return tree
+
+    def _parent_of(self, target: str) -> tuple[int, str]:
+        """Walk down without following links: the workspace is hostile, and we are privileged."""
+        *folders, name = target[1:].split("/")
+        current = os.dup(self._top)
+        for folder in folders:
+            try:
+                below = os.open(folder, _FOLDER, dir_fd=current)
+            except FileNotFoundError:
+                self._create(folder, current, True)
+                below = os.open(folder, _FOLDER, dir_fd=current)
+            os.close(current)
+            current = below
+        return current, name
+
+    def _is_ours(self, folder: int) -> bool:
+        device = os.fstat(folder).st_dev
+        return device == self._staged or device in self._private
+
+    def _create(self, name: str, parent: int, folder: bool) -> None:
+        if not self._is_ours(parent):  # it would be a placeholder on the host
+            raise OSError(errno.ENOENT, "")
+        if folder:
+            os.mkdir(name, 0o755, dir_fd=parent)
+        else:
+            os.mknod(name, 0o644, dir_fd=parent)
+        self._hand_over(name, parent)
+
+    def _hand_over(self, name: str, parent: int) -> None:
+        if user := self._host_user:
+            os.chown(name, user, user, dir_fd=parent, follow_symlinks=False)
+
+    def _fresh_name(self) -> str:
+        self._names += 1
+        return str(self._names)
+
+
+class Template:
+    """The mount namespace that jails start from, and the names of the trees in it."""
+
+    def __init__(self, outside: Outside, mounts: Sequence[Mount]) -> None:
+        sources = [outside.cut(m, None) if m.kind in _FROM_HOST else None for m in mounts]
+        self.links = [m for m in mounts if m.kind == "link" and m.target.count("/") == 1]
+        self.trees = [m.target[1:] for m in mounts if m.kind != "link" and m.target.count("/") == 1]
+        with step("build the system's files", "namespaces"):
+            process.unshare(process.CLONE_NEWNS)
+            top = mount.new("tmpfs", _PLAIN, mode="755")
+            mount.attach(top, mount.AT_FDCWD, "/proc")  # anywhere: pivot_root wants it attached
+            mount.pivot_into(top)
+            os.mkdir("stage")
+            stage = os.open("stage", _FOLDER)
+            tree = Tree(top, stage, None)
+        for wanted, source in zip(mounts, sources, strict=True):
+            tree.place(wanted, source)
+        tree.seal()
+        for fd in (stage, *filter(None, sources)):  # or every jail would inherit them
+            os.close(fd)
+        self.namespace = outside.current_mounts()
+
+
+class Root(Tree):
+    """The root of one jail. Making it moves this process in."""
+
+    def __init__(self, outside: Outside, template: Template, setup: Setup) -> None:
+        self._outside = outside
+        with step("mount /proc", "proc"):
+            # The kernel allows this only where a whole /proc is in sight: before we leave the host.
+            # With hidepid, init cannot be seen from the jail at all.
+            flags = _PLAIN | mount.MOUNT_ATTR_NOEXEC | mount.MOUNT_ATTR_RDONLY
+            proc = mount.new("proc", flags, hidepid="ptraceable")
+            # Never attached here. A container runtime needs a whole one, to mount its own.
+            self.whole_proc = mount.new("proc", _PLAIN) if setup.runtime or setup.lasting else None
+        with step("create the jail's root", "namespaces"):
+            self._enter(template, setup)
+        self.ruleset = self._new_ruleset(setup)
+        self._mount_proc(proc, setup)
+        self._mount_terminals()
+
+    def add(self, mounts: Sequence[Mount]) -> None:
+        """Mount more, in order. Sources are opened now, so that none can be out of date."""
+        process.setns(self._outside.mounts)
+        try:
+            cut, user = self._outside.cut, self._host_user
+            sources = [cut(m, user) if m.kind in _FROM_HOST else None for m in mounts]
+        finally:
+            process.setns(self._namespace)
+        for wanted, source in zip(mounts, sources, strict=True):
+            with step(f"mount {wanted.target}", wanted.kind):
+                if wanted.kind == "private":
+                    source = mount.clone(self._private_folder(wanted), at=self.disk)
+                elif source is not None and wanted.kind in ("view", "overlay"):
+                    source = self._overlay(wanted, source)
+            self.place(wanted, source)
+            if source is not None and wanted.writable:
+                # A socket of the host's stays out of reach unless it was granted by `write`.
+                sockets = landlock.RESOLVE_UNIX if wanted.kind == "bind" else 0
+                self._allow(source, landlock.WRITE | sockets)
+            if source is not None:
+                os.close(source)
+
+    def bind_socket(self, listener: Socket, path: str) -> None:
+        """The root is read-only by now, but not as it is seen from the stage."""
+        os.fchdir(self._stage)
+        listener.bind(f"top{path}")
+        self._allow(os.open(f"top{path}", os.O_PATH), landlock.RESOLVE_UNIX)
+
+    def _enter(self, template: Template, setup: Setup) -> None:
+        process.setns(template.namespace)
+        process.unshare(process.CLONE_NEWNS)
+        self._namespace = self._outside.current_mounts()
+        stage = mount.new("tmpfs", _PLAIN, mode="755")
+        mount.attach(stage, mount.AT_FDCWD, "/stage")
+        for name in ("top", "disk", "empty"):
+            os.mkdir(name, 0o755, dir_fd=stage)
+        trees = [(name, os.open(name, _FOLDER)) for name in template.trees]
+        top = mount.clone("top", at=stage)
+        mount.attach(top, mount.AT_FDCWD, "/")
+        super().__init__(top, stage, setup.host_user)
+        for name, tree in trees:
+            os.mkdir(name, dir_fd=top)
+            mount.attach(tree, top, name)
+        for link in template.links:
+            os.symlink(link.source, link.target[1:], dir_fd=top)
+        process.setns(self._namespace)  # takes the topmost mount on / as our root
+
+        files = setup.disk and max(setup.disk // _BYTES_PER_FILE, 1024)
+        # A write through mmap may move a tmpfs file's access time and no other.
+        flags = _PLAIN | mount.MOUNT_ATTR_STRICTATIME
+        self.disk = mount.new("tmpfs", flags, size=setup.disk or 0, nr_inodes=files or 0)
+        mount.attach(self.disk, stage, "disk")
+        self._private.add(os.fstat(self.disk).st_dev)
+        os.mkdir(LAYER, dir_fd=self.disk)
+        self.layer = os.open(LAYER, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.disk)
+
+    def _new_ruleset(self, setup: Setup) -> landlock.Ruleset | None:
+        """The second wall: whatever is not beneath this root cannot be opened at all."""
+        if not self._outside.landlock:
+            return None
+        scopes = landlock.SCOPE_SIGNAL
+        scopes |= 0 if setup.host_network else landlock.SCOPE_ABSTRACT_UNIX_SOCKET
+        with step("create the Landlock rules"):
+            ruleset = landlock.Ruleset(self._outside.landlock, scopes)
+            ruleset.allow(self._top, landlock.READ)
+            ruleset.allow(os.open("/dev", _FOLDER), landlock.DEVICES)
+        return ruleset
+
+    def _allow(self, tree: int, rights: int) -> None:
+        if self.ruleset:
+            with step("add a Landlock rule"):
+                self.ruleset.allow(tree, rights)
+
+    def _mount_proc(self, proc: int, setup: Setup) -> None:
+        with step("mask /proc", "proc"):
+            os.mkdir("/proc")
+            mount.attach(proc, self._top, "proc")
+            os.mknod("nothing", 0o444, dir_fd=self._stage)
+            is_root = not setup.host_user and os.geteuid() == 0
+            for name in _PROC_MASKS + (_PROC_MASKS_FOR_ROOT if is_root else ()):
+                try:
+                    folder = stat.S_ISDIR(os.stat(name, dir_fd=proc).st_mode)
+                except FileNotFoundError:
+                    continue
+                mask = mount.clone("empty" if folder else "nothing", at=self._stage)
+                mount.restrict(mask, mount.MOUNT_ATTR_RDONLY)
+                mount.attach(mask, proc, name)
+
+    def _mount_terminals(self) -> None:
+        with step("mount /dev/pts"):
+            flags = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NOEXEC
+            terminals = mount.new("devpts", flags, ptmxmode="666", mode="620", max=_MAX_TERMINALS)
+            mount.attach(terminals, mount.AT_FDCWD, "/dev/pts")
+
+    def _private_folder(self, wanted: Mount, name: str | None = None) -> str:
+        name = name or wanted.source
+        if name != LAYER:
+            os.mkdir(name, dir_fd=self.disk)
+        os.chmod(name, wanted.mode, dir_fd=self.disk)
+        self._hand_over(name, self.disk)
+        return name
+
+    def _overlay(self, wanted: Mount, source: int) -> int:
+        # Older kernels take only attached layers, and only by name. Ours need no quoting.
+        lower = self._fresh_name()
+        os.mkdir(lower, dir_fd=self._stage)
+        mount.attach(source, self._stage, lower)
+        os.close(source)
+        os.fchdir(self._stage)
+        if wanted.kind == "view":
+            return mount.new("overlay", _PLAIN | mount.MOUNT_ATTR_RDONLY, lowerdir=f"{lower}:empty")
+        os.mkdir("disk/work")
+        # Without redirects or metadata-only copies, the upper layer alone says what changed.
+        plain: dict[str, str | None] = {
+            "redirect_dir": "nofollow",
+            "metacopy": "off",
+            "index": "off",
+        }
+        options = plain if self._outside.privileged else {"userxattr": None}
+        upper = f"disk/{self._private_folder(wanted, LAYER)}"
+        tree = mount.new(
+            "overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir="disk/work", **options
+        )
+        self._private.add(os.fstat(tree).st_dev)
+        return tree
+
+
+def _exists(name: str, parent: int) -> bool:
+    return os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False)
+
+
+def _write_file(name: str, parent: int, wanted: Mount) -> None:
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT, wanted.mode, dir_fd=parent), "wb") as file:
+        file.write(wanted.data)

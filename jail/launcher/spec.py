@@ -1,0 +1,81 @@
+"""What the caller tells the helper processes."""
+
+from __future__ import annotations
+
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+class Mount(Record):
+    """One step in building a jail's root. `kind` is one of:
+
+    bind      the host path `source`, read-only unless `writable`
+    system    the same, read-only: a part of the system, or a toolchain
+    device    a host device node
+    view      a host folder behind a read-only overlay, where its sockets and FIFOs are dead
+    overlay   a host folder, copy-on-write
+    private   the folder named `source` on the jail's own disk
+    folder    an empty read-only folder: a mask, or a parent for further mounts
+    file      a read-only file that holds `data`
+    link      a symlink to `source`
+
+    On a `folder` or a `file`, `source` is only a word for the receipt.
+    """
+
+    kind: str
+    target: str
+    source: str = ""
+    writable: bool = False
+    identity: tuple[int, int] | None = None  # the device and inode that `source` must still have
+    owner: tuple[int, int] | None = None  # under root, whose files become the program's
+    mode: int = 0o755
+    data: bytes = b""
+
+
+TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the network is shared
+LAYER = "layer"  # the private folder that takes the workspace's writes
+
+
+class Setup(Record):
+    """All about a jail that is known before its job, apart from the mounts."""
+
+    user: tuple[int, int]  # the program's uid and gid inside
+    host_user: int | None  # its uid and gid outside, if not the caller's
+    host_network: bool
+    disk: int | None
+    memory: int | None
+    processes: int | None
+    cpus: float | None
+    cpu_time: float | None
+    cgroups: tuple[tuple[int, str, tuple[str, ...]], ...]  # version, parent, limits to enforce
+    seccomp: dict[str, Any]  # the fields of a `plan.seccomp.Filter`
+    lasting: bool = False  # a sandbox's jail, which serves many calls
+    runtime: bool = False  # its program is a container runtime, which does the confining
+
+
+class Job(Record):
+    """One program to run. Its descriptors travel beside it, and become the numbers in `fds`."""
+
+    argv: list[bytes]
+    executable: bytes
+    env: dict[bytes, bytes]
+    cwd: str
+    umask: int
+    rlimits: dict[str, int | None]
+    fds: tuple[int, ...]
+    terminal: int | None = None  # the one of `fds` that is the controlling terminal
+    foreground: bool = False  # whether the program has that terminal from the start
+    new_session: bool = False
+    new_group: bool = False
+    python: bool = False  # `argv` is for the warm interpreter, in place of execve
+
+
+def pack_mounts(mounts: tuple[Mount, ...]) -> list[tuple[Any, ...]]:
+    return [mount._values() for mount in mounts]
+
+
+def unpack_mounts(packed: list[tuple[Any, ...]]) -> list[Mount]:
+    return [Mount(*values) for values in packed]

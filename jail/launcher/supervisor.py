@@ -1,0 +1,248 @@
+"""The parent of one program: it reaps, keeps the deadline, and reports how the program ended."""
+
+from __future__ import annotations
+
+import _signal
+import os
+import select
+import time
+
+from jail.kernel import process
+from jail.launcher import program, runtime, wire
+from jail.launcher.events import Events
+from jail.launcher.steps import live_as, step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.launcher.init import Jail
+
+TICK = 0.1  # seconds between looks at the counters, and only while a job runs
+
+
+class Supervisor:
+    """As init, it ends the whole jail with the program. In a sandbox, only this call."""
+
+    def __init__(self, jail: Jail, channel: wire.Socket) -> None:
+        self._jail, self._channel = jail, channel
+        self._events = Events(channel, jail.setup.seccomp)
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self._deadline: float | None = None
+        self._next_tick: float | None = None  # None until the job starts
+        self._status: int | None = None
+        self._reason = ""
+        self._cpu_time = 0.0
+        self._largest = 0
+        self._counted = {"oom": 0, "refused": 0}
+        self._disk_was_full = False
+        self._has_caller = True
+
+    def run(self) -> None:
+        self._fork_program()
+        self._watch(self._channel.fileno(), self._obey)
+        self._watch(self._jail.outside.caller, self._abandoned)
+        self._watch(process.child_signals(), self._reap)
+        while self._status is None:
+            self._turn()
+        if self._reason or not self._jail.setup.lasting:
+            self._kill_all()
+        self._report()
+        # Whoever lets go of the jail last pays for taking it down, and that should not be the
+        # caller. In a sandbox, what the call left running also needs its denied calls answered.
+        self._deadline = self._next_tick = None
+        while self._has_caller or self._collect(os.WNOHANG):
+            self._turn()
+
+    def _fork_program(self) -> None:
+        with step("start the program's process", "namespaces"):
+            for_caller, theirs = wire.pair()
+            wire.ask_for_senders(for_caller)
+            self._handover, handover = wire.pair()
+            self._pid = os.fork()
+        if self._pid == 0:
+            live_as(lambda: self._be_program(theirs, handover), theirs)
+        theirs.close()
+        handover.close()
+        self._watch(self._handover.fileno(), self._take_listener)
+        fds = [os.pidfd_open(os.getpid()), self._jail.root.layer, os.pidfd_open(self._pid)]
+        wire.report(self._channel, "ready", fds=[*fds, for_caller.fileno()])
+        for_caller.close()
+
+    def _be_program(self, caller: wire.Socket, handover: wire.Socket) -> None:
+        (runtime if self._jail.hosts_runtime else program).main(self._jail, caller, handover)
+
+    def _watch(self, fd: int, handler: Callable[[int], None]) -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLIN)
+
+    def _forget(self, fd: int) -> None:
+        del self._handlers[fd]
+        self._poll.unregister(fd)
+
+    def _turn(self) -> None:
+        wait = None if self._next_tick is None else max(self._next_tick - time.monotonic(), 0) * 1e3
+        for fd, happened in self._poll.poll(wait):
+            if happened & select.POLLIN or fd == self._channel.fileno():
+                self._handlers[fd](fd)
+            else:
+                self._forget(fd)
+        if self._next_tick is not None and self._status is None:
+            if time.monotonic() >= self._next_tick:
+                self._tick()
+
+    def _take_listener(self, fd: int) -> None:
+        for listener in wire.take_report(self._handover).fds:
+            self._watch(listener, self._events.answer)
+        self._forget(fd)
+
+    def _obey(self, fd: int) -> None:
+        order, fds = wire.take_order(self._channel)
+        match order:
+            case "start", timeout:
+                now = time.monotonic()
+                self._deadline = None if timeout is None else now + timeout
+                self._next_tick = now + min(TICK, timeout or TICK)
+                if self._jail.setup.lasting:  # what earlier calls ran into is not this one's
+                    self._counted = {name: self._jail.group.count(name) for name in self._counted}
+            case "kill", reason:
+                self._end(reason)
+            case "signal all", number:
+                signal_all(number)
+            case "signal group", number:
+                self._signal_group(number)
+            case ("foreground",):
+                self._hand_over_terminal()
+            case ("discard",):
+                for pipe in fds:
+                    self._watch(pipe, self._discard)
+            case ("closed",):
+                self._abandoned(fd)
+            case _:
+                self._jail.serve(self._channel, order, fds)
+
+    def _signal_group(self, number: int) -> None:
+        try:
+            group = os.getpgid(self._pid)
+            os.kill(0 if group == os.getpgrp() else -group, number)  # init ignores its own
+        except ProcessLookupError:
+            pass
+
+    def _hand_over_terminal(self) -> None:
+        try:
+            os.tcsetpgrp(self._jail.terminal, os.getpgid(self._pid))
+        except OSError:
+            return  # it has taken the terminal itself, or has ended
+        self._signal_group(_signal.SIGCONT)
+
+    def _abandoned(self, fd: int) -> None:
+        self._forget(fd)
+        self._has_caller = False
+        self._end("interrupted")
+
+    def _discard(self, pipe: int) -> None:
+        """A server that outlives its call would die of SIGPIPE if nobody read its output."""
+        try:
+            if not os.read(pipe, 1 << 16):
+                self._forget(pipe)
+        except OSError:
+            self._forget(pipe)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._next_tick = min(now + TICK, self._deadline or now + TICK)
+        if self._deadline is not None and now >= self._deadline:
+            self._end("timeout")
+        elif exceeded := self._look_at_limits():
+            self._end(exceeded)
+        self._events.flush()
+
+    def _look_at_limits(self) -> str:
+        """Note the limits that only made a call fail. Return one that must end the run."""
+        jail = self._jail
+        refused = jail.group.count("refused") - self._counted["refused"]
+        if refused:
+            self._counted["refused"] += refused
+            self._events.note("limit", "processes", refused)
+        disk = os.fstatvfs(jail.root.layer)
+        if jail.setup.disk and not (disk.f_bavail and disk.f_favail) and not self._disk_was_full:
+            self._disk_was_full = True
+            self._events.note("limit", "disk")
+        if jail.group.count("oom") > self._counted["oom"]:
+            return "memory"
+        limit = jail.setup.cpu_time
+        if limit and max(jail.group.cpu_time(), self._cpu_time) >= limit:
+            return "cpu_time"
+        return ""
+
+    def _end(self, reason: str) -> None:
+        if self._status is None:
+            self._reason = self._reason or reason
+            self._kill_all()
+
+    def _reap(self, signals: int) -> None:
+        os.read(signals, 4096)
+        self._collect(os.WNOHANG | os.WUNTRACED)
+
+    def _collect(self, flags: int) -> bool:
+        """Reap children. Return whether any is left."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, flags)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if os.WIFSTOPPED(status):
+                if pid == self._pid:
+                    self._tell("stopped", os.WSTOPSIG(status))
+                continue
+            self._cpu_time += usage.ru_utime + usage.ru_stime
+            self._largest = max(self._largest, usage.ru_maxrss * 1024)
+            if pid == self._pid and self._status is None:
+                self._status = os.waitstatus_to_exitcode(status)
+
+    def _kill_all(self) -> None:
+        """Nothing may still be writing when the caller reads the changes."""
+        if os.getpid() == 1:
+            signal_all(_signal.SIGKILL)
+            self._collect(0)
+            return
+        while self._collect(os.WNOHANG):  # orphans come to us, so each round reaches deeper
+            for pid in _children():
+                os.kill(pid, _signal.SIGKILL)
+            time.sleep(0.001)
+
+    def _report(self) -> None:
+        exceeded = self._look_at_limits()
+        self._events.flush(wait=True)
+        cpu_time = self._cpu_time
+        peak = 0 if self._jail.setup.lasting else self._jail.group.count("peak")
+        self._tell("exit", self._status, self._reason or exceeded, cpu_time, peak, self._largest)
+
+    def _tell(self, *fields: object) -> None:
+        try:
+            wire.report(self._channel, *fields, wait=fields[0] == "exit")
+        except OSError:
+            pass  # the caller has gone, or has yet to read the last such report
+
+
+def signal_all(number: int) -> None:
+    """From init, this reaches every other process in the jail at once."""
+    try:
+        os.kill(-1, number)
+    except ProcessLookupError:
+        pass
+
+
+def _children() -> list[int]:
+    own, found = os.getpid(), []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                if int(file.read().rpartition(b") ")[2].split()[1]) == own:
+                    found.append(int(name))
+        except (OSError, IndexError):
+            continue
+    return found

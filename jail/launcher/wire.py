@@ -1,0 +1,110 @@
+"""Messages between the caller and its helpers, over sockets that keep message borders.
+
+Orders go down as `marshal` data, because the helpers trust the caller. Reports come up as a few
+fields of text, bounded in size, because the caller does not trust what a jail may have touched.
+"""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import marshal
+import os
+from struct import pack, unpack
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+Socket = _socket.socket
+
+MAX_FDS = 250  # the kernel takes 253 in one message
+_MAX_MESSAGE = 60_000
+_IN_FILE = b"\0"  # the order was too large, and is in the last descriptor
+_ANCILLARY = _socket.CMSG_SPACE(4 * 253) + _socket.CMSG_SPACE(12)
+
+
+class Report(tuple[str, ...]):
+    """The fields of a report. It is empty when the other end has gone."""
+
+    fds: list[int]
+    pid: int  # the sender, if the socket asked for credentials
+
+
+def pair() -> tuple[Socket, Socket]:
+    near, far = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    for end in (near, far):
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    return near, far
+
+
+def adopt(fd: int) -> Socket:
+    channel = Socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
+    channel.setblocking(True)
+    return channel
+
+
+def ask_for_senders(channel: Socket) -> None:
+    """Have the kernel name each sender's pid, as the reader's PID namespace knows it."""
+    channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+
+
+def order(channel: Socket, *message: Any, fds: Sequence[int] = ()) -> None:
+    data = marshal.dumps(message, 4)
+    if len(data) <= _MAX_MESSAGE:
+        _send(channel, data, fds, 0)
+        return
+    with open(os.memfd_create("order"), "wb") as file:
+        file.write(data)
+        file.flush()
+        _send(channel, _IN_FILE, [*fds, file.fileno()], 0)
+
+
+def take_order(channel: Socket) -> tuple[tuple[Any, ...], list[int]]:
+    """The next order and its descriptors. It is `("closed",)` when the caller has gone."""
+    data, fds, _ = _receive(channel, 0)
+    if data == _IN_FILE:
+        with open(fds.pop(), "rb") as file:
+            file.seek(0)
+            data = file.read()
+    return marshal.loads(data) if data else ("closed",), fds
+
+
+def report(channel: Socket, *fields: object, fds: Sequence[int] = (), wait: bool = True) -> None:
+    data = "\0".join(map(str, fields)).encode("utf-8", "surrogateescape")
+    _send(channel, data[:_MAX_MESSAGE], fds, 0 if wait else _socket.MSG_DONTWAIT)
+
+
+def take_report(channel: Socket, *, wait: bool = True) -> Report:
+    data, fds, pid = _receive(channel, 0 if wait else _socket.MSG_DONTWAIT)
+    message = Report(data.decode("utf-8", "surrogateescape").split("\0") if data else ())
+    message.fds, message.pid = fds, pid
+    return message
+
+
+def _send(channel: Socket, data: bytes, fds: Sequence[int], flags: int) -> None:
+    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
+    channel.sendmsg([data], rights, flags | _socket.MSG_NOSIGNAL)
+
+
+def _receive(channel: Socket, flags: int) -> tuple[bytes, list[int], int]:
+    flags |= _socket.MSG_CMSG_CLOEXEC
+    try:
+        data, extras, outcome, _ = channel.recvmsg(_MAX_MESSAGE, _ANCILLARY, flags)
+    except ConnectionResetError:
+        # The other end left with our words unread. What it said before that is still queued.
+        data, extras, outcome, _ = channel.recvmsg(_MAX_MESSAGE, _ANCILLARY, flags)
+    fds: list[int] = []
+    pid = 0
+    for _, kind, payload in extras:
+        numbers = unpack(f"{len(payload) // 4}i", payload)
+        if kind == _socket.SCM_RIGHTS:
+            fds += numbers
+        else:
+            pid = numbers[0]
+    if outcome & _socket.MSG_CTRUNC:
+        for fd in fds:
+            os.close(fd)
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))  # the kernel had to drop some
+    return data, fds, pid
