@@ -1,0 +1,91 @@
+"""The caller's mount table, read again only when the kernel says that it has changed."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import select
+
+from jail import errors
+from jail.host.survey import within
+from jail.record import Record
+
+# Their files are views of the kernel, or windows on the host's processes.
+KERNEL_FILESYSTEMS = frozenset(
+    "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs fusectl"
+    " mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs tracefs".split()
+)
+_ESCAPES = (("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\"))
+
+
+class HostMount(Record):
+    id: str
+    root: str  # the part of its filesystem that it shows
+    point: str
+    filesystem: str
+    options: str
+
+
+class Table(Record):
+    by_point: dict[str, HostMount]  # the topmost mount on each point
+
+    def beneath(self, folder: str) -> list[HostMount]:
+        return [m for at, m in self.by_point.items() if at != folder and within(at, folder)]
+
+    def holding(self, path: str) -> HostMount | None:
+        while path not in self.by_point and path != "/":
+            path = os.path.dirname(path)
+        return self.by_point.get(path)
+
+
+def parse(text: str) -> Table:
+    """Lines that are not understood are passed over: snap and WSL write some odd ones."""
+    found = {}
+    for line in text.split("\n"):
+        before, dash, after = line.partition(" - ")
+        first, last = before.split(" "), after.split(" ")
+        if dash and len(first) >= 6 and first[4].startswith("/"):
+            root, point = _unescape(first[3]), _unescape(first[4])
+            found[point] = HostMount(f"{first[0]} {first[2]}", root, point, last[0], last[-1])
+    return Table(found)
+
+
+def _unescape(path: str) -> str:
+    for escaped, plain in _ESCAPES:
+        path = path.replace(escaped, plain)
+    return path
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.lock = _thread.allocate_lock()
+        self.file = open("/proc/self/mountinfo", "rb", buffering=0)
+        self.changes = select.poll()
+        self.changes.register(self.file, select.POLLPRI)
+        self.table: Table | None = None
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+
+_watch: list[_Watch] = []
+os.register_at_fork(after_in_child=_watch.clear)  # or parent and child would share one signal
+
+
+def current() -> Table:
+    """The same object for as long as nothing is mounted or unmounted."""
+    if not _watch:
+        try:
+            _watch.append(_Watch())
+        except FileNotFoundError:
+            raise errors.UnavailableError(
+                "cannot read the mount table: /proc is not mounted; run `mount -t proc proc /proc`"
+            ) from None
+    watch = _watch[0]
+    with watch.lock:
+        if watch.changes.poll(0) or watch.table is None:
+            watch.table = None
+            watch.file.seek(0)
+            watch.table = parse(os.fsdecode(watch.file.read()))
+        return watch.table

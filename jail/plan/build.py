@@ -1,0 +1,240 @@
+"""Making a plan from a policy, a working folder and this host."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from jail import errors
+from jail.host.state import state_folder, state_path
+from jail.host.survey import Survey, within
+from jail.host.toolchains import SYSTEM_TREES
+from jail.launcher.spec import Mount
+from jail.plan import environment, masks, workspace
+from jail.plan.grants import Grants, enclosing
+from jail.plan.model import Plan
+from jail.plan.system import HOSTS
+from jail.record import Record
+from jail.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.host.mounts import Table
+    from jail.host.user import User
+    from jail.plan.ground import Ground
+    from jail.policy import Policy
+
+_KERNEL_PLACES = ("/proc", "/dev")
+_NOT_PART_OF_ROOT = (*SYSTEM_TREES, "/proc", "/dev", "/sys", "/run", "/tmp", "/etc")
+# Where a private folder goes when a grant takes its usual place, and the variable that says so.
+_ELSEWHERE = {"home": ("/dev/shm/home", "HOME"), "tmp": ("/dev/shm/tmp", "TMPDIR")}
+
+
+class Extras(Record):
+    """What the gateway, a sandbox or an interpreter adds to the policy."""
+
+    env: tuple[tuple[str, str], ...] = ()
+    files: tuple[tuple[str, bytes, int], ...] = ()  # path, content, mode
+    commands: str = ""  # a folder to put first on PATH
+    pythons: tuple[str, ...] = ()  # interpreters that count as the caller's own
+    resumed: bool = False  # the workspace's files come from a store, and the host's may be gone
+
+
+class Planner:
+    """Makes one plan. `look` then tells for how long that plan stays right."""
+
+    def __init__(self, policy: Policy, env: dict[str, str], user: User, table: Table) -> None:
+        self._policy, self._env, self._user = policy, env, user
+        self.look = Survey()
+        self._grants = Grants(self.look, table)
+        self._forbidden = (*masks.NEVER_SHOWN, _real_state_folder())
+
+    def plan(
+        self,
+        cwd: str | None,
+        here: str | None,
+        extras: Extras,
+        ground_for: Callable[[tuple[str, ...]], Ground],
+    ) -> Plan:
+        """`cwd` is the folder asked for. Without one, `here` is the caller's own."""
+        policy, grants = self._policy, self._grants
+        top = policy.workspace
+        if top and not extras.resumed:
+            top = self._existing("workspace", top, folder=True)
+        top, cwd = workspace.locate(grants, top, cwd, here)
+        alias = self._spelling_of(cwd) if here else cwd
+        notice = caveat = ""
+        if top == "/":
+            top = cwd = alias = workspace.EMPTY_WORKSPACE
+            mode, notice = "empty", f"/ cannot be a workspace, so the run gets an empty {top}"
+        else:
+            self._check_place("workspace", top)
+            mode, caveat = workspace.choose_mode(grants, policy, top, self._user)
+
+        read, write = self._grant(top, mode)
+        self.ground = ground = ground_for((top, *write))
+        self._generate(extras)
+        system = self._with_new_etc_files(ground.system)
+        fixed, moved = self._uncovered(ground.fixed)
+        self._mask(top, mode, ground, (*read, *write), system + fixed)
+        late = grants.ordered(system + fixed)
+
+        env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *ground.toolchains))
+        env |= {"HOME": ground.home, "PWD": alias} | moved
+        forced = environment.asked_for(self._env, policy) | dict(extras.env)
+        if extras.commands:
+            forced["PATH"] = f"{extras.commands}:{(env | forced)['PATH']}"
+        inside = [m.target for m in late if m.target != top and within(m.target, top)]
+        return Plan(
+            policy=policy,
+            workspace=top,
+            workspace_mode=mode,
+            cwd=top if mode == "empty" else cwd,
+            home=env["HOME"],
+            system=system,
+            fixed=fixed,
+            late=late,
+            preparable=mode != "copy" and _is_preparable(system + fixed, late),
+            masked=frozenset(path[len(top) + 1 :] for path in inside),
+            toolchains=ground.toolchains,
+            host_mounts=grants.table,
+            env=env | forced,
+            forced_env=forced,
+            writes_host=bool(write) or mode == "direct",
+            notice=notice,
+            caveat=caveat,
+        )
+
+    def _spelling_of(self, cwd: str) -> str:
+        """If the shell reached `cwd` through symlinks, that spelling must work in the jail too."""
+        spelled = self._env.get("PWD", cwd)
+        if spelled == cwd or not spelled.startswith("/") or os.path.realpath(spelled) != cwd:
+            return cwd
+        self._grants.resolve(spelled)
+        return spelled
+
+    def _grant(self, top: str, mode: str) -> tuple[list[str], list[str]]:
+        """Show the workspace and the granted paths. On one target, the stronger grant wins."""
+        policy, grants = self._policy, self._grants
+        read = [self._existing("read", path) for path in policy.read]
+        write = [self._existing("write", path) for path in policy.write]
+        if mode != "empty" and (repository := workspace.git_metadata(self.look, top)):
+            grants.read(repository)
+        for path in read:
+            for part in self._parts_of_root() if path == "/" else [path]:
+                grants.read(part)
+        workspace.show(grants, top, mode)
+        for path in write:
+            grants.write(path)
+        for target, source in policy.substitute.items():
+            target = grants.resolve(os.path.join(top, target))
+            self._check_place("substitute", target)
+            grants.read(self._existing("substitute", source, links={}), target)
+        return read, write
+
+    def _parts_of_root(self) -> list[str]:
+        return [f"/{name}" for name in self.look.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
+
+    def _existing(
+        self, key: str, path: str, *, folder: bool = False, links: dict[str, str] | None = None
+    ) -> str:
+        try:
+            real = self.look.resolve(path, self._grants.links if links is None else links)
+            mode = os.stat(real).st_mode
+        except OSError as error:
+            raise _bad_path(key, path, f"{error.strerror}; check the path") from None
+        if folder and not stat.S_ISDIR(mode):
+            raise _bad_path(key, path, "not a folder; check the path")
+        if key != "write" and not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise _bad_path(key, path, "a socket, FIFO or device is never read-only; use --write")
+        if real != "/" or key not in ("read", "workspace"):
+            self._check_place(key, real)
+        return real
+
+    def _check_place(self, key: str, real: str) -> None:
+        if real == "/":
+            raise _bad_path(key, real, "it would replace the jail's root; name folders below it")
+        if any(within(real, place) for place in _KERNEL_PLACES) and not within(real, "/dev/shm"):
+            raise _bad_path(key, real, "a jail has its own /proc and /dev; use another path")
+        if any(within(real, place) for place in self._forbidden):
+            raise _bad_path(key, real, "no jail may ever see it; use another path")
+
+    def _generate(self, extras: Extras) -> None:
+        files = list(extras.files)
+        if self._policy.network == "host":
+            for path, more in (("/etc/resolv.conf", b""), ("/etc/hosts", b"\n" + HOSTS)):
+                files.append((path, self.look.read(self.look.resolve(path), 1 << 24) + more, 0o644))
+        for path, data, mode in files:
+            self._grants.add(Mount("file", path, mode=mode, data=data))
+
+    def _with_new_etc_files(self, system: tuple[Mount, ...]) -> tuple[Mount, ...]:
+        """Jails share their /etc, so a mount point that it lacks has to be built in."""
+        wanted = [
+            m for m in self._grants.mounts.values() if m.target.startswith(("/etc/", "/sys/"))
+        ]
+        if not wanted:
+            return system
+        mounts = {mount.target: mount for mount in system}
+        for mount in wanted:
+            around = enclosing(mounts | self._grants.mounts, mount.target)
+            if around and around.kind == "folder" and around.target in mounts:
+                if mount.target not in mounts or mounts[mount.target].kind == "link":
+                    is_folder = mount.kind == "folder" or os.path.isdir(mount.source)
+                    mounts[mount.target] = Mount("folder" if is_folder else "file", mount.target)
+        return tuple(mounts[target] for target in sorted(mounts))
+
+    def _uncovered(self, fixed: tuple[Mount, ...]) -> tuple[tuple[Mount, ...], dict[str, str]]:
+        """Leave out what a grant would cover. Programs still need a HOME and a /tmp to write."""
+        late = self._grants.mounts
+        kept, moved = [], {}
+        for mount in fixed:
+            over = late.get(mount.target) or enclosing(late, mount.target)
+            if over is None:
+                kept.append(mount)
+            elif over.kind in ("private", "folder") and mount.kind == "system":
+                late.setdefault(mount.target, mount)  # a toolchain that the grant does not show
+            elif mount.kind == "private" and mount.source in _ELSEWHERE and not over.writable:
+                place, variable = _ELSEWHERE[mount.source]
+                self._grants.add(mount._replace(target=place))
+                moved[variable] = place
+        return (fixed if len(kept) == len(fixed) else tuple(kept)), moved
+
+    def _mask(
+        self, top: str, mode: str, ground: Ground, named: tuple[str, ...], rest: tuple[Mount, ...]
+    ) -> None:
+        credentials = (*ground.credentials, *masks.workspace_credentials(self.look, top))
+        paths = [path for path in credentials if path not in named]
+        paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
+        if top in paths:
+            raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
+        masks.cover(self._grants, rest, top if mode == "copy" else "", paths)
+
+
+def _bad_path(key: str, path: str, why: str) -> Exception:
+    return errors.PolicyError(f"{key} {printable(path)}: {why}")
+
+
+def _real_state_folder() -> str:
+    """Made now if it is missing: only what exists can be masked."""
+    path = state_path()
+    if not os.path.isdir(path):
+        try:
+            state_folder("cache")
+        except OSError:
+            pass  # then nothing can be stored there either
+    return os.path.realpath(path)
+
+
+def _is_preparable(earlier: tuple[Mount, ...], late: tuple[Mount, ...]) -> bool:
+    """An overlay remembers the folders it has looked through, and a mask can fall off a bind."""
+    mounts = {mount.target: mount for mount in earlier + late}
+    for mount in late:
+        around = enclosing(mounts, mount.target)
+        if around and around.kind in ("overlay", "view"):
+            if os.path.dirname(mount.target) != around.target:
+                return False
+        elif around and around.kind in ("bind", "system") and mount.identity is None:
+            return False
+    return True

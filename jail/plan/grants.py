@@ -1,0 +1,91 @@
+"""From host paths to the mounts that show them."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from jail.host.mounts import KERNEL_FILESYSTEMS
+from jail.launcher.spec import Mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+    from jail.host.mounts import Table
+    from jail.host.survey import Survey
+
+SHOWS_THE_HOST = frozenset(("system", "bind", "view", "overlay"))
+# An overlay refuses most of these, and none can hold a socket or a FIFO.
+_SAFE_TO_BIND = frozenset(("sysfs", "vfat", "msdos", "exfat", "iso9660"))
+
+
+class Grants:
+    """Collects mounts. Of two with one target, the later wins."""
+
+    def __init__(self, look: Survey, table: Table) -> None:
+        self.look, self.table = look, table
+        self.mounts: dict[str, Mount] = {}
+        self.links: dict[str, str] = {}
+
+    def resolve(self, path: str) -> str:
+        """The real path. The symlinks on the way are made in the jail too, so both names work."""
+        return self.look.resolve(path, self.links)
+
+    def add(self, mount: Mount) -> None:
+        self.mounts[mount.target] = mount
+
+    def bind(self, kind: str, source: str, target: str, *, writable: bool = False) -> None:
+        if status := self.look.lstat(source):
+            identity, owner = (status.st_dev, status.st_ino), (status.st_uid, status.st_gid)
+            mode = stat.S_IMODE(status.st_mode) & 0o1777
+            self.add(Mount(kind, target, source, writable, identity, owner, mode))
+
+    def read(self, source: str, target: str | None = None) -> None:
+        """Through a read-only bind, a socket still accepts connections. So folders get overlays."""
+        target = target or source
+        status = self.look.lstat(source)
+        holder = self.table.holding(source)
+        filesystem = holder.filesystem if holder else ""
+        if status is None or filesystem in KERNEL_FILESYSTEMS:
+            return
+        if stat.S_ISREG(status.st_mode):
+            self.bind("bind", source, target)
+        elif stat.S_ISLNK(status.st_mode):
+            self.add(Mount("link", target, os.readlink(source)))
+        elif not stat.S_ISDIR(status.st_mode) or not os.access(source, os.X_OK):
+            return
+        elif filesystem == "sysfs" or not self.table.beneath(source):
+            self.bind("system" if filesystem in _SAFE_TO_BIND else "view", source, target)
+        else:  # an overlay cannot span mounts, so this folder is put together from its entries
+            self.add(Mount("folder", target, "read"))
+            for name in self.look.names(source):
+                self.read(f"{source}/{name}", f"{target}/{name}")
+
+    def write(self, source: str) -> None:
+        self.bind("bind", source, source, writable=True)
+        for mount in self.table.beneath(source):
+            if mount.filesystem in KERNEL_FILESYSTEMS:
+                self.mask(mount.point)
+
+    def mask(self, path: str) -> None:
+        if status := self.look.lstat(path):
+            kind = "folder" if stat.S_ISDIR(status.st_mode) else "file"
+            self.add(Mount(kind, path, "masked", mode=0o444))
+
+    def ordered(self, earlier: Iterable[Mount]) -> tuple[Mount, ...]:
+        """The mounts, parents first, with the links that the jail would not have anyway."""
+        everything = {mount.target: mount for mount in earlier} | self.mounts
+        for path, text in self.links.items():
+            around = enclosing(everything, path)
+            if path not in everything and not (around and around.kind in SHOWS_THE_HOST):
+                self.add(Mount("link", path, text))
+        return tuple(self.mounts[target] for target in sorted(self.mounts))
+
+
+def enclosing(mounts: Mapping[str, Mount], path: str) -> Mount | None:
+    """The innermost mount that holds `path`, not counting one on `path` itself."""
+    while path := path.rpartition("/")[0]:
+        if path in mounts:
+            return mounts[path]
+    return None

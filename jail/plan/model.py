@@ -1,0 +1,66 @@
+"""A plan: all that a runner needs to know, as plain data."""
+
+from __future__ import annotations
+
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.host.mounts import Table
+    from jail.launcher.spec import Mount
+    from jail.policy import Policy
+
+
+class Plan(Record):
+    """Mounts are made in the order `system`, `fixed`, `late`."""
+
+    policy: Policy
+    workspace: str  # a real path, the same inside and outside, unless it is `empty`
+    workspace_mode: str  # never "auto"
+    cwd: str
+    home: str
+    system: tuple[Mount, ...]  # the same for nearly every run
+    fixed: tuple[Mount, ...]  # private folders and toolchains, the same from folder to folder
+    late: tuple[Mount, ...]  # the workspace, grants and masks
+    preparable: bool  # whether `late` is still right if it was mounted before the job came
+    masked: frozenset[str]  # what is mounted over in the workspace, relative to it
+    toolchains: tuple[str, ...]
+    host_mounts: Table  # as they stood when the plan was made
+    env: dict[str, str]  # for a run that brings none of its own
+    forced_env: dict[str, str]  # added to every run's
+    writes_host: bool
+    notice: str  # what the user should hear before the run, if anything
+    caveat: str  # what may explain it, should the run fail
+
+    def mounts(self) -> tuple[Mount, ...]:
+        return self.system + self.fixed + self.late
+
+
+_ACCESS = {
+    "system": "read",
+    "bind": "read",
+    "view": "read",
+    "device": "device",
+    "overlay": "overlay",
+    "private": "private",
+}
+
+
+def describe(plan: Plan) -> list[dict[str, str]]:
+    """The mounts as a receipt lists them. The system's many small ones count as /etc and /dev."""
+    rows = [{"path": m.target, "access": "system"} for m in plan.system if _is_tree(m)]
+    for mount in plan.fixed + plan.late:
+        if mount.target == plan.workspace:
+            rows.append({"path": mount.target, "access": plan.workspace_mode})
+        elif mount.kind in _ACCESS:
+            access = "write" if mount.kind == "bind" and mount.writable else _ACCESS[mount.kind]
+            rows.append({"path": mount.target, "access": access})
+            if mount.identity and mount.source != mount.target:
+                rows[-1]["source"] = mount.source
+        elif mount.kind != "link":
+            rows.append({"path": mount.target, "access": mount.source or "generated"})
+    return rows
+
+
+def _is_tree(mount: Mount) -> bool:
+    return mount.kind != "link" and mount.target.count("/") == 1

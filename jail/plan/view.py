@@ -1,0 +1,106 @@
+"""Reading files as a plan's jail would see them, without starting one."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from jail.host.survey import within
+from jail.host.toolchains import SYSTEM_TREES
+from jail.launcher.spec import LAYER
+from jail.plan.grants import SHOWS_THE_HOST
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.spec import Mount
+    from jail.plan.model import Plan
+
+_MAX_HOPS = 40
+
+
+class PlanView:
+    """`disk` is the host's way to a live sandbox's private folders."""
+
+    def __init__(self, plan: Plan, disk: str | None = None) -> None:
+        self.workspace, self.home = plan.workspace, plan.home
+        self._plan, self._disk = plan, disk
+        self._mounts = {mount.target: mount for mount in plan.mounts()}
+
+    def read(self, path: str, limit: int) -> bytes | None:
+        source = self._resolve(path)[1]
+        if source is None:
+            return None
+        try:
+            # Looked at before it is opened for reading, which a device or a FIFO would notice.
+            handle = os.open(source, os.O_PATH | os.O_NOFOLLOW)
+            try:
+                if not stat.S_ISREG(os.fstat(handle).st_mode):
+                    return None
+                with open(f"/proc/self/fd/{handle}", "rb") as file:
+                    return file.read(limit)
+            finally:
+                os.close(handle)
+        except OSError:
+            return None
+
+    def which(self, name: str, cwd: str) -> str | None:
+        if "/" in name:
+            path = os.path.join(cwd, name)
+            return os.path.normpath(path) if self.shows(path) else None
+        for folder in self._plan.env["PATH"].split(":"):
+            path = f"{os.path.join(cwd, folder)}/{name}"
+            if (self._disk or os.access(path, os.X_OK)) and self.shows(path):
+                return os.path.normpath(path)
+        return None
+
+    def installed(self, path: str) -> bool:
+        real = self._resolve(path)[0]
+        trees = (*SYSTEM_TREES, *self._plan.toolchains)
+        if any(within(real, tree) for tree in trees) and not within(real, self.workspace):
+            return True
+        venv, _, _ = real.rpartition("/bin/")
+        return bool(venv) and self.shows(f"{venv}/pyvenv.cfg")
+
+    def shows(self, path: str) -> bool:
+        """Whether the jail would find something of the host's, or of its sandbox's, there."""
+        return self._resolve(path)[1] is not None
+
+    def _resolve(self, path: str) -> tuple[str, str | None]:
+        """The real path inside, and the host path with its content. Links are followed inside."""
+        trail: list[tuple[str, str | None]] = [("", None)]
+        todo, hops = path.split("/")[::-1], 0
+        while todo:
+            name = todo.pop()
+            if name == ".." and len(trail) > 1:
+                trail.pop()
+            if name in ("", ".", ".."):
+                continue
+            here, source = trail[-1]
+            here, source, link = self._step(f"{here}/{name}", source and f"{source}/{name}")
+            if link is None:
+                trail.append((here, source))
+                continue
+            if (hops := hops + 1) > _MAX_HOPS:
+                return path, None
+            todo += link.split("/")[::-1]
+            if link.startswith("/"):
+                del trail[1:]
+        return trail[-1]
+
+    def _step(self, here: str, source: str | None) -> tuple[str, str | None, str | None]:
+        if mount := self._mounts.get(here):
+            return here, self._source_of(mount), mount.source if mount.kind == "link" else None
+        try:
+            if source and stat.S_ISLNK(os.lstat(source).st_mode):
+                return here, None, os.readlink(source)
+        except (OSError, ValueError):
+            return here, None, None
+        return here, source, None
+
+    def _source_of(self, mount: Mount) -> str | None:
+        if mount.kind in SHOWS_THE_HOST:
+            return mount.source
+        if mount.kind == "private" and self._disk:
+            return f"{self._disk}/{mount.source}"
+        is_copy = mount.source == LAYER and self._plan.workspace_mode == "copy"
+        return mount.target if is_copy else None
