@@ -1,0 +1,246 @@
+"""The caller's end of one confined program, from before it starts until it has been reported."""
+
+from __future__ import annotations
+
+import _signal
+import _thread
+import os
+import select
+import time
+
+from jail.launcher import wire
+from jail.plan import seccomp
+from jail.receipt import Event
+from jail.record import Record
+from jail.runners.failures import SetupFailure, expect
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Callable, Sequence
+    from typing import Any
+
+    from jail.launcher.spec import Job
+    from jail.runners.terms import Terms
+    from jail.runners.watchdog import Watchdog
+
+GRACE = 2.0  # seconds that a supervisor gets to end a run before we end the supervisor
+WATCHDOG_INTERVAL = 0.05
+
+
+class Outcome(Record):
+    returncode: int
+    reason: str
+    cpu_time: float = 0.0
+    peak_memory: int = 0
+
+
+class Line:
+    """A socket to a jail's init or supervisor. Its methods are safe from any thread."""
+
+    def __init__(self, channel: wire.Socket, terms: Terms) -> None:
+        self.terms = terms
+        self._channel = channel
+        self._fds: list[int] = []
+        self._lock = _thread.RLock()  # a signal handler may come back in
+        ready = expect(channel, "ready")
+        self._fds = ready.fds
+        self._root, self.layer = ready.fds[:2]  # a pidfd, and where the workspace's writes go
+        self.root_pid = ready.pid  # killing it ends the run
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def order(self, *message: Any, fds: Sequence[int] = ()) -> None:
+        with self._lock:
+            try:
+                wire.order(self._channel, *message, fds=fds)
+            except OSError:
+                if fds and self._fds and not is_readable(self._root):
+                    raise  # otherwise the jail has gone, and its socket says so
+
+    def ask(self, answer: str, *message: Any, fds: Sequence[int] = ()) -> list[int]:
+        """For orders given before the program starts, when nothing else can be on the way."""
+        self.order(*message, fds=fds)
+        return expect(self._channel, answer).fds
+
+    def make_socket(self, family: int, kind: int) -> socket.socket:
+        """A socket that belongs to the jail's network namespace."""
+        import socket
+
+        near, far = wire.pair()
+        try:
+            self.order("socket", int(family), int(kind), fds=[far.fileno()])
+            far.close()
+            near.settimeout(GRACE * 5)
+            return socket.socket(fileno=expect(near, "socket").fds[0])
+        except SetupFailure as failure:
+            raise OSError(failure.code, f"cannot {failure.what}") from None
+        finally:
+            near.close()
+            far.close()
+
+    def signal_all(self, number: int) -> None:
+        self.order("signal all", int(number))
+
+    def kill_root(self) -> None:
+        """Returns when all below it are gone too, since PID 1 is the last to leave."""
+        self._signal(self._root, _signal.SIGKILL)
+        is_readable(self._root, GRACE)
+
+    def _signal(self, pidfd: int, number: int) -> None:
+        with self._lock:
+            try:
+                if self._fds:
+                    _signal.pidfd_send_signal(pidfd, number)
+            except ProcessLookupError:
+                pass
+
+    def close(self) -> None:
+        """Whatever still runs is ended."""
+        with self._lock:
+            fds, self._fds = self._fds, []
+            for fd in fds:
+                os.close(fd)
+            self._channel.close()
+
+    def is_open(self) -> bool:
+        return bool(self._fds)
+
+    def disown(self) -> None:
+        """In a forked child, where the lock may be held by a thread that is not there."""
+        self._lock = _thread.RLock()
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Cell(Line):
+    """Poll `fileno()`, call `receive` when it is readable, and `tick` at `next_tick`."""
+
+    runner = "jail"
+    runtime: str | None = None
+    _program: wire.Socket
+
+    def __init__(self, channel: wire.Socket, terms: Terms) -> None:
+        super().__init__(channel, terms)
+        self._program = wire.adopt(self._fds.pop())
+        self._program_fd = self._fds[2]
+        self.pid = expect(self._program, "ready").pid
+        self.outcome: Outcome | None = None
+        self.next_tick: float | None = None
+        self._give_up_at: float | None = None
+        self.kill_reason = ""
+        self._watchdog: Watchdog | None = None
+        if is_readable(self._program_fd):
+            raise SetupFailure()
+
+    def open_terminal(self, controlling: bool) -> list[int]:
+        """The two ends of a pty of the jail's own: master, then slave."""
+        return self.ask("terminal", "terminal", controlling)
+
+    def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
+        """Follow it with `await_exec`."""
+        if self.terms.setup.lasting and not job.new_session:
+            job = job._replace(new_group=True)  # a signal to its group must spare its supervisor
+        try:
+            wire.order(self._program, "job", job._values(), fds=fds)
+        except (BrokenPipeError, ConnectionResetError):
+            pass  # it was killed just now, which the supervisor reports
+        self.order("start", timeout)
+        now = time.monotonic()
+        self._give_up_at = self.next_tick = timeout and now + timeout + GRACE
+        if self.terms.watched and not self.terms.setup.lasting:
+            self.next_tick = now + WATCHDOG_INTERVAL
+
+    def await_exec(self) -> None:
+        """Raises SetupFailure unless the program's end of the socket closed, as execve does."""
+        expect(self._program, None)
+
+    def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
+        report = wire.take_report(self._channel)
+        for fd in report.fds:
+            os.close(fd)
+        match report:
+            case "exit", status, reason, cpu_time, peak, largest:
+                self._conclude(int(status), reason, float(cpu_time), int(peak), int(largest))
+            case "event", kind, target, count:
+                if kind == "syscall" and target.isdigit():
+                    target = seccomp.call_name(int(target))
+                emit(Event(time.time(), kind, target, kind not in ("syscall", "limit"), int(count)))
+            case "stopped", number:
+                stopped(int(number))
+            case _:  # the supervisor was killed, or has failed
+                self._force(self.kill_reason or ("error" if report else "signaled"))
+
+    def wait_for_report(self, emit: Callable[[Event], None]) -> None:
+        """After `kill`, when there are no streams left to serve."""
+        if is_readable(self.fileno(), GRACE):
+            self.receive(emit, lambda number: None)
+        else:
+            self._force(self.kill_reason)
+
+    def _conclude(self, status: int, reason: str, cpu: float, peak: int, largest: int) -> None:
+        limit = self.terms.setup.memory
+        if "memory" in self.terms.watched and limit and largest > limit:
+            reason = reason or "memory"  # a peak that fell between two looks
+        if self._watchdog:
+            cpu, peak = max(cpu, self._watchdog.cpu_time), self._watchdog.peak_memory
+        if reason:
+            status = -_signal.SIGKILL
+        reason = reason or ("signaled" if status < 0 else "exited")
+        self.outcome = Outcome(status, reason, cpu, peak or largest)
+
+    def tick(self, emit: Callable[[Event], None]) -> None:
+        now = time.monotonic()
+        if self._give_up_at is not None and now >= self._give_up_at:
+            if is_readable(self.fileno()):
+                return  # we were the slow one: its report is waiting
+            self._force(self.kill_reason or "timeout")
+        elif self.terms.watched and not self.terms.setup.lasting and not self.kill_reason:
+            if self._watchdog is None:
+                from jail.runners.watchdog import Watchdog
+
+                self._watchdog = Watchdog(self)
+            if exceeded := self._watchdog.look(emit):
+                self.kill(exceeded)
+            self.next_tick = time.monotonic() + WATCHDOG_INTERVAL
+        else:
+            self.next_tick = self._give_up_at
+
+    def _force(self, reason: str) -> None:
+        self._signal(self._program_fd, _signal.SIGKILL)
+        self.kill_root()
+        self.outcome = Outcome(-_signal.SIGKILL, reason)
+
+    def signal(self, number: int) -> None:
+        self._signal(self._program_fd, number)
+
+    def signal_group(self, number: int) -> None:
+        self.order("signal group", int(number))
+
+    def hand_over_terminal(self) -> None:
+        self.order("foreground")
+
+    def kill(self, reason: str = "signaled") -> None:
+        """End the program and all that it started."""
+        self.kill_reason = self.kill_reason or reason
+        self._give_up_at = self.next_tick = time.monotonic() + GRACE
+        self.order("kill", reason)
+
+    def discard(self, pipes: Sequence[int]) -> None:
+        """Have the supervisor read and drop what background processes still write."""
+        self.order("discard", fds=pipes)
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_program"):
+            self._program.close()
+
+
+def is_readable(fd: int, seconds: float = 0) -> bool:
+    """A pidfd is readable once its process has ended."""
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))

@@ -1,0 +1,68 @@
+"""From a runner's name to its cell. Only the jail runner is loaded before it is needed."""
+
+from __future__ import annotations
+
+import os
+
+from jail import errors
+from jail.policy import given
+from jail.runners.cell import Cell
+from jail.runners.failures import SetupFailure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.plan.model import Plan
+    from jail.policy import Policy
+    from jail.runners.cell import Line
+    from jail.runners.lasting import LastingJail
+    from jail.runners.pool import Pool
+
+
+def adapt(plan: Plan, runner: str) -> Plan:
+    """The plan as this runner will carry it out. It refuses what it cannot enforce."""
+    if runner == "container":
+        from jail.runners import container
+
+        return container.adapt(plan)
+    if runner == "landlock":
+        from jail.runners import landlock
+
+        return landlock.adapt(plan)
+    return plan
+
+
+def open_cell(
+    jails: Pool, plan: Plan, runner: str, fill: Callable[[Line], None] | None, deny_setid: bool
+) -> Cell:
+    """A cell of its own for one run. `fill` copies the workspace into its layer."""
+    if runner == "container":
+        from jail.runners import container
+
+        return container.open_cell(plan, fill, deny_setid)
+    if runner == "landlock":
+        from jail.runners import landlock
+
+        return landlock.open_cell(plan, fill)
+    return jails.open(plan, Cell, fill, deny_setid=deny_setid)
+
+
+def cell_in(jail: LastingJail, plan: Plan, runner: str) -> Cell:
+    """A cell for one call in a sandbox."""
+    if runner == "container":
+        from jail.runners import container
+
+        return container.cell_in(jail, plan)
+    return jail.cell(Cell)
+
+
+def may_fall_back(policy: Policy, error: BaseException) -> bool:
+    """Whether this is a host that forbids namespaces, and the user has accepted Landlock alone."""
+    failure = error if isinstance(error, SetupFailure) else error.__cause__
+    if not (isinstance(failure, SetupFailure) and failure.forbids_namespaces()):
+        return False
+    wanted = policy.fallback if "fallback" in given(policy) else os.environ.get("PYJAIL_FALLBACK")
+    if wanted not in (None, "", "none", "landlock"):
+        raise errors.PolicyError(f"PYJAIL_FALLBACK is {wanted!r}; set it to landlock, or unset it")
+    return wanted == "landlock" and policy.runner == "auto"

@@ -1,0 +1,173 @@
+"""The caller's end of one launcher process."""
+
+from __future__ import annotations
+
+import _signal
+import fcntl
+import os
+import sys
+
+from jail import errors
+from jail.host import cgroups, mounts, user
+from jail.host.survey import within
+from jail.launcher import boot, wire
+from jail.launcher.spec import pack_mounts
+from jail.record import Record
+from jail.runners.cell import GRACE, is_readable
+from jail.runners.failures import SetupFailure, expect
+from jail.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.spec import Mount, Setup
+    from jail.plan.model import Plan
+
+_START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # some Pythons cannot start without them
+
+
+class Warm(Record):
+    """The Python that a launcher turns into, for `Interpreter`."""
+
+    python: str
+    env: dict[str, str]
+    workspace: str
+    preload: tuple[str, ...]
+
+
+class Launcher:
+    def __init__(self, warm: Warm | None = None, *, fork: bool = False) -> None:
+        """With `fork`, for a process that has one thread and has yet to read anything private."""
+        self.user = user.current()
+        self._table = mounts.current()
+        self._system: tuple[Mount, ...] | None = None
+        self._places: cgroups.Places | None = None
+        self._channel, theirs = wire.pair()
+        self._log = os.memfd_create("pyjail-launcher")
+        own = os.pidfd_open(os.getpid())
+        # Lifted first, or placing one descriptor could overwrite another.
+        fds = [
+            fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (self._log, theirs.fileno(), own)
+        ]
+        places = {2: fds[0], boot.CHANNEL_FD: fds[1], boot.CALLER_FD: fds[2]}
+        rights = "root" if self.user.privileged else "user"
+        try:
+            self.pid = _fork(places, rights) if fork else _spawn(places, rights)
+        finally:
+            theirs.close()
+            for fd in (*fds, own):
+                os.close(fd)
+        self._pidfd = os.pidfd_open(self.pid)
+        if warm:
+            env = {os.fsencode(name): os.fsencode(value) for name, value in warm.env.items()}
+            self._order("become", warm.python, env, warm.workspace, warm.preload)
+
+    def cgroups(self) -> cgroups.Places:
+        if self._places is None:
+            self._places = cgroups.find(self.pid)
+        return self._places
+
+    def can_serve(self, plan: Plan) -> bool:
+        """Its mount table is a copy, which a mount made since then may have left behind."""
+        if user.current() is not self.user:
+            return False
+        if plan.host_mounts is self._table:
+            return True
+        then, now = self._table.by_point, plan.host_mounts.by_point
+        moved = [point for point in then.keys() | now.keys() if then.get(point) != now.get(point)]
+        sources = [mount.source for mount in plan.mounts() if mount.source.startswith("/")]
+        return not any(within(a, b) or within(b, a) for a in moved for b in sources)
+
+    def request(
+        self, system: tuple[Mount, ...], setup: Setup, mounts: tuple[Mount, ...], complete: bool
+    ) -> wire.Socket:
+        """Have a jail built. Its init reports on the socket when it is ready."""
+        if system is not self._system and system != self._system:
+            self._order("template", pack_mounts(system), setup.host_user)
+        self._system = system
+        near, far = wire.pair()
+        try:
+            wire.ask_for_senders(near)
+            wire.order(near, "build", setup._values(), pack_mounts(mounts), complete)
+            self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=(far.fileno(),))
+        except BaseException:
+            near.close()
+            raise
+        finally:
+            far.close()
+        return near
+
+    def await_start(self) -> None:
+        self._order("ping")
+        try:
+            expect(self._channel, "pong")
+        except SetupFailure as failure:
+            raise (self.failure() or failure if failure.cause == "gone" else failure) from None
+
+    def _order(self, *message: object, fds: tuple[int, ...] = ()) -> None:
+        try:
+            wire.order(self._channel, *message, fds=fds)
+        except (BrokenPipeError, ConnectionResetError):
+            pass  # it has died. The jail's socket closes unanswered, and `failure` tells why.
+
+    def failure(self) -> SetupFailure | None:
+        """Why it ended, if it has and left word."""
+        try:
+            expect(self._channel, None) if is_readable(self._channel.fileno()) else None
+        except SetupFailure as failure:
+            return failure
+        last_words = os.pread(self._log, 1 << 16, 0).decode(errors="replace").strip()
+        if last_words and is_readable(self._pidfd, GRACE / 10):
+            return SetupFailure(f"start the launcher: {last_words.splitlines()[-1]}", cause="")
+        return None
+
+    def stop(self) -> None:
+        """It leaves when the last of its jails has."""
+        self._channel.close()
+
+    def reap(self, seconds: float = 0) -> bool:
+        if not is_readable(self._pidfd, seconds):
+            return False
+        try:
+            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+        except ChildProcessError:
+            pass  # the caller's own code has waited for it
+        self.disown()
+        return True
+
+    def disown(self) -> None:
+        self._channel.close()
+        os.close(self._pidfd)
+        os.close(self._log)
+
+
+def _spawn(places: dict[int, int], rights: str) -> int:
+    command = boot.command(sys.executable, rights, isolated=True)
+    env = {name: os.environ[name] for name in _START_VARIABLES if name in os.environ}
+    actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in places.items()]
+    actions += [(os.POSIX_SPAWN_OPEN, to, "/dev/null", os.O_RDWR, 0) for to in (0, 1)]
+    try:
+        # In a session of its own, or Ctrl-C on the caller's terminal would end it.
+        return os.posix_spawn(command[0], command, env, file_actions=actions, setsid=True)
+    except (OSError, ValueError) as error:
+        raise errors.UnavailableError(
+            f"cannot start the launcher with {printable(sys.executable)}: {error};"
+            " run pyjail under a Python that this user may execute"
+        ) from None
+
+
+def _fork(places: dict[int, int], rights: str) -> int:
+    if pid := os.fork():
+        return pid
+    try:
+        os.setsid()
+        for to, fd in places.items():
+            os.dup2(fd, to)
+        null = os.open("/dev/null", os.O_RDWR)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+        from jail.launcher.main import main
+
+        main(rights)
+    finally:
+        os._exit(125)

@@ -1,0 +1,249 @@
+"""The jail runner: a launcher, and the spare jails that it has built ahead of time."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import os
+import stat
+
+from jail.host.user import UNPRIVILEGED_ID
+from jail.launcher.spec import pack_mounts
+from jail.plan import memo, seccomp, workspace
+from jail.record import Record
+from jail.runners.cell import GRACE, Line
+from jail.runners.failures import Replan, SetupFailure, explain
+from jail.runners.launcher import Launcher
+from jail.runners.terms import settle
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    from jail.launcher.spec import Mount
+    from jail.launcher.wire import Socket
+    from jail.plan.model import Plan
+    from jail.runners.launcher import Warm
+    from jail.runners.terms import Terms
+
+    Opened = TypeVar("Opened", bound=Line)
+
+SPARES = 2  # of one kind: one can be built while the other is used
+MAX_SPARES = 3
+_ATTEMPTS = 4
+
+# Held across os.fork, so that no child inherits the far end of a socket that is being handed over.
+fork_lock = _thread.RLock()
+_pools: list[Pool] = []
+_stopped: list[Launcher] = []
+
+
+class Spare(Record):
+    channel: Socket
+    terms: Terms
+    system: tuple[Mount, ...]
+    fixed: tuple[Mount, ...]
+    late: tuple[Mount, ...] | None  # None if they are to be mounted when the job arrives
+
+    def fits(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> bool:
+        wanted = terms, plan.system, plan.fixed, late
+        return (self.terms, self.system, self.fixed, self.late) == wanted
+
+
+class Pool:
+    """Safe from many threads. In a forked child it starts afresh."""
+
+    def __init__(self, warm: Warm | None = None, *, keep_spares: bool = True) -> None:
+        self._warm, self._keep_spares = warm, keep_spares
+        self._launcher: Launcher | None = None
+        self._spares: list[Spare] = []
+        self._terms: dict[tuple[object, ...], Terms] = {}
+        self._unmappable: set[object] = set()  # what root cannot show as another user's
+        self._last_late: tuple[Mount, ...] | None = None
+
+    def start(self, *, fork: bool = False) -> Launcher:
+        with fork_lock:
+            if self._launcher is None:
+                reap(0)
+                self._launcher = Launcher(self._warm, fork=fork)
+                _pools.append(self)
+            return self._launcher
+
+    def open(
+        self,
+        plan: Plan,
+        make: Callable[[Socket, Terms], Opened],
+        fill: Callable[[Opened], None] | None = None,
+        *,
+        kind: str = "plain",
+        deny_setid: bool = False,
+    ) -> Opened:
+        """A jail with all of the plan mounted. `fill` may write its workspace before the masks."""
+        failure = SetupFailure()
+        for _ in range(_ATTEMPTS):
+            running = self._launcher
+            launcher, spare, was_waiting = self._take(plan, kind, deny_setid or plan.writes_host)
+            try:
+                return _complete(spare, plan, make, fill)
+            except SetupFailure as error:
+                failure = error
+            if failure.cause == "idmap":
+                self._note_unmappable(plan, failure.what)
+            elif was_waiting:  # the fault may be one of the past
+                self._drop_spares()
+            elif launcher is running and failure.cause in ("gone", "stale", "cgroup", "overlay"):
+                self.stop(launcher)
+            else:
+                break
+        raise self._give_up(plan, launcher, failure)
+
+    def refill(self, plan: Plan, terms: Terms) -> None:
+        """Call it when a run has ended: earlier, the building would compete with the run."""
+        with fork_lock:
+            repeated = plan.preparable and plan.late == self._last_late
+            self._last_late = plan.late
+            if not self._keep_spares or self._launcher is None:
+                return
+            late = plan.late if repeated else None
+            try:
+                for _ in range(SPARES - sum(s.fits(plan, terms, late) for s in self._spares)):
+                    self._spares.append(self._request(self._launcher, plan, terms, late))
+            except OSError:
+                pass  # the next call builds its own jail, and reports what is wrong
+            while len(self._spares) > MAX_SPARES:
+                self._spares.pop(0).channel.close()
+
+    def stop(self, only: Launcher | None = None) -> None:
+        """Let the launcher go. The next run starts a new one."""
+        with fork_lock:
+            if self._launcher is not None and only in (None, self._launcher):
+                self._drop_spares()
+                self._terms.clear()
+                self._launcher.stop()
+                _stopped.append(self._launcher)
+                _pools.remove(self)
+                self._launcher = None
+
+    def _take(self, plan: Plan, kind: str, deny_setid: bool) -> tuple[Launcher, Spare, bool]:
+        with fork_lock:
+            if self._launcher is not None and not self._launcher.can_serve(plan):
+                self.stop()
+            launcher = self._launcher or self.start()
+            terms = self._terms_for(plan, launcher, kind, deny_setid)
+            for late in (plan.late, None) if plan.preparable else (None,):
+                for index, spare in enumerate(self._spares):
+                    if spare.fits(plan, terms, late):
+                        return launcher, self._spares.pop(index), True
+            at_once = plan.workspace_mode != "copy" and kind != "lasting"
+            return (
+                launcher,
+                self._request(launcher, plan, terms, plan.late if at_once else None),
+                False,
+            )
+
+    def _request(
+        self, launcher: Launcher, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None
+    ) -> Spare:
+        channel = launcher.request(plan.system, terms.setup, plan.fixed + (late or ()), bool(late))
+        return Spare(channel, terms, plan.system, plan.fixed, late)
+
+    def _terms_for(self, plan: Plan, launcher: Launcher, kind: str, deny_setid: bool) -> Terms:
+        policy, user = plan.policy, launcher.user
+        stays_root = bool(self._unmappable) and any(map(self._needs_root, plan.fixed + plan.late))
+        filtering = seccomp.load(
+            policy.seccomp, deny_setid=deny_setid, watch=policy.audit == "full"
+        )
+        key = policy, id(filtering), stays_root, kind
+        if key not in self._terms:
+            if len(self._terms) > 64:
+                self._terms.clear()
+            host_user = UNPRIVILEGED_ID if user.privileged and not stays_root else None
+            self._terms[key] = settle(policy, filtering, user, launcher.cgroups(), host_user, kind)
+        return self._terms[key]
+
+    def _needs_root(self, mount: Mount) -> bool:
+        if not (mount.owner and mount.identity) or (
+            mount.mode & stat.S_IROTH and not mount.writable
+        ):
+            return False
+        return mount.identity in self._unmappable or mount.identity[0] in self._unmappable
+
+    def _note_unmappable(self, plan: Plan, source: str) -> None:
+        for mount in plan.mounts():
+            if mount.source == source and mount.identity:
+                # With mounts beneath it, the fault need not be its own filesystem's.
+                alone = not plan.host_mounts.beneath(source)
+                self._unmappable.add(mount.identity[0] if alone else mount.identity)
+
+    def _drop_spares(self) -> None:
+        with fork_lock:
+            while self._spares:
+                self._spares.pop().channel.close()
+
+    def _give_up(self, plan: Plan, launcher: Launcher, failure: SetupFailure) -> Exception:
+        with fork_lock:
+            if failure.cause == "gone" and launcher is self._launcher:
+                failure = launcher.failure() or failure
+            self.stop(launcher)  # whoever mends the host should not meet a stored failure
+        if failure.cause == "overlay" and plan.policy.workspace_mode == "auto":
+            workspace.refused_devices.add(os.stat(plan.workspace).st_dev)
+        elif failure.cause != "stale":
+            error = explain(failure)
+            error.__cause__ = failure
+            return error
+        memo.forget()
+        return Replan(explain(failure))
+
+    def _disown(self) -> None:
+        self._drop_spares()
+        self._terms.clear()
+        if self._launcher is not None:
+            self._launcher.disown()
+            self._launcher = None
+
+
+def _complete(
+    spare: Spare,
+    plan: Plan,
+    make: Callable[[Socket, Terms], Opened],
+    fill: Callable[[Opened], None] | None,
+) -> Opened:
+    opened = None
+    try:
+        opened = make(spare.channel, spare.terms)
+        if fill:
+            fill(opened)
+        if spare.late is None:
+            opened.ask("mounted", "mount", pack_mounts(plan.late))
+        return opened
+    except BaseException:
+        (opened or spare.channel).close()
+        raise
+
+
+def _after_fork() -> None:
+    fork_lock._at_fork_reinit()  # type: ignore[attr-defined]
+    while _pools:
+        _pools.pop()._disown()
+    while _stopped:
+        _stopped.pop().disown()
+
+
+def shut_down() -> None:
+    """Wait for the launchers, so that no cgroup outlives a caller that ends in good order."""
+    while _pools:
+        _pools[-1].stop()
+    reap(GRACE)
+
+
+def reap(seconds: float) -> None:
+    with fork_lock:
+        _stopped[:] = [launcher for launcher in _stopped if not launcher.reap(seconds)]
+
+
+shared = Pool()
+os.register_at_fork(
+    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_after_fork
+)
+atexit.register(shut_down)

@@ -1,0 +1,79 @@
+"""How this host will enforce a policy's limits: by cgroup if it can, else rlimit or watchdog."""
+
+from __future__ import annotations
+
+from jail import errors
+from jail.launcher.spec import Setup
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.host.cgroups import Places
+    from jail.host.user import User
+    from jail.plan.seccomp import Filter
+    from jail.policy import Policy
+
+_BY_CGROUP = ("memory", "processes", "cpus", "cpu_time")
+
+
+class Terms(Record):
+    setup: Setup
+    filter: Filter
+    enforced: dict[str, str]  # for the receipt
+    watched: frozenset[str]  # the limits that the watchdog looks after
+    rlimits: dict[str, int | None]
+    xattrs: str  # the namespace of an overlay's own attributes
+
+
+def settle(
+    policy: Policy, filtering: Filter, user: User, places: Places, host_user: int | None, kind: str
+) -> Terms:
+    if policy.audit == "full" and not filtering.notify:
+        raise errors.PolicyError(
+            'audit = "full" needs a seccomp profile that allows sendmsg;'
+            " allow it, or use --audit receipt"
+        )
+    wanted = [limit for limit in _BY_CGROUP if getattr(policy, limit) is not None]
+    groups: dict[tuple[int, str], list[str]] = {}
+    enforced = dict.fromkeys(wanted, "watchdog")
+    for limit in wanted:
+        if limit in places:
+            groups.setdefault(places[limit], []).append(limit)
+            enforced[limit] = f"cgroup{places[limit][0]}"
+    watched = frozenset(limit for limit in wanted if limit not in places)
+
+    rlimits = dict(policy.rlimits)
+    if policy.processes and "processes" in watched:
+        if user.exempt and host_user is None:
+            raise errors.UnavailableError(
+                "cannot hold root to a process limit: this host gives it no pids cgroup and no"
+                " other uid; run pyjail as an ordinary user, or pass --processes none"
+            )
+        # The kernel counts by user namespace, and each jail has its own.
+        rlimits["nproc"] = min(policy.processes, rlimits.get("nproc") or policy.processes)
+        enforced["processes"] = "rlimit"
+    if policy.cpu_time and "cpu_time" in watched:  # in case the caller is too busy to watch
+        backstop = int(policy.cpu_time) + 2
+        rlimits["cpu"] = min(backstop, rlimits.get("cpu") or backstop)
+    for limit, means in (("timeout", "watchdog"), ("disk", "tmpfs"), ("max_output", "watchdog")):
+        if getattr(policy, limit) is not None:
+            enforced[limit] = means
+    if policy.rlimits:
+        enforced["rlimits"] = "rlimit"
+
+    setup = Setup(
+        user=user.inside,
+        host_user=host_user,
+        host_network=policy.network == "host",
+        disk=policy.disk,
+        memory=policy.memory,
+        processes=policy.processes,
+        cpus=policy.cpus,
+        cpu_time=policy.cpu_time,
+        cgroups=tuple((*place, tuple(limits)) for place, limits in groups.items()),
+        seccomp=dict(vars(filtering)),
+        lasting=kind == "lasting",
+        runtime=kind == "runtime",
+    )
+    xattrs = "trusted" if user.privileged else "user"
+    return Terms(setup, filtering, enforced, watched, rlimits, xattrs)
