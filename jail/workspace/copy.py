@@ -58,6 +58,12 @@ def copy_tree(
     return Manifest(root)
 
 
+def empty_manifest(folder: int) -> Manifest:
+    """For a workspace that starts out blank, where everything counts as added."""
+    status = os.fstat(folder)
+    return Manifest(Node(status.st_mode, 0, status.st_mtime_ns))
+
+
 def _explain(source: str, error: OSError) -> Exception:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return errors.PolicyError(

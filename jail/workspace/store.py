@@ -167,7 +167,7 @@ class Store:
         """
         with self._using("restore the sandbox"):
             if snapshot is not None:
-                found = self._find(snapshot)
+                found = self.find(snapshot)
                 self._commit(head=found["root"], snapshot=found["id"])
             root = self._head()
             self._is_whole = False
@@ -180,7 +180,7 @@ class Store:
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
         """From the first state, or from a snapshot, to now. They stay usable after `close`."""
         with self._using("list the sandbox's changes"):
-            base = None if since is None else self._find(since)["root"]
+            base = None if since is None else self.find(since)["root"]
             self._commit(**self._capture(fd))
             before, after = Node(*(base or self._state["first"])), self._head()
             descend(self._objects.load_differences(before, after))
@@ -217,7 +217,7 @@ class Store:
             raise errors.JailError("the sandbox has no files yet; run something in it first")
         return Node(*self._state["head"])
 
-    def _find(self, snapshot: Snapshot | str) -> dict[str, Any]:
+    def find(self, snapshot: Snapshot | str) -> dict[str, Any]:
         wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
         stored: list[dict[str, Any]] = self._state["snapshots"]
         if found := [s for key in ("label", "id") for s in stored if s[key] == wanted]:

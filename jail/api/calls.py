@@ -1,0 +1,148 @@
+"""`run` and its relatives: start a program in a jail, and wait for it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jail.api import arguments, decision
+from jail.api.arguments import Command, Path, TextMode
+from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
+from jail.api.run import Run
+from jail.api.streams import PIPE, STDOUT, Streams
+from jail.api.venue import Venue
+from jail.plan.memo import make_plan
+from jail.policy import Policy
+from jail.receipt import Assessment
+
+if TYPE_CHECKING:
+    from jail.api.decision import Request
+    from jail.api.signatures import CallFunction, OutputFunction, RunFunction
+    from jail.receipt import Event
+
+
+def run_in(
+    venue: Venue, args: Any, options: dict[str, Any], *, python: bool = False, ours: bool = False
+) -> CompletedProcess[Any]:
+    """`subprocess.run`, for the module, a `Sandbox` and an `Interpreter` alike."""
+    pop = options.pop
+    feed, timeout, check = pop("input", None), pop("timeout", None), pop("check", False)
+    stdin, stdout, stderr = pop("stdin", None), pop("stdout", None), pop("stderr", None)
+    if feed is not None:
+        if stdin is not None:
+            raise ValueError("stdin and input arguments may not both be used.")
+        stdin = PIPE
+    if pop("capture_output", False):
+        if stdout is not None or stderr is not None:
+            raise ValueError("stdout and stderr arguments may not be used with capture_output.")
+        stdout = stderr = PIPE
+    text = TextMode.take(options) if options else None
+    if feed is not None:
+        feed = text.encode(feed) if text else memoryview(feed).tobytes()
+    standard = [arguments.descriptor(stream, n) for n, stream in enumerate((stdin, stdout, stderr))]
+    call = arguments.parse(args, options, attended=True, python=python)
+    streams = Streams(standard, feed, arguments.passed_fds(options))
+
+    run = Run(call._replace(ours=True) if ours else call, venue, streams)
+    run.start()
+    in_time = run.wait(None if timeout is None else time.monotonic() + timeout)
+    if not in_time:
+        run.cell.kill("timeout")
+        run.wait()
+    assert run.receipt is not None and run.receipt.returncode is not None
+
+    outputs: list[Any] = [
+        b"".join(streams.captured[n]) if n in streams.captured else None for n in (1, 2)
+    ]
+    streams.captured.clear()
+    if not in_time:
+        raise with_receipt(TimeoutExpired(args, timeout, *(o or None for o in outputs)), run)
+    if run.error:
+        raise with_receipt(run.error, run)
+    if text:
+        was_cut = run.receipt.reason not in ("exited", "signaled")
+        outputs = [o if o is None else text.decode(o, was_cut=was_cut) for o in outputs]
+    if check and run.receipt.returncode:
+        raise with_receipt(CalledProcessError(run.receipt.returncode, args, *outputs), run)
+    return with_receipt(CompletedProcess(args, run.receipt.returncode, *outputs), run)
+
+
+def _run(args: Command, *more: Any, **options: Any) -> CompletedProcess[Any]:
+    """Like `subprocess.run`, in a jail. The result also has `.receipt` and `.changes`."""
+    options = arguments.with_positional(more, options)
+    return run_in(Venue(options.pop("policy", None)), args, options)
+
+
+def _call(args: Command, *more: Any, **options: Any) -> int:
+    """Like `subprocess.call`, in a jail."""
+    return _run(args, *more, **options).returncode
+
+
+def _check_call(args: Command, *more: Any, **options: Any) -> int:
+    """Like `subprocess.check_call`, in a jail."""
+    return _run(args, *more, check=True, **options).returncode
+
+
+def _check_output(args: Command, *more: Any, **options: Any) -> Any:
+    """Like `subprocess.check_output`, in a jail."""
+    for name in ("stdout", "check"):
+        if name in options:
+            raise ValueError(f"{name} argument not allowed, it will be overridden.")
+    if "input" in options and options["input"] is None:
+        is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
+        options["input"] = "" if is_text else b""
+    return _run(args, *more, stdout=PIPE, check=True, **options).stdout
+
+
+def _public(function: Callable[..., object]) -> Any:
+    """Its public name. The assignments below give it the exact type from `signatures`."""
+    function.__name__ = function.__qualname__ = function.__name__.lstrip("_")
+    return function
+
+
+run: RunFunction = _public(_run)
+call: CallFunction = _public(_call)
+check_call: CallFunction = _public(_check_call)
+check_output: OutputFunction = _public(_check_output)
+
+
+def getstatusoutput(
+    cmd: str | bytes,
+    *,
+    encoding: str | None = None,
+    errors: str | None = None,
+    policy: Policy | None = None,
+    approve: Callable[[Request], bool] | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> tuple[int, str]:
+    """Like `subprocess.getstatusoutput`, in a jail."""
+    text = {"text": True, "encoding": encoding, "errors": errors}
+    ours = {"policy": policy, "approve": approve, "on_event": on_event}
+    done = _run(cmd, shell=True, stdout=PIPE, stderr=STDOUT, **text, **ours)
+    return done.returncode, done.stdout.removesuffix("\n")
+
+
+def getoutput(
+    cmd: str | bytes,
+    *,
+    encoding: str | None = None,
+    errors: str | None = None,
+    policy: Policy | None = None,
+    approve: Callable[[Request], bool] | None = None,
+    on_event: Callable[[Event], object] | None = None,
+) -> str:
+    """Like `subprocess.getoutput`, in a jail."""
+    return getstatusoutput(
+        cmd, encoding=encoding, errors=errors, policy=policy, approve=approve, on_event=on_event
+    )[1]
+
+
+def assess(
+    args: Command, *, shell: bool = False, cwd: Path | None = None, policy: Policy | None = None
+) -> Assessment:
+    """The risk score that a run would get, with its reasons. Nothing is run."""
+    request = arguments.parse(args, {"shell": shell, "cwd": cwd}, attended=True)
+    venue = Venue(policy)
+    plan = make_plan(venue.policy, request.cwd)
+    return decision.assess(request, plan, venue.view(plan), None)

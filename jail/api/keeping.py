@@ -1,0 +1,106 @@
+"""What a run leaves in the state folder. Only `audit = "full"` may fail a run for it."""
+
+from __future__ import annotations
+
+from jail import errors
+from jail.audit import schedule, writer
+from jail.host.state import state_path
+from jail.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import BinaryIO
+
+    from jail.api.call import Call
+    from jail.receipt import Receipt
+
+MAX_AGE = 30 * 24 * 3600
+MAX_CHANGES_BYTES = 2 << 30
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str, say: Callable[[str], None] | None) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message, say)
+
+
+def warn(message: str, say: Callable[[str], None] | None) -> None:
+    if say:
+        say(message)
+        return
+    import sys
+    import warnings
+
+    level, frame = 2, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("jail."):
+        level, frame = level + 1, frame.f_back
+    try:
+        warnings.warn(f"pyjail: {message}", stacklevel=level)
+    except Warning as warning:  # `-W error` must not cost the run its receipt
+        print(warning, file=sys.stderr)
+
+
+class Trail:
+    def __init__(self, run_id: str, level: str, call: Call) -> None:
+        self._id, self._level, self._call = run_id, level, call
+        self.logs: dict[int, BinaryIO] = {}
+
+    def open_logs(self) -> None:
+        if self._level != "full":
+            return
+        from jail.audit import attachments
+
+        call = self._call
+        facts = {"executable": call.executable, "env": call.env and sorted(call.env)}
+        try:
+            attachments.write_replay(self._id, facts)
+            for number, name in enumerate(attachments.STREAMS):
+                self.logs[number] = attachments.open_attachment(self._id, name)
+        except OSError as error:
+            raise self.cannot_record(error) from None
+
+    def begin(self, receipt: Callable[[], Receipt], pid: int) -> None:
+        """Leaves a receipt that says "interrupted", should this process die."""
+        try:
+            if self._level != "off":
+                writer.begin(receipt(), pid)
+        except OSError as error:
+            if self._level == "full":
+                raise self.cannot_record(error) from None
+            self._warn(error)
+
+    def finish(self, receipt: Receipt) -> None:
+        try:
+            try:
+                while self.logs:
+                    self.logs.popitem()[1].close()
+            finally:
+                if self._level != "off":
+                    writer.finish(receipt)
+            if self._level != "off" and schedule.due():
+                sweep()
+        except OSError as error:
+            self._warn(error)
+
+    def cannot_record(self, error: OSError) -> Exception:
+        return errors.UnavailableError(f'audit = "full" cannot record {_problem(error)}')
+
+    def _warn(self, error: OSError) -> None:
+        warn_once(state_path(), f"receipts are not being stored {_problem(error)}", self._call.say)
+
+
+def _problem(error: OSError) -> str:
+    why = printable(error.strerror or str(error))
+    return f"in {printable(state_path())}: {why}; set PYJAIL_HOME to a folder that you can write"
+
+
+def sweep(max_age: float = MAX_AGE) -> dict[str, int]:
+    """Remove the records and kept changes that are past their age or size."""
+    from jail.audit import expiry
+    from jail.workspace import kept
+
+    records = expiry.expire(max_age)
+    changes, size = kept.expire(max_age, MAX_CHANGES_BYTES)
+    return {"receipts": records.receipts, "changes": changes, "bytes": records.size + size}

@@ -1,0 +1,102 @@
+"""Moving bytes between a jail and the caller's own descriptors, without ever blocking on one."""
+
+from __future__ import annotations
+
+import os
+import select
+import stat
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+CHUNK = 1 << 16
+MAX_LEFTOVER = 1 << 21  # more than a pipe can hold, so a background writer cannot keep us
+
+
+class Relay:
+    """From `source` to `sink`. `ours` is the one of them that leads to the jail, and that we own.
+
+    `tap` sees all that passes. Without a source, `data` is sent; without a sink, nothing is.
+    """
+
+    def __init__(
+        self,
+        source: int | None,
+        sink: int | None,
+        ours: int,
+        tap: Callable[[bytes], None] | None = None,
+        data: bytes | memoryview = b"",
+    ) -> None:
+        self.source, self.sink, self.ours, self._tap = source, sink, ours, tap
+        self.is_output = source == ours
+        self.error: OSError | None = None  # output was lost
+        self._pending = memoryview(data).cast("B")
+        self._open = True
+        os.set_blocking(ours, False)
+        # The caller's descriptor may be shared, so it stays blocking. Poll promises this much.
+        roomy = sink is None or sink == ours or stat.S_ISREG(os.fstat(sink).st_mode)
+        self._piece = CHUNK if roomy else select.PIPE_BUF
+
+    def interest(self) -> tuple[int, int] | None:
+        if self._pending and self.sink is not None:
+            return self.sink, select.POLLOUT
+        return None if self.source is None else (self.source, select.POLLIN)
+
+    def step(self) -> None:
+        if self._pending:
+            self._write()
+        else:
+            self._read()
+        if self.source is None and not self._pending:
+            self.close()
+
+    def drain(self, patience: float | None) -> None:
+        """After the program's end: pass on what it wrote, without waiting for more."""
+        left = MAX_LEFTOVER
+        while self.is_output and left > 0:
+            while self._pending and self.sink is not None:
+                poll = select.poll()
+                poll.register(self.sink, select.POLLOUT)
+                if not poll.poll(patience and patience * 1000):
+                    return
+                self._write()
+            if self.source is None or not (count := self._read()):
+                return
+            left -= count
+
+    def close(self) -> None:
+        self.source, self._pending = None, memoryview(b"")
+        if self._open:
+            self._open = False
+            os.close(self.ours)
+
+    def _read(self) -> int:
+        try:
+            data = b"" if self.source is None else os.read(self.source, CHUNK)
+        except BlockingIOError:
+            return 0
+        except OSError:  # a pty says EIO where a pipe says nothing
+            data = b""
+        if not data:
+            self.source = None
+            return 0
+        if self._tap:
+            self._tap(data)
+        if self.sink is not None:
+            self._pending = memoryview(self.convert(data))
+        return len(data)
+
+    def convert(self, data: bytes) -> bytes:
+        return data
+
+    def _write(self) -> None:
+        try:
+            assert self.sink is not None
+            self._pending = self._pending[os.write(self.sink, self._pending[: self._piece]) :]
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if self.is_output and not isinstance(error, ConnectionError):
+                self.error = error
+            self.close()  # so that the program meets a broken pipe too

@@ -1,0 +1,260 @@
+"""The life of one run: command + policy -> assessment -> plan -> runner -> receipt."""
+
+from __future__ import annotations
+
+import _signal
+import errno
+import os
+import select
+import time
+
+from jail import errors
+from jail.api import decision
+from jail.api.call import job_for
+from jail.api.events import EventLog
+from jail.api.keeping import Trail, warn
+from jail.audit.writer import new_id
+from jail.plan.model import describe
+from jail.policy import redacted
+from jail.receipt import FORMAT, Assessment, Receipt, Usage
+from jail.runners.cell import GRACE, Outcome
+from jail.runners.failures import SetupFailure, explain
+from jail.workspace import changes as kept_changes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+    from jail.api.call import Call
+    from jail.api.streams import Streams
+    from jail.api.venue import Stay, Venue
+    from jail.plan.model import Plan
+    from jail.runners.cell import Cell
+    from jail.workspace.changes import Applied
+
+_TERMINAL_INTERVAL = 0.1
+_NO_USAGE, _NO_RISK = Usage(), Assessment()
+_last_described: tuple[Plan | None, dict[str, Any], list[dict[str, str]]] = (None, {}, [])
+
+
+class Run:
+    """Call `start`, then `wait`, from one thread. `cell` takes signals from any."""
+
+    cell: Cell
+
+    def __init__(self, call: Call, venue: Venue, streams: Streams) -> None:
+        self.call, self.streams = call, streams
+        self.plan: Plan | None = None
+        self.receipt: Receipt | None = None
+        self.changes = kept_changes.NONE
+        self.applied: Applied | None = None
+        self.error: Exception | None = None  # came up after the program had run
+        self._venue = venue
+        self._id = new_id()
+        self._events = EventLog(call.on_event)
+        self._trail = Trail(self._id, venue.policy.audit, call)
+        self._risk = _NO_RISK
+        self._runner = "jail"
+        self._stay: Stay | None = None
+        self._started, self._clock = time.time(), time.monotonic()
+        self._snapshot = venue.snapshot
+
+    def start(self, when_ready: Callable[[], None] | None = None) -> None:
+        """On any exception nothing is left running, and a receipt has been stored."""
+        try:
+            self._start(when_ready)
+        except BaseException as error:
+            failure = self._translate(error)
+            refused = isinstance(failure, errors.RefusedError)
+            reason = (
+                "refused" if refused else "error" if isinstance(error, Exception) else "interrupted"
+            )
+            self._release()
+            self._store(None, reason, _NO_USAGE)
+            if isinstance(failure, Exception):
+                vars(failure).update(receipt=self.receipt, changes=self.changes)
+            if failure is error:
+                raise
+            raise failure from None
+
+    def _start(self, when_ready: Callable[[], None] | None) -> None:
+        call, venue, streams, emit = self.call, self._venue, self.streams, self._events.add
+        self.plan = plan = venue.plan(call.cwd)
+        if not call.ours:
+            self._risk = decision.assess(call, plan, venue.view(plan), streams.known_input())
+            self._runner = decision.decide(call, plan.policy, self._risk, emit)
+            venue.count_run()
+        self._trail.open_logs()
+        if plan.notice:
+            warn(plan.notice, call.say)
+
+        self._stay = stay = venue.enter(call, plan, self._runner, streams.passes_files, emit)
+        self.plan, self.cell = plan, cell = stay.plan, stay.cell
+        if call.say and cell.runner == "container" and plan.policy.runner == "auto":
+            call.say(f"{decision.summary(self._risk)}: running in a container ({cell.runtime})")
+        streams.connect(cell, plan.policy.max_output, self._trail.logs, call.attended)
+        job = job_for(call, plan, streams, cell.terms.rlimits)
+        self._trail.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), cell.root_pid)
+        if streams.terminal:
+            streams.terminal.look()
+        if when_ready:
+            when_ready()
+        cell.start(job, list(streams.given.values()), plan.policy.timeout)
+        streams.handed_over()
+        cell.await_exec()
+
+    def _translate(self, error: BaseException) -> BaseException:
+        if isinstance(error, SetupFailure):
+            if error.cause in ("exec", "cwd"):  # as `subprocess` raises them
+                program = self.call.executable or self.call.argv[0]
+                name = program if error.cause == "exec" else self.call.cwd or error.what
+                return OSError(error.code, os.strerror(error.code), name)
+            return explain(error)
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.EAGAIN):
+            return explain(SetupFailure(code=str(error.errno)))
+        return error
+
+    def wait(self, deadline: float | None = None) -> bool:
+        """Serve the run until it is over, or until `deadline` on the monotonic clock."""
+        try:
+            while self.cell.outcome is None:
+                if deadline is not None and time.monotonic() >= deadline:
+                    return False
+                self._turn(deadline)
+        except BaseException as error:
+            self._abort(error)
+            raise
+        if self.receipt is None:
+            self._finish(self.cell.outcome)
+        return True
+
+    def _turn(self, deadline: float | None) -> None:
+        cell, streams = self.cell, self.streams
+        poll = select.poll()
+        poll.register(channel := cell.fileno(), select.POLLIN)
+        waiting = streams.register(poll)
+        now = time.monotonic()
+        until = min(deadline or now + 3600, cell.next_tick or now + 3600)
+        if streams.terminal:
+            until = min(until, now + _TERMINAL_INTERVAL)
+        for fd, _ in poll.poll(max(until - now, 0) * 1000):
+            if fd == channel:
+                cell.receive(self._events.add, self._stopped)
+            else:
+                waiting[fd].step()
+        if cell.outcome is not None:
+            return
+        if (streams.overflowed or streams.log_error) and not cell.kill_reason:
+            cell.kill("error" if streams.log_error else "output")
+        if streams.terminal:
+            streams.terminal.look()
+        if cell.next_tick is not None and time.monotonic() >= cell.next_tick:
+            cell.tick(self._events.add)
+
+    def _stopped(self, number: int) -> None:
+        if self.streams.terminal:
+            self.streams.terminal.stopped(number)
+
+    def _abort(self, error: BaseException) -> None:
+        """The caller was interrupted. A second interrupt only cuts the tidying short."""
+        cell = self.cell
+        try:
+            cell.kill("error" if isinstance(error, Exception) else "interrupted")
+            while cell.outcome is None:
+                cell.wait_for_report(self._events.add)
+            self._finish(cell.outcome)
+        finally:
+            self._release()
+
+    def _finish(self, outcome: Outcome) -> None:
+        stay, streams = self._stay, self.streams
+        assert stay is not None
+        usage = Usage(outcome.cpu_time, outcome.peak_memory)
+        try:
+            outcome = self._drain(outcome)
+            requests, upload, spend = stay.traffic()
+            if stay.session:
+                usage = usage._replace(spend=spend, requests=requests, upload=upload)
+            self.changes = stay.changes(self._id)
+        except errors.JailError as error:
+            self.error = error
+        finally:
+            self._release()
+            self._store(outcome.returncode, outcome.reason, usage)
+        self._venue.ended(self.call, self.changes)
+        if outcome.returncode == 0 and stay.plan.policy.changes == "apply":
+            self._apply()
+        stay.refill()
+        if streams.terminal:
+            streams.terminal.pass_on_interrupt(outcome.returncode)
+
+    def _drain(self, outcome: Outcome) -> Outcome:
+        streams = self.streams
+        # A reader that has stalled may hold up a program that ended well, but not a killed one.
+        still_held = streams.drain(None if outcome.reason == "exited" else GRACE)
+        if still_held and self.cell.terms.setup.lasting:
+            self.cell.discard(still_held)
+        if streams.overflowed and outcome.reason in ("exited", "signaled"):
+            return outcome._replace(returncode=-_signal.SIGKILL, reason="output")
+        if streams.log_error:
+            self.error = self._trail.cannot_record(streams.log_error)
+            return outcome._replace(reason="error")
+        for relay in streams.relays:
+            if relay.error:
+                self.error = errors.JailError(
+                    f"cannot write the program's output: {relay.error.strerror}; send it elsewhere"
+                )
+                return outcome._replace(reason="error")
+        return outcome
+
+    def _apply(self) -> None:
+        try:
+            if changes := self._venue.changes_to_apply(self.changes):
+                self.applied = changes.apply()
+        except errors.JailError as error:
+            self.error = error
+
+    def _release(self) -> None:
+        try:
+            self.streams.close()
+        finally:
+            if self._stay:
+                self._stay.close()
+
+    def _store(self, returncode: int | None, reason: str, usage: Usage) -> None:
+        self.receipt = receipt = self._receipt(returncode, reason, usage)
+        self._trail.finish(receipt)
+
+    def _receipt(self, returncode: int | None, reason: str, usage: Usage) -> Receipt:
+        global _last_described
+        plan, cell = self.plan, self._stay and self._stay.cell
+        described = _last_described
+        if plan is None:
+            described = None, redacted(self._venue.policy), []
+        elif plan is not described[0]:
+            same = described[0] is not None and described[0].policy is plan.policy
+            policy = described[1] if same else redacted(plan.policy)
+            described = _last_described = plan, policy, describe(plan)
+        return Receipt(
+            FORMAT,
+            self._id,
+            self.call.argv,
+            plan.cwd if plan else self.call.cwd or "",
+            self._started,
+            round(time.monotonic() - self._clock, 6),
+            dict(self._venue.policy.labels),
+            described[1],
+            described[2],
+            cell.runner if cell else self._runner,
+            cell.runtime if cell else None,
+            returncode,
+            reason,
+            usage,
+            cell.terms.enforced if cell else {},
+            self._risk,
+            list(self.changes),
+            self._events.all(),
+            self._venue.sandbox,
+            self._snapshot,
+        )

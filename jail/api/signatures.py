@@ -1,0 +1,89 @@
+"""The types of the public functions, so that a checker tells text from bytes as for `subprocess`.
+
+Only type checkers import this file.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, TypeAlias, Unpack, overload
+
+from jail.api.arguments import Command, File, Options, Path
+from jail.api.popen import Popen
+from jail.api.results import CompletedProcess
+
+Bytes: TypeAlias = bytes | bytearray | memoryview
+Off: TypeAlias = Literal[False] | None
+On: TypeAlias = Literal[True]
+Flag: TypeAlias = bool | None
+Name: TypeAlias = str | None
+
+
+class Spawn(Options, total=False):
+    stdin: File
+    stdout: File
+    stderr: File
+
+
+class Wait(Spawn, total=False):
+    timeout: float | None
+
+
+class Finish(Wait, total=False):
+    capture_output: bool
+    check: bool
+
+
+# fmt: off
+class RunFunction(Protocol):
+    @overload
+    def __call__(self, args: Command, *, input: Bytes | None = ..., text: Off = ..., universal_newlines: Off = ..., encoding: None = ..., errors: None = ..., **options: Unpack[Finish]) -> CompletedProcess[bytes]: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: On, universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: On, encoding: Name = ..., errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: str, errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: str, **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, args: Command, *, input: Bytes | Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[Any]: ...
+
+
+class PythonFunction(Protocol):
+    @overload
+    def __call__(self, source: Path, /, args: Sequence[Path] = ..., *, input: Bytes | None = ..., text: Off = ..., universal_newlines: Off = ..., encoding: None = ..., errors: None = ..., **options: Unpack[Finish]) -> CompletedProcess[bytes]: ...
+    @overload
+    def __call__(self, source: Path, /, args: Sequence[Path] = ..., *, input: Name = ..., text: On, universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, source: Path, /, args: Sequence[Path] = ..., *, input: Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: str, errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[str]: ...
+    @overload
+    def __call__(self, source: Path, /, args: Sequence[Path] = ..., *, input: Bytes | Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Finish]) -> CompletedProcess[Any]: ...
+
+
+class OutputFunction(Protocol):
+    @overload
+    def __call__(self, args: Command, *, input: Bytes | None = ..., text: Off = ..., universal_newlines: Off = ..., encoding: None = ..., errors: None = ..., **options: Unpack[Wait]) -> bytes: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: On, universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Wait]) -> str: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: On, encoding: Name = ..., errors: Name = ..., **options: Unpack[Wait]) -> str: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: str, errors: Name = ..., **options: Unpack[Wait]) -> str: ...
+    @overload
+    def __call__(self, args: Command, *, input: Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: str, **options: Unpack[Wait]) -> str: ...
+    @overload
+    def __call__(self, args: Command, *, input: Bytes | Name = ..., text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Wait]) -> Any: ...
+
+
+class CallFunction(Protocol):
+    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Wait]) -> int: ...
+
+
+class PopenFunction(Protocol):
+    @overload
+    def __call__(self, args: Command, *, text: Off = ..., universal_newlines: Off = ..., encoding: None = ..., errors: None = ..., **options: Unpack[Spawn]) -> Popen[bytes]: ...
+    @overload
+    def __call__(self, args: Command, *, text: On, universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Spawn]) -> Popen[str]: ...
+    @overload
+    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: str, errors: Name = ..., **options: Unpack[Spawn]) -> Popen[str]: ...
+    @overload
+    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Spawn]) -> Popen[Any]: ...

@@ -1,0 +1,211 @@
+"""Where runs take place. By default that is a new jail for each, gone when its run ends."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from jail import errors
+from jail.api import decision, keeping
+from jail.plan.memo import NO_EXTRAS, make_plan
+from jail.plan.view import PlanView
+from jail.policy import Policy, needs_gateway
+from jail.runners import choice, pool
+from jail.runners.failures import Replan
+from jail.workspace import changes as kept_changes
+from jail.workspace.layer import Layer, list_changes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.api.call import Call
+    from jail.gateway.budget import Ledger
+    from jail.gateway.gateway import Gateway
+    from jail.gateway.session import Session
+    from jail.plan.build import Extras
+    from jail.plan.model import Plan
+    from jail.receipt import Event
+    from jail.runners.cell import Cell, Line
+    from jail.workspace.changes import Changes
+    from jail.workspace.copy import Manifest
+
+DEFAULT_POLICY = Policy()
+_TOOLS = "/run/pyjail/bin"
+_REPLANS = 2
+_last_view: list[tuple[Plan, PlanView]] = []
+
+
+class Stay:
+    """One run's place in a venue."""
+
+    def __init__(self, plan: Plan, cell: Cell) -> None:
+        self.plan, self.cell = plan, cell
+        self.layer: Layer | None = None
+        self.session: Session | None = None
+        self.pool: pool.Pool | None = None  # to refill afterwards
+
+    def traffic(self) -> tuple[int, int, float]:
+        """Requests, uploaded bytes and spend. The gateway serves this run no more."""
+        if self.session is None:
+            return 0, 0, 0.0
+        self.session.close()
+        return self.session.usage()
+
+    def changes(self, run_id: str) -> Changes:
+        if self.layer is None or not (listed := list_changes(self.layer)):
+            return kept_changes.NONE
+        policy = self.plan.policy
+        if policy.changes == "discard":
+            return kept_changes.discarded(listed)
+        return kept_changes.keep(self.layer, listed, None if policy.audit == "off" else run_id)
+
+    def close(self) -> None:
+        if self.session:
+            self.session.close()
+        self.cell.close()
+
+    def refill(self) -> None:
+        if self.pool:
+            self.pool.refill(self.plan, self.cell.terms)
+
+
+class Venue:
+    """Holds what lasts from run to run: the policy, its budget and its gateway."""
+
+    sandbox: str | None = None
+    snapshot: str | None = None
+
+    def __init__(self, policy: Policy | None, jails: pool.Pool = pool.shared) -> None:
+        self.has_policy = policy is not None
+        self.policy = checked(policy)
+        self.pool = jails
+        self.extras: Extras = NO_EXTRAS
+        self.gateway: Gateway | None = None
+        self._ledger: Ledger | None = None
+        self._approve: decision.Approve | None = None
+
+    def prepare(self) -> None:
+        """Read the secrets and start the budget. Runs that share a venue share these."""
+        policy = self.policy
+        if policy is DEFAULT_POLICY or self._ledger:
+            return
+        if needs_gateway(policy):
+            from jail.gateway.gateway import Gateway
+
+            self.gateway = gateway = Gateway(policy, self._approve_tool)
+            self._ledger = gateway.ledger
+            files = tuple((path, *rest) for path, rest in gateway.files.items())
+            self.extras = self.extras._replace(
+                env=self.extras.env + tuple(gateway.env.items()),
+                files=self.extras.files + files,
+                commands=_TOOLS if policy.tools else "",
+            )
+        elif policy.budget:
+            from jail.gateway.budget import Ledger
+
+            self._ledger = Ledger(policy.budget)
+
+    def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
+        return bool(decision.ask(self._approve, decision.Request(kind, target, reasons)))
+
+    def plan(self, cwd: str | None) -> Plan:
+        self.prepare()
+        return make_plan(self.policy, cwd, self.extras)
+
+    def view(self, plan: Plan) -> PlanView:
+        for known, view in _last_view:
+            if known is plan:
+                return view
+        _last_view[:] = [(plan, view := PlanView(plan))]
+        return view
+
+    def count_run(self) -> None:
+        if self._ledger:
+            self._ledger.count_run()
+
+    def enter(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
+    ) -> Stay:
+        self._approve = call.approve
+        try:
+            stay = self._open(call, plan, runner, deny_setid)
+        except errors.UnavailableError as error:
+            if runner != "jail" or not choice.may_fall_back(self.policy, error):
+                raise
+            message = "this host forbids namespaces, so runs use the weaker landlock runner"
+            keeping.warn_once("fallback", message, call.say)
+            stay = self._open(call, plan, "landlock", deny_setid)
+        try:
+            if self.gateway:
+                stay.session = self.gateway.attach(stay.cell.make_socket, emit)
+        except BaseException:
+            stay.close()
+            raise
+        return stay
+
+    def _open(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, tries: int = _REPLANS
+    ) -> Stay:
+        started = time.time_ns()
+        manifest: Manifest | None = None
+
+        def fill(jail: Line) -> None:
+            nonlocal manifest
+            manifest = copy_workspace(plan, jail)
+
+        try:
+            plan = choice.adapt(plan, runner)
+            mode = plan.workspace_mode
+            fills = fill if mode == "copy" else None
+            stay = Stay(plan, choice.open_cell(self.pool, plan, runner, fills, deny_setid))
+        except Replan as again:
+            if tries == 0:
+                raise again.error from None
+            return self._open(call, self.plan(call.cwd), runner, deny_setid, tries - 1)
+        cell = stay.cell
+        stay.pool = self.pool if runner == "jail" else None
+        if mode == "empty":
+            from jail.workspace.copy import empty_manifest
+
+            manifest = empty_manifest(cell.layer)
+        if mode in ("overlay", "copy", "empty"):
+            xattrs = cell.terms.xattrs
+            stay.layer = Layer(cell.layer, plan.workspace, plan.masked, started, manifest, xattrs)
+        return stay
+
+    def changes_to_apply(self, changes: Changes) -> Changes:
+        return changes
+
+    def ended(self, call: Call, changes: Changes) -> None:
+        if changes and not self.has_policy and call.say is None:
+            message = (
+                "this run changed files, which stay off the host; see done.changes, or pass"
+                ' policy=jail.Policy(changes="apply") (or any policy, to silence this)'
+            )
+            keeping.warn_once("changes", message, None)
+
+
+def checked(policy: Policy | None) -> Policy:
+    if policy is not None and not isinstance(policy, Policy):
+        raise errors.PolicyError(
+            f"policy must be a jail.Policy, not {type(policy).__name__};"
+            " use jail.Policy(...) or jail.Policy.load(path)"
+        )
+    return policy or DEFAULT_POLICY
+
+
+def copy_workspace(
+    plan: Plan, jail: Line, progress: Callable[[int, int], None] | None = None
+) -> Manifest:
+    from jail.workspace.copy import copy_tree
+
+    user = jail.terms.setup.host_user
+    owner = (user, user) if user else None
+    return copy_tree(plan.workspace, jail.layer, masked=plan.masked, owner=owner, progress=progress)
+
+
+def absolute(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
+    """Unlike `abspath`, this keeps `..`, whose meaning depends on the symlinks before it."""
+    text = os.fsdecode(path)
+    return text if text.startswith("/") or not text else os.path.join(os.getcwd(), text)
