@@ -1,0 +1,103 @@
+"""`pyjail exec`, after its options have been parsed. This is the hot path: mind the imports."""
+
+from __future__ import annotations
+
+import _signal
+import errno
+import os
+
+from jail import errors
+from jail.cli.output import CANNOT_RUN, FAILED, NOT_FOUND, TIME_LIMIT, say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
+
+    from jail.api.call import Call
+    from jail.api.run import Run
+    from jail.api.venue import Venue
+    from jail.receipt import Receipt
+
+# A terminal sends these to a whole process group; the others are meant for one process.
+_FOR_THE_GROUP = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
+_FOR_THE_PROGRAM = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGALRM)
+
+
+def plain(command: list[str]) -> NoReturn:
+    """With the default policy. The launcher is forked first, and loads its half meanwhile."""
+    status = FAILED
+    try:
+        from jail.runners import pool
+
+        jails = pool.Pool(keep_spares=False)
+        jails.start(fork=True)
+        from jail.api.call import Call
+        from jail.api.venue import Venue
+
+        status = execute(Venue(None, jails), Call(command, say=say))
+        pool.shut_down()
+    except KeyboardInterrupt:
+        status = 128 + _signal.SIGINT
+    except (OSError, errors.JailError) as error:
+        say(str(error))
+    os._exit(status)  # nothing is buffered, and a tidy shutdown would cost a tenth of the time
+
+
+def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = None) -> int:
+    """Run it on our own standard streams, and return the status to exit with."""
+    from jail.api.run import Run
+    from jail.api.streams import Streams
+    from jail.workspace.changes import recover
+
+    for line in recover():
+        say(line)
+    run = Run(call, venue, Streams((0, 1, 2)))
+    try:
+        run.start(lambda: _forward_signals(run))
+        run.wait()
+    except OSError as error:
+        if error.filename != call.argv[0]:
+            raise errors.JailError(f"{error.filename or 'error'}: {error.strerror}") from None
+        from jail.cli import hints
+
+        say(hints.cannot_run(run, error))
+        return NOT_FOUND if error.errno in (errno.ENOENT, errno.ENOTDIR) else CANNOT_RUN
+    finally:
+        if keep and run.receipt:
+            keep(run.receipt)
+    receipt = run.receipt
+    assert receipt is not None and receipt.returncode is not None
+    if call.say and (receipt.returncode or receipt.changes or receipt.events or run.applied):
+        from jail.cli import hints
+
+        for line in hints.after(run):
+            call.say(line)
+    if run.error:
+        raise run.error
+    if receipt.reason in ("timeout", "cpu_time"):
+        return TIME_LIMIT
+    if receipt.reason == "error":
+        return FAILED
+    return 128 - receipt.returncode if receipt.returncode < 0 else receipt.returncode
+
+
+def _forward_signals(run: Run) -> None:
+    """The jail has a session of its own, so what is sent to us has to be passed on."""
+    cell = run.cell
+
+    def suspend(number: int, frame: object) -> None:
+        if run.streams.terminal:
+            run.streams.terminal.give_back()
+        cell.signal_group(_signal.SIGSTOP)
+        _signal.signal(number, _signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+        _signal.signal(number, suspend)
+        cell.signal_group(_signal.SIGCONT)
+
+    handlers: dict[int, Callable[[int, object], None]] = {_signal.SIGTSTP: suspend}
+    handlers |= dict.fromkeys(_FOR_THE_GROUP, lambda number, _: cell.signal_group(number))
+    handlers |= dict.fromkeys(_FOR_THE_PROGRAM, lambda number, _: cell.signal(number))
+    for number, handler in handlers.items():
+        if _signal.getsignal(number) != _signal.SIG_IGN:  # as under nohup
+            _signal.signal(number, handler)

@@ -1,0 +1,87 @@
+"""The list of commands, and the one place where an error becomes a line and a status."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from jail import errors
+from jail.cli.output import FAILED, say
+
+# name: module and attribute. Each is loaded when it is asked for.
+COMMANDS = {
+    "exec": "exec_command.exec_command",
+    "explain": "explain.explain",
+    "doctor": "doctor.doctor",
+    "diff": "review.diff",
+    "apply": "review.apply",
+    "log": "records.log",
+    "show": "records.show",
+    "replay": "replay.replay",
+    "ps": "records.ps",
+    "kill": "records.kill",
+    "gc": "gc.gc",
+    "sandbox": "sandboxes.sandbox",
+    "batch": "batch.batch",
+    "mcp": "mcp.mcp",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        if sys.platform != "linux":
+            raise errors.UnavailableError(
+                f"pyjail needs Linux, and this is {sys.platform}; run it in a Linux virtual machine"
+            )
+        module, _, name = COMMANDS[cmd_name].partition(".")
+        command: click.Command = getattr(importlib.import_module(f"jail.cli.{module}"), name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="pyjail-linux", prog_name="pyjail")
+@click.pass_context
+def pyjail(context: click.Context) -> None:
+    """Run programs that you cannot trust, in a jail that starts in milliseconds.
+
+    \b
+    Examples:
+      pyjail exec -- python script.py    run it; its writes stay off the host
+      pyjail diff                        see what it changed
+      pyjail apply                       take the changes
+      pyjail doctor                      see what works on this host
+    """
+    if context.invoked_subcommand != "exec":  # which does this itself
+        from jail.workspace.changes import recover
+
+        for line in recover():
+            say(line)
+
+
+def run() -> NoReturn:
+    try:
+        status = pyjail.main(sys.argv[1:] or ["--help"], "pyjail", standalone_mode=False)
+        sys.stdout and sys.stdout.flush()
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "pyjail"
+        say(f"{error.format_message().rstrip('.')}; see `{command} --help`")
+        status = FAILED
+    except (click.Abort, KeyboardInterrupt):
+        status = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+        status = 128 + signal.SIGPIPE
+    except (errors.JailError, click.ClickException, OSError) as error:
+        say(str(error))
+        status = FAILED
+    sys.exit(status if isinstance(status, int) else 0)

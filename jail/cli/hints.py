@@ -1,0 +1,122 @@
+"""What to tell a person after a run: which limit it met, and what might explain a failure."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from jail import text
+from jail.plan.view import PlanView
+from jail.workspace.changes import is_stored
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from jail.api.run import Run
+    from jail.plan.model import Plan
+    from jail.receipt import Receipt
+
+_MOST_NAMES = 5
+_MOST_ARGUMENTS = 200
+
+
+def cannot_run(run: Run, error: OSError) -> str:
+    program = run.call.argv[0]
+    if error.errno != errno.ENOENT or run.plan is None:
+        return f"cannot run {program}: {error.strerror}"
+    if hidden := _out_of_sight(run.plan, [program]):
+        prefix = os.path.dirname(os.path.dirname(hidden))
+        grant = prefix if os.path.exists(f"{prefix}/pyvenv.cfg") else hidden
+        return f"{program}: not found in the jail, which cannot see it; add --read {_quote(grant)}"
+    if PlanView(run.plan).which(program, run.plan.cwd):
+        return f"{program}: its interpreter is not found in the jail; grant it with --read"
+    return f"{program}: command not found"
+
+
+def after(run: Run) -> Iterator[str]:
+    receipt, plan = run.receipt, run.plan
+    assert receipt is not None and plan is not None
+    yield from _limits(receipt, plan)
+    if receipt.returncode and receipt.reason == "exited":
+        yield from _causes(receipt, plan)
+    yield from _changes(run, receipt)
+    if any(
+        not event.allowed and event.kind in ("dns", "connect", "http") for event in receipt.events
+    ):
+        from jail.gateway.hint import hint
+
+        if flags := hint(receipt.events):
+            yield f"the network policy denied some traffic; to allow it, add {flags}"
+
+
+def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
+    met = [event.target for event in receipt.events if event.kind == "limit"]
+    ended_by = {"output": "max_output"}.get(receipt.reason, receipt.reason)
+    for key in (*met, ended_by):
+        limit = getattr(plan.policy, key, None)
+        if isinstance(limit, int | float):
+            spell = text.duration if key.startswith(("timeout", "cpu")) else text.size
+            amount = str(limit) if key == "processes" else spell(limit)
+            verb = "killed at" if key == ended_by else "ran into"
+            yield f"{verb} the {key} limit of {amount}; raise it with --{key.replace('_', '-')}"
+    if receipt.reason == "error":
+        yield "the jail failed while the program ran; run `pyjail doctor`"
+
+
+def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
+    words = receipt.argv[1:_MOST_ARGUMENTS]
+    if hidden := _out_of_sight(plan, words):
+        yield f"the jail cannot see {hidden}; if it should, add --read {_quote(hidden)}"
+    if denied := [event.target for event in receipt.events if event.kind == "syscall"]:
+        yield f"the seccomp profile denied {', '.join(denied[:_MOST_NAMES])}; see --seccomp"
+    if plan.caveat:
+        yield plan.caveat
+    elif plan.workspace_mode == "overlay" and _renames(receipt.argv):
+        yield "an overlay cannot rename an existing folder; for that, use --workspace-mode copy"
+
+
+def _renames(argv: list[str]) -> bool:
+    command = " ".join(argv[:_MOST_ARGUMENTS])
+    return "rename" in command or "git mv" in command or "os.replace" in command
+
+
+def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
+    """The first argument that names a host file which is simply not in the jail."""
+    view = PlanView(plan)
+    made_up = (
+        "/dev/",
+        "/proc/",
+        "/sys/",
+        "/etc/",
+        *(m.target for m in plan.late if not m.identity),
+    )
+    private = {mount.target for mount in plan.fixed if mount.kind == "private"}
+    for word in words:
+        path = os.path.normpath(os.path.join(plan.cwd, word.rpartition("=")[2]))
+        if "/" in word and "\0" not in path and os.path.exists(path) and not view.shows(path):
+            real = os.path.realpath(path)
+            if real not in (*private, "/", "/etc") and not real.startswith(made_up):
+                return real
+    return None
+
+
+def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
+    count, short = text.plural(len(run.changes), "file"), receipt.id[:8]
+    if run.applied:
+        held = ", ".join(change.path for change in run.applied.held_back[:_MOST_NAMES])
+        done = f"applied {text.plural(len(run.applied.applied), 'changed file')}"
+        yield f"{done}; held back {held} (`pyjail apply {short} --force`)" if held else done
+    elif is_stored(run.changes):
+        yield (
+            f"{count} changed, off the host: `pyjail diff {short}` shows them,"
+            f" `pyjail apply {short}` takes them; --sandbox NAME carries changes to the next call"
+        )
+    elif run.changes:
+        yield f"{count} changed, and the changes were not kept"
+
+
+def _quote(path: str) -> str:
+    import shlex
+
+    return shlex.quote(path)

@@ -1,0 +1,46 @@
+import os
+import shutil
+
+import pytest
+
+from jail.runners import pool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_state(tmp_path_factory):
+    """No test may touch the developer's own receipts, or find a fallback switched on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYJAIL_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("PYJAIL_FALLBACK", raising=False)
+        yield
+        pool.shut_down()
+
+
+@pytest.fixture
+def ws(tmp_path, monkeypatch):
+    """An empty workspace, which is also the current folder."""
+    folder = tmp_path / "ws"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PWD", str(folder))
+    return folder
+
+
+@pytest.fixture
+def outside(tmp_path):
+    """A folder beside the workspace, for canaries."""
+    folder = tmp_path / "outside"
+    folder.mkdir()
+    return folder
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    """A state folder of this test's own, which starts with the session's compiled filters."""
+    folder = tmp_path / "state"
+    folder.mkdir(0o700)
+    cache = os.path.join(os.environ["PYJAIL_HOME"], "cache")
+    if os.path.isdir(cache):
+        shutil.copytree(cache, folder / "cache")
+    monkeypatch.setenv("PYJAIL_HOME", str(folder))
+    return folder
