@@ -1,0 +1,1 @@
+"""Thin adapters from other frameworks to the public API. Each needs its own extra."""
