@@ -36,7 +36,8 @@ class Totals:
 class Ledger:
     """Thread-safe. A charge is taken whole or not at all, so no cap is ever passed."""
 
-    def __init__(self, budget: Budget | None) -> None:
+    def __init__(self, budget: Budget | None, parent: Ledger | None = None) -> None:
+        self._parent = parent
         self._budget = budget
         self._lock = _thread.allocate_lock()
         self._totals = Totals()
@@ -63,6 +64,8 @@ class Ledger:
                     raise _over("upload", budget.upload)
                 if budget.spend is not None and used.units + units > _units(budget.spend):
                     raise _over("spend", budget.spend)
+            if self._parent:
+                self._parent.charge(Totals(), requests, upload, spend)
             self._totals.add(requests, upload, units)
             share.add(requests, upload, units)
 

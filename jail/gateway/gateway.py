@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING
 from jail.gateway import names, session, tools, trust
 from jail.gateway.budget import Ledger
 from jail.gateway.dial import Dialer, MakeSocket
-from jail.gateway.link import Link
+from jail.gateway.link import Approve, Link
 from jail.gateway.routes import Routes
 from jail.gateway.secrets import Vault
+from jail.gateway.tools import Tools
 from jail.policy import Policy
 from jail.receipt import Event
 
@@ -33,15 +34,17 @@ class Gateway:
     `env` and `files` (path -> content and mode) must be added to each of its jails. Equal policies
     give equal ones, until the authority is renewed or the caller's certificates change.
     `approve(kind, target, reasons)` is called on a thread of its own, and may block.
+    Traffic also counts against the budget and rates of a `parent`, whose policy this one tightens.
     """
 
-    def __init__(self, policy: Policy, approve: tools.Approve) -> None:
+    def __init__(self, policy: Policy, approve: Approve, parent: Gateway | None = None) -> None:
         self._policy = policy
-        self.ledger = Ledger(policy.budget)
-        self.routes = Routes(policy)
+        self._approve = approve
+        self.ledger: Ledger = Ledger(policy.budget, parent.ledger if parent else None)
+        self.routes: Routes = Routes(policy, parent.routes if parent else None)
         self.vault = Vault(policy.secrets)
         self.dialer = Dialer(policy.resolve, trust.sources() if self.routes.hosts else ())
-        self.tools = tools.Tools(policy.tools, approve)
+        self.tools: Tools = Tools(policy.tools, parent.tools if parent else None)
         self.authority = _authority() if policy.http or policy.secrets else None
         self.env: dict[str, str] = {}
         self.files: dict[str, tuple[bytes, int]] = {}
@@ -65,14 +68,19 @@ class Gateway:
         """Raises RefusedError when `budget.runs` is spent."""
         self.ledger.count_run()
 
-    def attach(self, make_socket: MakeSocket, emit: Callable[[Event], None]) -> session.Session:
+    def attach(
+        self, make_socket: MakeSocket, emit: Callable[[Event], None], approve: Approve | None = None
+    ) -> session.Session:
         """Serve one jail, whose program has yet to start. Raises UnavailableError.
 
         `make_socket(family, type)` returns a new socket of the jail's network namespace. For
         SOCK_RAW its protocol is TCP; for AF_UNIX it is already bound at `tools.UNIX_SOCKET`.
         `emit` is called on the gateway's thread, which serves nothing else meanwhile.
+        `approve`, if given, answers for this jail in place of the gateway's.
         """
-        return session.Session(self._policy, Link(self, emit), make_socket)
+        return session.Session(
+            self._policy, Link(self, emit, approve or self._approve), make_socket
+        )
 
 
 def _authority() -> Authority:

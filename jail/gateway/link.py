@@ -15,6 +15,8 @@ from jail.receipt import Event
 if TYPE_CHECKING:
     from jail.gateway.gateway import Gateway
 
+Approve = Callable[[str, str, tuple[str, ...]], bool]
+
 MAX_TARGET = 1024
 MAX_DETAIL = 16 * 1024
 
@@ -22,8 +24,9 @@ MAX_DETAIL = 16 * 1024
 class Link:
     """Used on the loop's thread, so that a check and the charge after it cannot be parted."""
 
-    def __init__(self, gateway: Gateway, emit: Callable[[Event], None]) -> None:
+    def __init__(self, gateway: Gateway, emit: Callable[[Event], None], approve: Approve) -> None:
         self.gateway = gateway
+        self.approve = approve
         self.totals = Totals()
         self._emit: Callable[[Event], None] | None = emit
         self.owing: set[asyncio.Task[Any]] = set()

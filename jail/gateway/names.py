@@ -10,7 +10,7 @@ import functools
 import socket
 from ipaddress import IPv4Address
 
-from jail.gateway import dns, loop, outbound, resets
+from jail.gateway import dns, loop, outbound, resets, routing
 from jail.gateway.dial import MakeSocket
 from jail.gateway.link import Link
 from jail.gateway.listeners import Listeners, bound
@@ -38,6 +38,7 @@ class Names:
         stub = bound(self._make_socket(socket.AF_INET, socket.SOCK_DGRAM), ADDRESS, 53)
         self._listeners.watch(stub, lambda: self._answer_one(stub))
         try:
+            routing.claim_all(self._make_socket, socket.AF_INET)
             raw = self._make_socket(socket.AF_INET, socket.SOCK_RAW)
         except OSError:
             return  # refused connections still fail; they only go unrecorded

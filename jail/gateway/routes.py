@@ -51,8 +51,9 @@ class Rule:
 
 
 class Routes:
-    def __init__(self, policy: Policy) -> None:
-        self._rules = [Rule(rule) for rule in policy.http]
+    def __init__(self, policy: Policy, parent: Routes | None = None) -> None:
+        shared = {rule.given: rule for rule in parent._rules} if parent else {}
+        self._rules: list[Rule] = [shared.get(rule) or Rule(rule) for rule in policy.http]
         self.hosts = [*policy.allow_hosts, *(rule.host for rule in policy.http)]
 
     def ports(self, name: str) -> set[int]:

@@ -10,7 +10,7 @@ import socket
 import threading
 
 from jail import errors
-from jail.gateway import addresses, dial, loop, names, outbound, tunnel
+from jail.gateway import addresses, dial, loop, names, outbound, routing, tunnel
 from jail.gateway.link import Link
 from jail.gateway.listeners import Listeners, bound
 from jail.gateway.routes import LOCALHOST, Destination
@@ -56,6 +56,8 @@ class Session:
 
     def _listen(self, address: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        if not addresses.is_loopback(address):
+            routing.claim_all(self._make_socket, family)
         return bound(self._make_socket(family, socket.SOCK_STREAM), address, port)
 
     def _open_tools(self, policy: Policy) -> None:

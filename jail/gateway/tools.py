@@ -22,8 +22,6 @@ from jail.gateway.tool_client import MAX_INPUT, REFUSED, REPLY, REQUEST
 from jail.policy.network import Tool
 from jail.text import printable
 
-Approve = Callable[[str, str, tuple[str, ...]], bool]
-
 FOLDER = "/run/pyjail/bin"
 UNIX_SOCKET = "/run/pyjail/tools.sock"
 MAX_ARGUMENTS = 256 * 1024
@@ -67,10 +65,13 @@ def _failure(name: str, why: object, status: int = REFUSED) -> Result:
 
 
 class Tools:
-    def __init__(self, tools: Mapping[str, Tool], approve: Approve) -> None:
+    def __init__(self, tools: Mapping[str, Tool], parent: Tools | None = None) -> None:
         self._tools = tools
-        self._approve = approve
-        self._windows = {name: Window(tool.rate, "this tool") for name, tool in tools.items()}
+        self._windows: dict[str, Window] = {
+            name: Window(tool.rate, "this tool") for name, tool in tools.items()
+        }
+        if parent:
+            self._windows.update(parent._windows)
         self._calls = asyncio.Semaphore(MAX_CALLS)
         self._asking = asyncio.Lock()
 
@@ -131,7 +132,7 @@ class Tools:
         async with self._asking:  # one question at a time, and none that the rate makes idle
             self._windows[name].check()
             try:
-                approved = await loop.in_thread(self._approve, "tool", call, tuple(reasons))
+                approved = await loop.in_thread(link.approve, "tool", call, tuple(reasons))
             except Exception:
                 approved = False
         link.record("approval", call, bool(approved))

@@ -4,10 +4,10 @@ import os
 import socket
 import ssl
 import struct
-import time
 
 import pytest
 
+import jail
 from jail.gateway import names
 from jail.gateway.authority import Authority
 from jail.gateway.gateway import Gateway
@@ -82,13 +82,6 @@ def query(name, kind=1):
 
 def read_all(sock):
     return b"".join(iter(lambda: sock.recv(65536), b""))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 class Inside:
@@ -169,3 +162,29 @@ def attach(cleanup):
         return Inside(gateway or Gateway(Policy(**keys), approve), namespace, cleanup)
 
     return attach
+
+
+@pytest.fixture
+def run(tmp_path):
+    """`run(argv or shell text, **policy keys)` in a real jail, with api.test pinned to loopback."""
+
+    def run(command, input="", approve=None, **keys):
+        if keys.get("network") != "host":
+            keys.setdefault("resolve", {"api.test": "127.0.0.1"})
+        return jail.run(
+            ["sh", "-c", command] if isinstance(command, str) else command,
+            policy=Policy(runner="jail", changes="discard", **keys),
+            cwd=tmp_path,
+            input=input,
+            approve=approve,
+            capture_output=True,
+            text=True,
+            errors="surrogateescape",
+            timeout=60,
+        )
+
+    return run
+
+
+def found(done, kind):
+    return [event for event in done.receipt.events if event.kind == kind]

@@ -36,20 +36,10 @@ class Namespace:
         self.process.wait()
 
 
-def route_everything_to_loopback():
-    """`ip route add local 0.0.0.0/0 dev lo table local`"""
-    route = struct.pack("8BI", socket.AF_INET, 0, 0, 0, 255, 3, 254, 2, 0)
-    route += struct.pack("HHI", 8, 4, socket.if_nametoindex("lo"))
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
-        netlink.send(struct.pack("IHHII", 16 + len(route), 24, 0x405, 1, 0) + route)
-        assert netlink.recv(1024)[16:20] == bytes(4)
-
-
 def main():
     assert ctypes.CDLL(None).unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0
     with socket.socket() as sock:
         fcntl.ioctl(sock, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    route_everything_to_loopback()
     channel = socket.socket(fileno=0)
     channel.send(b".")
     while wanted := channel.recv(2):

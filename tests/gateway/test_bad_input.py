@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from jail.gateway import http, listeners, outbound
-from tests.gateway.conftest import eventually, read_all
+from tests.gateway.conftest import read_all
 from tests.gateway.test_parsers import hello_for, mutations
+from tests.support import eventually
 
 HOST = b"Host: api.test\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n"

@@ -16,7 +16,10 @@ from jail.gateway.gateway import Gateway
 from jail.gateway.hint import hint
 from jail.policy import Policy
 from tests.gateway import servers
-from tests.gateway.conftest import eventually, read_all
+from tests.gateway.conftest import read_all
+from tests.support import eventually
+
+pytestmark = pytest.mark.core
 
 
 @pytest.fixture(params=["web", "secure"])
@@ -237,6 +240,14 @@ def test_the_upload_budget_cuts_a_tunnel(attach, serve):
     with pytest.raises(ConnectionResetError):
         sock.recv(1)
     assert (sum(map(len, received)), inside.causes()) == (1000, ["budget.upload"])
+
+
+@pytest.mark.parametrize(("rate", "budget"), [("2/m", {}), (None, {"requests": 2})])
+def test_a_tightened_policy_gets_no_fresh_budget_or_rate(attach, web, rate, budget):
+    keys = {"http": [rule(web, rate=rate)], "budget": budget, "resolve": {"api.test": "127.0.0.1"}}
+    parent = Gateway(Policy(**keys), print)
+    jails = [attach(Gateway(Policy(**keys), print, parent)) for _ in range(3)]
+    assert [inside.request(web).status for inside in jails] == [200, 200, 429]
 
 
 def test_the_runs_budget():

@@ -16,7 +16,10 @@ from jail.gateway.gateway import Gateway
 from jail.gateway.hint import hint
 from jail.policy import Policy
 from tests.gateway import servers
-from tests.gateway.conftest import eventually, query, read_all
+from tests.gateway.conftest import query, read_all
+from tests.support import eventually
+
+pytestmark = pytest.mark.core
 
 
 def test_any_protocol_is_carried_with_half_close(attach, serve):
@@ -121,6 +124,13 @@ def test_an_allowed_ip_address_is_dialled_as_it_is(attach, cleanup):
     port = server.getsockname()[1]
     attach(allow_hosts=[f"127.0.0.9:{port}"]).connect("127.0.0.9", port).sendall(b"hi")
     assert cleanup.enter_context(server.accept()[0]).recv(2) == b"hi"
+
+
+@pytest.mark.parametrize("address", ["192.0.2.7", "[2001:db8::7]"])
+def test_the_gateway_listens_on_an_allowed_address(attach, address):
+    inside = attach(http=[{"host": address, "mock": {"body": "mocked"}}])  # so nothing is dialled
+    request = f"GET / HTTP/1.1\r\nHost: {address}\r\n\r\n".encode()
+    assert inside.raw(80, request, address.strip("[]")).endswith(b"mocked")
 
 
 def test_tls_to_a_plain_allowed_host_is_not_ended(attach, secure):

@@ -15,6 +15,8 @@ from jail.gateway.refusal import Unreachable
 from jail.policy import Policy
 from tests.gateway import servers
 
+pytestmark = pytest.mark.core
+
 REAL = "sk-real/Value+0123456789"
 
 
