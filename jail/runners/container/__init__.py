@@ -1,0 +1,11 @@
+"""The container runner. It tries the runtimes strongest first, and says which it used.
+
+choosing.py   which runtimes can enforce a plan, and what to say if none starts
+nested.py     runsc, crun and runc, inside a jail of ours; bundle.py describes the container
+engine.py     podman and docker; staging.py lays out their files
+inside.py     the init and the filters that all of them are given
+"""
+
+from jail.runners.container.choosing import adapt, cell_in, open_cell, preferred, probe
+
+__all__ = ["adapt", "cell_in", "open_cell", "preferred", "probe"]

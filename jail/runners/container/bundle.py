@@ -1,0 +1,81 @@
+"""The OCI bundle and the command line of runsc, crun and runc. Values in, values out."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from jail.host.survey import within
+from jail.launcher import root
+from jail.launcher.runtime_spec import BUNDLE, PRIVATE
+from jail.plan.model import Plan
+from jail.runners.container import inside
+
+PROC_MASKS = [f"/proc/{name}" for name in root._PROC_MASKS + root._PROC_MASKS_FOR_ROOT]
+_CHANGING = ("private", "bind", "overlay", "view")
+
+
+def argv(runtime: str, *, jails_network: bool) -> list[str]:
+    """With `jails_network`, gVisor uses the sockets of the jail around it, not its own stack."""
+    flags = {
+        "runsc": [
+            *("--rootless", "--ignore-cgroups", "--host-uds=open"),
+            f"--network={'host' if jails_network else 'none'}",
+        ],
+        "crun": ["--cgroup-manager=disabled"],
+        "runc": ["--rootless=true"],
+    }[runtime]
+    return [runtime, f"--root={PRIVATE}/state", *flags, "run", f"--bundle={BUNDLE}", "pyjail"]
+
+
+def config(runtime: str, plan: Plan) -> bytes:
+    gvisor = runtime == "runsc"
+    # Init needs this one to map its own root into the program's user namespace.
+    capabilities = ["CAP_SETFCAP"]
+    namespaces = ["pid", "mount", "ipc", "uts", *([] if gvisor else ["cgroup"])]
+    spec = {
+        "ociVersion": "1.0.2",
+        "hostname": "pyjail",
+        "root": {"path": f"{BUNDLE}/root", "readonly": gvisor},
+        "process": {
+            "args": [inside.python(), *inside.command("runtime_init")],
+            "env": inside.environment(),
+            "cwd": "/",
+            "terminal": gvisor,
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+            "noNewPrivileges": True,
+        },
+        "mounts": _gvisor_mounts(plan) if gvisor else _native_mounts(),
+        "linux": {"namespaces": [{"type": name} for name in namespaces], "maskedPaths": PROC_MASKS},
+    }
+    return json.dumps(spec).encode()
+
+
+def _native_mounts() -> list[dict[str, Any]]:
+    options = ["ro", "nosuid", "nodev", "noexec"]
+    proc = {"destination": "/proc", "type": "proc", "source": "proc", "options": options}
+    return [proc, _bind("/dev")]  # named, or the runtime would try to fill it
+
+
+def _gvisor_mounts(plan: Plan) -> list[dict[str, Any]]:
+    """gVisor caches its root, and looks afresh at other mounts. The jail says what is writable."""
+    targets = {_spellable(m.target) for m in plan.fixed + plan.late if m.kind in _CHANGING}
+    outermost = [a for a in targets if not any(a != b and within(a, b) for b in targets)]
+    return [_bind(target) for target in sorted(outermost)]
+
+
+def _spellable(path: str) -> str:
+    """JSON cannot hold a name that is not UTF-8, so take the folder above it."""
+    try:
+        path.encode()
+    except UnicodeEncodeError as error:
+        if above := path[: error.start].rpartition("/")[0]:
+            return above
+        raise inside.CannotStart("it cannot mount a top folder whose name is not UTF-8") from None
+    return path
+
+
+def _bind(path: str) -> dict[str, Any]:
+    source = f"{BUNDLE}/root{path}"
+    return {"destination": path, "type": "bind", "source": source, "options": ["rbind"]}

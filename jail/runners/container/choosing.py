@@ -1,0 +1,185 @@
+"""Which runtime carries out a plan: the strongest that is installed, can enforce it, and starts."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jail import errors
+from jail.host.survey import within
+from jail.launcher.spec import LAYER, Mount
+from jail.policy import Policy
+from jail.runners.container import nested
+from jail.runners.container.inside import CannotStart
+from jail.runners.failures import Replan
+from jail.text import printable
+
+if TYPE_CHECKING:
+    from jail.plan.model import Plan
+    from jail.runners.cell import Cell, Line
+    from jail.runners.lasting import LastingJail
+
+RUNTIMES = ("runsc", "podman", "docker", "crun", "runc")  # strongest first
+_PACKAGES = {"docker": "docker.io"}
+_REST = 60.0  # seconds before a runtime that failed is tried again, if another can serve
+_MAX_REMEMBERED = 256
+
+_failed: dict[tuple[str, int, Policy], tuple[float, str]] = {}
+
+
+def preferred(policy: Policy) -> str | None:
+    """The runtime that would be tried first. Nothing is run."""
+    wanted = [name for name in _wanted(policy) if name != "runsc" or policy.audit != "full"]
+    return next((name for name in wanted if _find(name, "")), None)
+
+
+def adapt(plan: Plan) -> Plan:
+    usable, _ = _candidates(plan, in_sandbox=False)
+    return plan if next(iter(usable)) in nested.RUNTIMES else _with_copy(plan)
+
+
+def open_cell(plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool) -> Cell:
+    def attempt(name: str, binary: str) -> Cell:
+        if name in nested.RUNTIMES:
+            return nested.open_cell(name, binary, plan, fill, deny_setid)
+        if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
+            raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
+        from jail.runners.container import engine
+
+        return engine.open_cell(name, binary, plan, fill, deny_setid)
+
+    return _first_to_start(plan, attempt, in_sandbox=False)
+
+
+def cell_in(jail: LastingJail, plan: Plan) -> Cell:
+    return _first_to_start(
+        plan, lambda name, binary: nested.cell_in(name, binary, jail, plan), in_sandbox=True
+    )
+
+
+def probe() -> list[tuple[str, bool, str]]:
+    """For each runtime: whether a container of it starts, and its path or else the fix."""
+    from jail.plan.memo import NO_EXTRAS, make_plan
+
+    found = []
+    for name in RUNTIMES:
+        binary = _find(name, "")
+        if binary is None:
+            found.append((name, False, f"not installed; {_install([name])}"))
+            continue
+        policy = Policy(runner="container", runtime=name, workspace="/")
+        try:
+            open_cell(adapt(make_plan(policy, "/", NO_EXTRAS)), None, False).close()
+            found.append((name, True, binary))
+        except (errors.JailError, Replan) as error:
+            _, why = _failed.get(_key(name, policy), (0, str(error)))
+            found.append((name, False, printable(f"{why}; {_advice(name, why)}")))
+    return found
+
+
+def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandbox: bool) -> Cell:
+    usable, reasons = _candidates(plan, in_sandbox=in_sandbox)
+    for name, binary in usable.items():
+        try:
+            cell = attempt(name, binary)
+        except CannotStart as failure:
+            if len(_failed) >= _MAX_REMEMBERED:
+                _failed.clear()
+            reasons[name] = str(failure)
+            _failed[_key(name, plan.policy)] = time.monotonic() + _REST, str(failure)
+        else:
+            _failed.pop(_key(name, plan.policy), None)
+            return cell
+    raise _none_works(plan.policy, reasons)
+
+
+def _candidates(plan: Plan, *, in_sandbox: bool) -> tuple[dict[str, str], dict[str, str]]:
+    """The runtimes worth trying, with their programs, and why each of the others is not."""
+    usable, resting, reasons = {}, {}, {}
+    for name in _wanted(plan.policy):
+        binary = _find(name, plan.workspace)
+        until, failure = _failed.get(_key(name, plan.policy), (0, ""))
+        if binary is None:
+            reasons[name] = ""
+        elif objection := _objection(name, plan, in_sandbox):
+            reasons[name] = objection
+        elif time.monotonic() < until:
+            resting[name], reasons[name] = binary, failure
+        else:
+            usable[name] = binary
+    if not (usable or resting):
+        raise _none_works(plan.policy, reasons)
+    return usable or resting, reasons
+
+
+def _objection(name: str, plan: Plan, in_sandbox: bool) -> str | None:
+    if name in nested.RUNTIMES:
+        return nested.objection(name, plan, in_sandbox)
+    if in_sandbox:
+        return "it cannot see a sandbox's files"
+    from jail.runners.container import staging
+
+    return staging.objection(name, plan)
+
+
+def _wanted(policy: Policy) -> list[str]:
+    if policy.runtime:
+        return [policy.runtime]
+    return [name for name in RUNTIMES if not (policy.image and name in nested.RUNTIMES)]
+
+
+def _find(name: str, workspace: str) -> str | None:
+    """A program in the workspace is untrusted, even if PATH leads there, as a venv's does."""
+    for folder in filter(os.path.isabs, os.get_exec_path()):
+        if (path := shutil.which(name, path=folder)) is not None:
+            real = os.path.realpath(path)
+            places = os.path.realpath(folder), real
+            if not (workspace and any(within(place, workspace) for place in places)):
+                return real if name in nested.RUNTIMES else path
+    return None
+
+
+def _key(name: str, policy: Policy) -> tuple[str, int, Policy]:
+    return name, os.geteuid(), policy
+
+
+def _with_copy(plan: Plan) -> Plan:
+    """An engine cannot see an overlay of ours."""
+    if plan.workspace_mode != "overlay":
+        return plan
+    bits = os.stat(plan.workspace).st_mode & 0o1777
+    copy = Mount("private", plan.workspace, LAYER, writable=True, mode=bits)
+    late = tuple(copy if mount.kind == "overlay" else mount for mount in plan.late)
+    return plan._replace(workspace_mode="copy", late=late, preparable=False, caveat="")
+
+
+def _none_works(policy: Policy, reasons: dict[str, str]) -> Exception:
+    """An empty reason means that the runtime is not installed."""
+    missing = [name for name, reason in reasons.items() if not reason]
+    told = [f"{name}: {reason}" for name, reason in reasons.items() if reason]
+    told += [f"not installed: {', '.join(missing)}"] if missing else []
+    fix = _install(missing) if missing else "see `pyjail doctor`"
+    escalated = policy.runner == "auto" and not policy.image
+    start = "refused: this is risky enough to need a container, and " if escalated else ""
+    instead = "drop --image and use" if policy.image else "accept the plain jail with"
+    message = printable(
+        f"{start}no container runtime works ({'; '.join(told)}); {fix}, or {instead} --runner jail"
+    )
+    return errors.RefusedError(message) if escalated else errors.UnavailableError(message)
+
+
+def _install(names: list[str]) -> str:
+    return f"install it with `sudo apt install {_PACKAGES.get(names[0], names[0])}`"
+
+
+def _advice(name: str, why: str) -> str:
+    if name == "docker" and "permission denied" in why.lower():
+        return "join the docker group, which is as good as root, or install runsc instead"
+    if name == "docker":
+        return "start its daemon with `sudo systemctl start docker`"
+    if name == "podman":
+        return "check `podman info`; rootless use needs uidmap and a range in /etc/subuid"
+    return f"it needs a working jail and nested user namespaces; check those, or upgrade {name}"

@@ -1,0 +1,105 @@
+"""What every container is given: an init of ours, and the filters that it puts on the program."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import marshal
+import os
+import struct
+import sys
+
+from jail.launcher.runtime_spec import OURS
+from jail.plan import seccomp
+from jail.plan.seccomp import bpf, rules
+from jail.policy import Policy
+
+_PACKAGE = os.path.abspath(__file__).rsplit("/", 3)[0]
+_START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
+
+
+class CannotStart(Exception):
+    """A runtime failed before the program was named. The text says why."""
+
+
+def python() -> str:
+    return os.path.realpath(sys.executable)
+
+
+def command(module: str) -> list[str]:
+    """Python's arguments for running `main` of a module in jail/launcher."""
+    code = f"import sys; sys.path.insert(0, {OURS!r}); import jail.launcher.{module} as m; m.main()"
+    return ["-P", "-S", "-B", "-c", code]
+
+
+def environment() -> list[str]:
+    """File names must turn into the same bytes as they do here."""
+    env = {name: os.environ[name] for name in _START_VARIABLES if name in os.environ}
+    env |= {"PYTHONUTF8": "1"}
+    return [f"{name}={value}" for name, value in env.items()]
+
+
+@functools.cache
+def code() -> dict[str, bytes]:
+    """pyjail's ground layer, compiled, by its paths in a container.
+
+    Mounting the package instead would fail where only its owner may read it.
+    """
+    modules = {"__init__": compile("", "jail", "exec"), "record": _compiled("record")}
+    for folder in ("kernel", "launcher"):
+        names = [name[:-3] for name in os.listdir(f"{_PACKAGE}/{folder}") if name.endswith(".py")]
+        modules |= {f"{folder}/{name}": _compiled(f"{folder}/{name}") for name in names}
+    header = importlib.util.MAGIC_NUMBER + bytes(12)
+    return {f"{OURS}/jail/{n}.pyc": header + marshal.dumps(body) for n, body in modules.items()}
+
+
+def _compiled(name: str) -> object:
+    return importlib.machinery.SourceFileLoader(name, f"{_PACKAGE}/{name}.py").get_code(name)
+
+
+def hardened(policy: Policy) -> Policy:
+    """The policy for a runtime that shares the host's kernel."""
+    return policy.replace(seccomp="strict") if policy.seccomp == "default" else policy
+
+
+def underneath(policy: Policy) -> bytes:
+    """A profile of the user's own comes on top of `strict`, not in its place."""
+    if policy.seccomp in seccomp.BUILTIN:
+        return b""
+    return unattended(seccomp.load("strict", deny_setid=False)).program
+
+
+def unattended(filtering: seccomp.Filter) -> seccomp.Filter:
+    """The same filter, failing denied calls by itself where it would have asked a listener."""
+    program = list(struct.iter_unpack("HBBI", filtering.program))
+    for index, (operation, _, _, value) in enumerate(program):
+        if (operation, value) == (bpf.RETURN, rules.USER_NOTIF):
+            program[index] = bpf.JUMP, 0, 0, len(program) - index - 1
+    program.append((bpf.LOAD, 0, 0, bpf.NUMBER))
+    for number, errno in filtering.errnos.items():
+        program += [(bpf.JEQ, 0, 1, number), (bpf.RETURN, 0, 0, rules.ERRNO | errno)]
+    program.append((bpf.RETURN, 0, 0, rules.ERRNO | filtering.default_errno))
+    packed = b"".join(struct.pack("HBBI", *instruction) for instruction in program)
+    return filtering._replace(program=packed, notify=False, errnos={})
+
+
+@functools.cache
+def no_setid() -> bytes:
+    """A filter that denies set-id bits and nothing else, for gVisor's own processes."""
+    from jail.plan.seccomp import compiler, guard, library
+
+    machine = rules.MACHINES[os.uname().machine]
+    names, allow = library.call_names(machine), rules.Rule(rules.ALLOW)
+    calls = {name: [allow] for name in names}
+    for group, rule in guard.NO_SETID:
+        calls |= {name: rules.reachable([rule, allow]) for name in group.split()}
+    fields = compiler.compile_table(rules.Table("", machine, names, calls, allow), watch=False)
+    return unattended(seccomp.Filter(**fields, builtin=True)).program
+
+
+def last_words(output: bytes) -> str:
+    """The line of a runtime's output that most likely says what went wrong."""
+    lines = [line.strip() for line in output.decode(errors="replace").splitlines() if line.strip()]
+    telling = [line for line in lines if "error" in line.lower()]
+    return (telling or lines or ["it ended without a word"])[-1][:300]

@@ -1,0 +1,260 @@
+"""runsc, crun and runc, each run as the program of one of our jails: see launcher/runtime.py."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import signal
+import stat
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from jail import errors
+from jail.host.survey import within
+from jail.launcher import wire
+from jail.launcher.runtime_spec import Confinement, Launch
+from jail.plan import seccomp
+from jail.receipt import Event
+from jail.runners import pool
+from jail.runners.cell import Cell, Line, is_readable
+from jail.runners.container import bundle, inside
+from jail.runners.failures import SetupFailure, expect
+
+if TYPE_CHECKING:
+    from jail.launcher.spec import Job
+    from jail.plan.model import Plan
+    from jail.runners.container.watchdog import RuntimeWatchdog
+    from jail.runners.lasting import LastingJail
+    from jail.runners.terms import Terms
+
+RUNTIMES = ("runsc", "crun", "runc")
+PATIENCE = 60.0  # seconds for a runtime to start
+# gVisor holds the program to its process limit, and needs host threads of its own to do so.
+_GVISOR_THREADS = 256
+_GVISOR_THREADS_PER_PROCESS = 16
+
+
+def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
+    """Why this runtime cannot enforce the plan, if it cannot."""
+    policy = plan.policy
+    if runtime == "runsc" and policy.audit == "full":
+        return 'gVisor cannot report the calls that audit = "full" records'
+    if not in_sandbox:
+        return None
+    if runtime == "runsc" and (policy.processes or _GVISOR_THREADS) < _GVISOR_THREADS:
+        return f"in a sandbox, gVisor's threads need --processes {_GVISOR_THREADS} or more"
+    if any(
+        mount.writable and mount.kind != "private" and within(path, mount.target)
+        for mount in plan.late
+        for path in (inside.python(), sys.base_prefix)
+    ) or within(inside.python(), plan.workspace):
+        return "an earlier call could have altered the Python that runs the container's init"
+    return None
+
+
+def open_cell(
+    runtime: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+) -> Cell:
+    policy = plan.policy
+    if runtime != "runsc":
+        policy = inside.hardened(policy)
+    elif policy.processes:
+        threads = _GVISOR_THREADS + policy.processes * _GVISOR_THREADS_PER_PROCESS
+        policy = policy.replace(processes=threads)
+    try:
+        around = plan._replace(policy=policy)
+        cell = pool.shared.open(around, NestedCell, fill, kind="runtime", deny_setid=deny_setid)
+    except errors.UnavailableError as error:
+        raise inside.CannotStart(str(error)) from None
+    return cell.boot(runtime, binary, plan, deny_setid or plan.writes_host)
+
+
+def cell_in(runtime: str, binary: str, jail: LastingJail, plan: Plan) -> Cell:
+    # Descriptors of host files may be passed to any call.
+    return jail.cell(NestedCell, runtime=True).boot(runtime, binary, plan, True)
+
+
+class NestedCell(Cell):
+    """Hears from the jail's supervisor as any cell does, and from the container's init too."""
+
+    runner = "container"
+
+    def __init__(self, channel: wire.Socket, terms: Terms) -> None:
+        self._held = ExitStack()
+        super().__init__(channel, terms)
+        self._both = self._held.enter_context(select.epoll())
+        self._both.register(channel.fileno(), select.EPOLLIN)
+        self._ending: tuple[int, float, int] | None = None  # status, CPU time, largest process
+        self._hears_init = False
+        self._slave = -1
+        self._discounting: RuntimeWatchdog | None = None
+
+    def boot(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> NestedCell:
+        """Start the container, up to where it waits for its job."""
+        self.runtime = runtime
+        try:
+            launch = self._launch(runtime, binary, plan, deny_setid)
+            # gVisor takes a terminal only as it starts, so there is one ready in any case.
+            self._console = [self._hold(fd) for fd in super().open_terminal(False)]
+            log = self._hold(os.memfd_create("pyjail-runtime"))
+            wire.order(self._program, "boot", launch._values(), fds=[log, self._console[1]])
+            init = self._await_init(log)
+            self._program.close()
+            self._program = init
+            if self.terms.watched and not self.terms.setup.lasting:
+                from jail.runners.container.watchdog import RuntimeWatchdog
+
+                self._watchdog = self._discounting = RuntimeWatchdog(self)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _hold(self, fd: int) -> int:
+        self._held.callback(os.close, fd)
+        return fd
+
+    def _launch(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> Launch:
+        policy, terms, gvisor = plan.policy, self.terms, runtime == "runsc"
+        profile = (policy if gvisor else inside.hardened(policy)).seccomp
+        filtering = seccomp.load(profile, deny_setid=deny_setid, watch=policy.audit == "full")
+        counted = policy.processes if gvisor or "processes" in terms.watched else None
+        if counted and gvisor:  # which counts the container's init as well
+            most = min(counted, policy.rlimits.get("nproc") or counted) + 1
+            terms = terms._replace(
+                rlimits=terms.rlimits | {"nproc": most},
+                enforced=terms.enforced | {"processes": "runtime"},
+            )
+        self.terms = terms._replace(watched=terms.watched - {"processes"})
+        confinement = Confinement(
+            user=terms.setup.user,
+            seccomp=dict(vars(inside.unattended(filtering) if gvisor else filtering)),
+            underneath=b"" if gvisor else inside.underneath(policy),
+            processes=counted,
+        )
+        return Launch(
+            binary=binary,
+            argv=bundle.argv(runtime, jails_network=_needs_jails_network(plan, terms)),
+            config=bundle.config(runtime, plan),
+            files=inside.code(),
+            own_kernel=gvisor,
+            host_filter=inside.no_setid() if gvisor and deny_setid else b"",
+            confinement=confinement._values(),
+        )
+
+    def _await_init(self, log: int) -> wire.Socket:
+        if not is_readable(self._program.fileno(), PATIENCE):
+            raise inside.CannotStart(f"it did not start within {PATIENCE:g} s")
+        try:
+            return wire.adopt(expect(self._program, "started").fds[0])
+        except SetupFailure as failure:
+            if failure.cause not in ("runtime", "gone"):
+                why = os.strerror(failure.code) if failure.code else "it failed"
+                raise inside.CannotStart(f"cannot {failure.what}: {why}") from None
+        master = self._console[0]
+        output = os.pread(log, 1 << 16, 0) + (os.read(master, 4096) if is_readable(master) else b"")
+        raise inside.CannotStart(inside.last_words(output))
+
+    def fileno(self) -> int:
+        return self._both.fileno()
+
+    def open_terminal(self, controlling: bool) -> list[int]:
+        master, self._slave = map(os.dup, self._console)
+        return [master, self._slave]
+
+    def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
+        self._tell("terminal", [n for n, fd in zip(job.fds, fds, strict=True) if fd == self._slave])
+        with ExitStack() as stack:
+            if self.runtime == "runsc":
+                fds = [_reopened(fd, stack) for fd in fds]
+            super().start(job, fds, timeout)
+
+    def await_exec(self) -> None:
+        try:
+            expect(self._program, "running")
+        except SetupFailure as failure:
+            if failure.cause != "gone":  # or it has met a limit already, as the supervisor will say
+                raise
+        self._both.register(self._program.fileno(), select.EPOLLIN)
+        self._hears_init = True
+
+    def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
+        if not (self._hears_init and is_readable(self._program.fileno())):
+            super().receive(emit, lambda number: None)
+            return
+        report = wire.take_report(self._program)
+        for fd in report.fds:
+            os.close(fd)
+        try:
+            match report:
+                case "exit", status, cpu_time, largest if abs(int(status)) < 256:
+                    self._ending = int(status), _finite(cpu_time), int(largest)
+                case "stopped", number:
+                    stopped(int(number))
+                    return
+                case ("full",):
+                    emit(Event(time.time(), "limit", "processes", False))
+                    return
+        except ValueError:
+            pass  # a program that has broken into init gets no more of a hearing
+        self._both.unregister(self._program.fileno())
+        self._hears_init = False
+
+    def _conclude(self, status: int, reason: str, cpu: float, peak: int, largest: int) -> None:
+        """`status` is the driver's. Without word from init, the runtime itself has failed."""
+        if self._ending:
+            status, cpu, largest = self._ending
+        elif status != -signal.SIGKILL:
+            reason = reason or "error"
+        super()._conclude(status, reason, cpu, peak, largest if self._ending else 0)
+        if self._discounting and self.outcome:
+            self.outcome = self._discounting.discount(self.outcome, cpu if self._ending else 0)
+
+    def _tell(self, *message: object) -> None:
+        with self._lock:
+            try:
+                wire.order(self._program, *message)
+            except OSError:
+                pass  # the container has gone, and the supervisor says so
+
+    def signal(self, number: int) -> None:
+        self._tell("signal", int(number))
+
+    def signal_group(self, number: int) -> None:
+        self._tell("signal group", int(number))
+
+    def hand_over_terminal(self) -> None:
+        self._tell("foreground")
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            self._held.close()
+
+
+def _finite(text: str) -> float:
+    return min(max(0.0, float(text)), 1e12)
+
+
+def _needs_jails_network(plan: Plan, terms: Terms) -> bool:
+    from jail.policy import needs_gateway
+
+    return terms.setup.lasting or terms.setup.host_network or needs_gateway(plan.policy)
+
+
+def _reopened(fd: int, stack: ExitStack) -> int:
+    """gVisor makes a pipe non-blocking, which would trouble whoever else shares its descriptor."""
+    if not stat.S_ISFIFO(os.fstat(fd).st_mode):
+        return fd
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    try:
+        own = os.open(f"/proc/self/fd/{fd}", flags & os.O_ACCMODE | os.O_NONBLOCK)
+    except OSError:
+        return fd  # another user's
+    stack.callback(os.close, own)
+    fcntl.fcntl(own, fcntl.F_SETFL, flags)
+    return own

@@ -1,0 +1,2 @@
+def objection(name, plan):
+    return "not ready"
