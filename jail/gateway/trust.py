@@ -90,10 +90,12 @@ def for_jail(
 ) -> tuple[dict[str, str], dict[str, tuple[bytes, int]]]:
     """The variables and files that make a jail's clients trust `files` and `authority`."""
     certificates = _certificates(files) + _CERTIFICATE.findall(authority)
-    shown = dict.fromkeys([BUNDLE, *_system_bundle()], (b"\n".join([*certificates, b""]), 0o444))
-    # Covering Java's own store, unlike JAVA_TOOL_OPTIONS, adds no line to every JVM's stderr.
-    if stores := _java_stores(search_path):
-        shown |= dict.fromkeys(stores, (_java_store(certificates), 0o444))
+    shown = {BUNDLE: (b"\n".join([*certificates, b""]), 0o444)}
+    system = tuple(source for source in files if source[0] in _system_bundle())
+    if certificates != _certificates(system):
+        shown |= dict.fromkeys(_system_bundle(), shown[BUNDLE])
+        # Covering Java's own store, unlike JAVA_TOOL_OPTIONS, adds no line to every JVM's stderr.
+        shown |= dict.fromkeys(_java_stores(search_path), (_java_store(certificates), 0o444))
     return dict.fromkeys(_VARIABLES, BUNDLE), shown
 
 
