@@ -1,0 +1,14 @@
+"""The landlock runner, for hosts that forbid namespaces.
+
+    grants.py    which policies it can keep, and the Landlock rules that stand for a plan's mounts
+    calls.py     the seccomp filter for all that Landlock does not govern
+    staging.py   the private copy of the workspace, HOME and TMPDIR
+    cell.py      the caller's end of a run
+
+Its helper processes are in launcher/bare.py.
+"""
+
+from jail.runners.landlock.cell import open_cell
+from jail.runners.landlock.grants import adapt
+
+__all__ = ["adapt", "open_cell"]

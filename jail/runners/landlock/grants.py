@@ -1,0 +1,126 @@
+"""From a plan's mounts to Landlock rules, which can grant a path but never move or cover one."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+
+from jail import errors
+from jail.host.mounts import KERNEL_FILESYSTEMS
+from jail.host.survey import within
+from jail.kernel import landlock
+from jail.launcher.spec import Mount
+from jail.plan.model import Plan
+from jail.policy.model import NETWORK_KEYS
+from jail.text import printable
+
+OLDEST_ABI = 3  # before it, any file of the user's could be truncated
+# A jail gets stand-ins for these. Without them, libc knows neither the user nor localhost.
+_NAME_FILES = ("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf")
+_OF_THE_HOST = ("system", "bind", "view", "device")
+
+
+def adapt(plan: Plan) -> Plan:
+    """The plan with only what this runner can show. It refuses what it cannot keep."""
+    check_kernel()
+    for key in (*NETWORK_KEYS, "tools", "substitute"):
+        if getattr(plan.policy, key):
+            raise _cannot(f"honour `{key}`", "leave it out")
+    mode = "copy" if plan.workspace_mode == "overlay" else plan.workspace_mode
+    late = [m for m in plan.late if m.kind != "private" and m.target != plan.workspace]
+    if mode in ("copy", "empty"):
+        for mount in late:
+            if within(mount.target, plan.workspace) and _is_grant(mount):
+                raise _cannot(
+                    f"grant {printable(mount.target)} inside a private workspace",
+                    "leave it out, or use --workspace-mode direct",
+                )
+        late.append(Mount("private", plan.workspace, writable=True))
+    else:
+        late += [mount for mount in plan.late if mount.target == plan.workspace]
+    fixed = tuple(mount for mount in plan.fixed if mount.kind != "private")
+    late.sort(key=lambda mount: mount.target)
+    adapted = plan._replace(workspace_mode=mode, fixed=fixed, late=tuple(late), caveat="")
+    _check_writable(adapted)
+    return adapted
+
+
+def check_kernel() -> None:
+    version = landlock.abi()
+    if version == 0:
+        raise errors.UnavailableError(
+            "cannot use the landlock runner: Landlock is switched off or filtered out here; add"
+            " `landlock` to the kernel's `lsm=` option, or allow the landlock_* calls"
+        )
+    if version < OLDEST_ABI:
+        raise errors.UnavailableError(
+            f"cannot use the landlock runner: this kernel's Landlock (ABI {version}) would let a"
+            " program truncate the host's files; use Linux 6.2 or later"
+        )
+
+
+def rules(plan: Plan) -> list[Mount]:
+    """What to grant of the host, for a plan that `adapt` made."""
+    names = (*_NAME_FILES, *(["/etc/resolv.conf"] if plan.policy.network == "host" else []))
+    wanted = [Mount("system", p, os.path.realpath(p)) for p in names if os.path.isfile(p)]
+    for mount in plan.mounts():
+        if mount.kind in _OF_THE_HOST:
+            wanted.append(mount)
+        elif mount.kind == "folder" and mount.source == "read":
+            wanted.append(Mount("view", mount.target, mount.target))
+    if plan.workspace_mode == "copy":  # for absolute paths, such as a venv's on PATH
+        wanted.append(Mount("view", plan.workspace, plan.workspace))
+    holes = _holes(plan)
+    return [rule for mount in wanted for rule in _around(mount, holes)]
+
+
+def _is_grant(mount: Mount) -> bool:
+    return mount.kind in ("bind", "view") or (mount.kind == "folder" and mount.source == "read")
+
+
+def _holes(plan: Plan) -> list[str]:
+    masked = [m.target for m in plan.late if m.source == "masked"]
+    table = plan.host_mounts.by_point.values()
+    return masked + [mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS]
+
+
+def _check_writable(plan: Plan) -> None:
+    """Rights only add up, so nothing beneath a writable folder can have fewer."""
+    places = [mount.target for mount in plan.late if mount.kind == "bind" and mount.writable]
+    for mount in plan.late:
+        if mount.source == "masked" or (_is_grant(mount) and not mount.writable):
+            if around := next((place for place in places if within(mount.target, place)), None):
+                raise _cannot(
+                    f"protect {printable(mount.target)} inside the writable {printable(around)}",
+                    "move it out, or make a narrower folder writable",
+                )
+
+
+def _around(mount: Mount, holes: list[str]) -> Iterator[Mount]:
+    """Grant a folder that has holes in it entry by entry."""
+    path = mount.source
+    if path in holes:
+        return
+    holes = [hole for hole in holes if within(hole, path)]
+    if not holes:
+        yield mount
+        return
+    if not any(map(os.path.isdir, holes)):  # the right to list reaches all the way down
+        yield Mount("folder", path, path, identity=mount.identity)
+    try:
+        with os.scandir(path) as listing:
+            entries = [(entry.path, entry.stat(follow_symlinks=False)) for entry in listing]
+    except OSError:
+        return
+    for entry, status in entries:
+        if stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode):
+            identity = status.st_dev, status.st_ino
+            yield from _around(Mount("view", entry, entry, identity=identity), holes)
+
+
+def _cannot(what: str, fix: str) -> Exception:
+    return errors.UnavailableError(
+        f"the landlock runner cannot {what}, which takes namespaces; {fix},"
+        " or see `pyjail doctor` about the jail runner"
+    )
