@@ -70,6 +70,10 @@ else:
     def __getattr__(name):
         for module, names in _HOMES.items():
             if name in names:
+                if module.startswith("api."):
+                    from jail.host import platform
+
+                    platform.require()
                 globals()[name] = getattr(__import__(f"jail.{module}", fromlist=names), name)
                 return globals()[name]
         raise AttributeError(f"module 'jail' has no attribute {name!r}")

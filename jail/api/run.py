@@ -12,7 +12,7 @@ from jail import errors
 from jail.api import decision
 from jail.api.call import job_for
 from jail.api.events import EventLog
-from jail.api.keeping import Trail, warn
+from jail.api.keeping import Trail, recover, warn
 from jail.audit.writer import new_id
 from jail.plan.model import describe
 from jail.policy import redacted
@@ -80,12 +80,13 @@ class Run:
 
     def _start(self, when_ready: Callable[[], None] | None) -> None:
         call, venue, streams, emit = self.call, self._venue, self.streams, self._events.add
+        recover(call.say)
         self.plan = plan = venue.plan(call.cwd)
         if not call.ours:
             self._risk = decision.assess(call, plan, venue.view(plan), streams.known_input())
             self._runner = decision.decide(call, plan.policy, self._risk, emit)
             venue.count_run()
-        self._trail.open_logs()
+        self._trail.open_logs(plan.policy, streams.standard)
         if plan.notice:
             warn(plan.notice, call.say)
 
@@ -170,12 +171,11 @@ class Run:
     def _finish(self, outcome: Outcome) -> None:
         stay, streams = self._stay, self.streams
         assert stay is not None
-        usage = Usage(outcome.cpu_time, outcome.peak_memory)
+        usage = _NO_USAGE
         try:
             outcome = self._drain(outcome)
             requests, upload, spend = stay.traffic()
-            if stay.session:
-                usage = usage._replace(spend=spend, requests=requests, upload=upload)
+            usage = Usage(outcome.cpu_time, outcome.peak_memory, spend, requests, upload)
             self.changes = stay.changes(self._id)
         except errors.JailError as error:
             self.error = error
@@ -210,8 +210,7 @@ class Run:
 
     def _apply(self) -> None:
         try:
-            if changes := self._venue.changes_to_apply(self.changes):
-                self.applied = changes.apply()
+            self.applied = self._venue.apply(self.changes)
         except errors.JailError as error:
             self.error = error
 

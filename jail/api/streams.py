@@ -44,7 +44,7 @@ class Streams:
         self.overflowed = False
         self.log_error: OSError | None = None
         self.given: dict[int, int] = {}  # the program's number: our descriptor
-        self._standard, self._extra = standard, [fd for fd in extra if fd > 2]
+        self.standard, self._extra = standard, [fd for fd in extra if fd > 2]
         self._to_close: list[int] = []
         self._held: list[int] = []
         self._copies: list[tuple[int, int]] = []
@@ -58,7 +58,7 @@ class Streams:
 
     def known_input(self) -> bytes | None:
         """The standard input, as far as it can be read without taking it away."""
-        fd = self._standard[0]
+        fd = self.standard[0]
         if fd < 0:
             return self.feed
         try:
@@ -73,7 +73,7 @@ class Streams:
         self._room, self._logs = limit, logs
         self._other_user = cell.terms.setup.host_user is not None
         seen: dict[tuple[int, int], int] = {}
-        for number, fd in enumerate(self._standard):
+        for number, fd in enumerate(self.standard):
             if fd == PIPE:
                 self._collect(number) if number else self._send(self.feed or b"")
             elif fd == STDOUT:
@@ -101,8 +101,8 @@ class Streams:
                 from jail.api.terminal import Terminal
 
                 outer = self._hold(fd), self._hold(fd)
-                eager = attended and number == 0 and os.isatty(self._standard[1])
-                self.terminal = Terminal(cell, outer, number == 0, eager, self._tap)
+                roles = number == 0, os.isatty(self.standard[1])
+                self.terminal = Terminal(cell, outer, roles, attended, self._tap)
                 self.relays += self.terminal.relays
                 self._to_close.append(self.terminal.slave)
             if self.terminal.device == status.st_rdev:

@@ -75,17 +75,20 @@ class Terminal:
         self,
         cell: Cell,
         outers: tuple[int, int],
-        is_input: bool,
-        eager: bool,
+        roles: tuple[bool, bool],
+        attended: bool,
         tap_for: Callable[[int], Callable[[bytes], None] | None],
     ) -> None:
-        """`outers` are two descriptors of the caller's terminal: one to read, one to write."""
+        """`outers` are two descriptors of the caller's terminal: one to read, one to write.
+
+        `roles` says whether it is the program's standard input, and whether its standard output.
+        """
         outer, display = outers
         self._cell, self._outer = cell, outer
         self.device = os.fstat(outer).st_rdev
-        self.is_input = is_input
+        self.is_input, self.is_output = is_input, is_output = roles
         self._is_ours = self._foreground() is not None  # our controlling terminal
-        self.wanted = is_input and (eager or not self._is_ours)
+        self.wanted = is_input and ((attended and is_output) or not self._is_ours)
         self._saved: list[Any] | None = None
         self._size = b""
         self._last_keys = b""
@@ -158,7 +161,8 @@ class Terminal:
         _holder.extend([self] if self._is_ours else [])
         raw = _attributes(self._outer)
         raw[_IFLAG] &= ~(termios.ICRNL | termios.INLCR | termios.IGNCR | termios.IXON)
-        raw[_OFLAG] &= ~termios.OPOST
+        if self.is_output:  # otherwise the rest of a pipeline may be printing here
+            raw[_OFLAG] &= ~termios.OPOST
         raw[_LFLAG] &= ~(termios.ECHO | termios.ICANON | termios.ISIG | termios.IEXTEN)
         raw[_CC][termios.VMIN], raw[_CC][termios.VTIME] = 1, 0
         self._forward_typeahead()

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
     from jail.receipt import Event
     from jail.runners.cell import Cell, Line
-    from jail.workspace.changes import Changes
+    from jail.workspace.changes import Applied, Changes
     from jail.workspace.copy import Manifest
 
 DEFAULT_POLICY = Policy()
@@ -44,6 +44,7 @@ class Stay:
         self.layer: Layer | None = None
         self.session: Session | None = None
         self.pool: pool.Pool | None = None  # to refill afterwards
+        self.was_filled = False
 
     def traffic(self) -> tuple[int, int, float]:
         """Requests, uploaded bytes and spend. The gateway serves this run no more."""
@@ -67,7 +68,7 @@ class Stay:
 
     def refill(self) -> None:
         if self.pool:
-            self.pool.refill(self.plan, self.cell.terms)
+            self.pool.refill(self.plan, self.cell.terms, unfilled=not self.was_filled)
 
 
 class Venue:
@@ -75,6 +76,7 @@ class Venue:
 
     sandbox: str | None = None
     snapshot: str | None = None
+    furnish: Callable[[Plan, Line], None] | None = None  # adds files to the layer, before the run
 
     def __init__(self, policy: Policy | None, jails: pool.Pool = pool.shared) -> None:
         self.has_policy = policy is not None
@@ -93,18 +95,20 @@ class Venue:
         if needs_gateway(policy):
             from jail.gateway.gateway import Gateway
 
-            self.gateway = gateway = Gateway(policy, self._approve_tool)
-            self._ledger = gateway.ledger
-            files = tuple((path, *rest) for path, rest in gateway.files.items())
-            self.extras = self.extras._replace(
-                env=self.extras.env + tuple(gateway.env.items()),
-                files=self.extras.files + files,
-                commands=_TOOLS if policy.tools else "",
-            )
+            self.use_gateway(Gateway(policy, self._approve_tool))
         elif policy.budget:
             from jail.gateway.budget import Ledger
 
             self._ledger = Ledger(policy.budget)
+
+    def use_gateway(self, gateway: Gateway) -> None:
+        files = tuple((path, *rest) for path, rest in gateway.files.items())
+        self.extras = self.extras._replace(
+            env=self.extras.env + tuple(gateway.env.items()),
+            files=self.extras.files + files,
+            commands=_TOOLS if self.policy.tools else "",
+        )
+        self.gateway, self._ledger = gateway, gateway.ledger
 
     def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
         return bool(decision.ask(self._approve, decision.Request(kind, target, reasons)))
@@ -127,7 +131,9 @@ class Venue:
     def enter(
         self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
     ) -> Stay:
-        self._approve = call.approve
+        def approve(kind: str, target: str, reasons: tuple[str, ...]) -> bool:
+            return bool(decision.ask(call.approve, decision.Request(kind, target, reasons)))
+
         try:
             stay = self._open(call, plan, runner, deny_setid)
         except errors.UnavailableError as error:
@@ -138,7 +144,7 @@ class Venue:
             stay = self._open(call, plan, "landlock", deny_setid)
         try:
             if self.gateway:
-                stay.session = self.gateway.attach(stay.cell.make_socket, emit)
+                stay.session = self.gateway.attach(stay.cell.make_socket, emit, approve)
         except BaseException:
             stay.close()
             raise
@@ -152,18 +158,22 @@ class Venue:
 
         def fill(jail: Line) -> None:
             nonlocal manifest
-            manifest = copy_workspace(plan, jail)
+            if plan.workspace_mode == "copy":
+                manifest = copy_workspace(plan, jail, jail.check_room)
+            if self.furnish:
+                self.furnish(plan, jail)
 
         try:
             plan = choice.adapt(plan, runner)
             mode = plan.workspace_mode
-            fills = fill if mode == "copy" else None
+            fills = fill if mode == "copy" or self.furnish else None
             stay = Stay(plan, choice.open_cell(self.pool, plan, runner, fills, deny_setid))
         except Replan as again:
             if tries == 0:
                 raise again.error from None
             return self._open(call, self.plan(call.cwd), runner, deny_setid, tries - 1)
         cell = stay.cell
+        stay.was_filled = fills is not None
         stay.pool = self.pool if runner == "jail" else None
         if mode == "empty":
             from jail.workspace.copy import empty_manifest
@@ -174,8 +184,8 @@ class Venue:
             stay.layer = Layer(cell.layer, plan.workspace, plan.masked, started, manifest, xattrs)
         return stay
 
-    def changes_to_apply(self, changes: Changes) -> Changes:
-        return changes
+    def apply(self, changes: Changes) -> Applied | None:
+        return changes.apply() if changes else None
 
     def ended(self, call: Call, changes: Changes) -> None:
         if changes and not self.has_policy and call.say is None:

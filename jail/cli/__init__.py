@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from jail.host import platform
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 
 def main() -> NoReturn:
     # `exec -- COMMAND` has no options to parse, and loading click would double its time.
-    if sys.argv[1:3] == ["exec", "--"] and sys.argv[3:] and sys.platform == "linux":
+    if sys.argv[1:3] == ["exec", "--"] and sys.argv[3:] and platform.is_supported():
         from jail.cli.execute import plain
 
         plain(sys.argv[3:])

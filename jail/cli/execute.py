@@ -48,10 +48,7 @@ def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = N
     """Run it on our own standard streams, and return the status to exit with."""
     from jail.api.run import Run
     from jail.api.streams import Streams
-    from jail.workspace.changes import recover
 
-    for line in recover():
-        say(line)
     run = Run(call, venue, Streams((0, 1, 2)))
     try:
         run.start(lambda: _forward_signals(run))

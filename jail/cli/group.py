@@ -12,6 +12,7 @@ import click
 
 from jail import errors
 from jail.cli.output import FAILED, say
+from jail.host import platform
 
 # name: module and attribute. Each is loaded when it is asked for.
 COMMANDS = {
@@ -39,10 +40,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if sys.platform != "linux":
-            raise errors.UnavailableError(
-                f"pyjail needs Linux, and this is {sys.platform}; run it in a Linux virtual machine"
-            )
+        if cmd_name != "doctor":  # which reports it
+            platform.require()
         module, _, name = COMMANDS[cmd_name].partition(".")
         command: click.Command = getattr(importlib.import_module(f"jail.cli.{module}"), name)
         return command

@@ -103,15 +103,16 @@ def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
 
 def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
     count, short = text.plural(len(run.changes), "file"), receipt.id[:8]
+    short = f"--sandbox {receipt.sandbox}" if receipt.sandbox else short
+    review = f"`pyjail diff {short}` shows them, `pyjail apply {short}` takes them"
     if run.applied:
         held = ", ".join(change.path for change in run.applied.held_back[:_MOST_NAMES])
         done = f"applied {text.plural(len(run.applied.applied), 'changed file')}"
         yield f"{done}; held back {held} (`pyjail apply {short} --force`)" if held else done
+    elif run.changes and receipt.sandbox:
+        yield f"{count} changed, in the sandbox: {review}"
     elif is_stored(run.changes):
-        yield (
-            f"{count} changed, off the host: `pyjail diff {short}` shows them,"
-            f" `pyjail apply {short}` takes them; --sandbox NAME carries changes to the next call"
-        )
+        yield f"{count} changed, off the host: {review}; --sandbox NAME carries them to the next call"
     elif run.changes:
         yield f"{count} changed, and the changes were not kept"
 

@@ -57,19 +57,20 @@ class Events:
             pass  # the caller is busy, and gets them later, or it has gone
 
     def answer(self, listener: int) -> None:
-        """Record one call. Its number alone decides its fate, never memory that can change."""
         try:
-            call = seccomp.receive(listener)
-            watched = self._filtering["watched"].get(call.number)
-            if watched:
-                self.note(_WATCHED[watched][0], _target(call, *_WATCHED[watched]))
-                seccomp.answer(listener, call, None)
-            else:
-                self.note("syscall", str(call.number))
-                usual = self._filtering["default_errno"]
-                seccomp.answer(listener, call, self._filtering["errnos"].get(call.number, usual))
+            self._decide(listener, seccomp.receive(listener))
         except (FileNotFoundError, InterruptedError):
             pass  # the thread was killed or interrupted meanwhile
+
+    def _decide(self, listener: int, call: seccomp.Notification) -> None:
+        """Record one call. Its number alone decides its fate, never memory that can change."""
+        if watched := self._filtering["watched"].get(call.number):
+            self.note(_WATCHED[watched][0], _target(call, *_WATCHED[watched]))
+            seccomp.answer(listener, call, None)
+        else:
+            self.note("syscall", str(call.number))
+            usual = self._filtering["default_errno"]
+            seccomp.answer(listener, call, self._filtering["errnos"].get(call.number, usual))
 
 
 def _target(call: seccomp.Notification, kind: str, index: int) -> str:

@@ -54,11 +54,6 @@ class Jail:
                 except OSError as error:
                     report_failure(answer, error)
                 answer.close()
-            case "terminal", controlling:
-                with step("open a terminal"):
-                    ends = self._open_terminal(controlling)
-                wire.report(channel, "terminal", fds=ends)
-                os.close(ends[0])
 
     def _make_socket(self, family: int, kind: int) -> wire.Socket:
         made = _socket.socket(family, kind, _socket.IPPROTO_TCP if kind == _socket.SOCK_RAW else 0)
@@ -66,7 +61,7 @@ class Jail:
             self.root.bind_socket(made, TOOLS_SOCKET)
         return made
 
-    def _open_terminal(self, controlling: bool) -> tuple[int, int]:
+    def open_terminal(self, controlling: bool) -> tuple[int, int]:
         master = os.open("/dev/ptmx", os.O_RDWR | os.O_NOCTTY)
         fcntl.ioctl(master, _TIOCSPTLCK, pack("i", 0))
         slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
-    """`rights` is "root" or "user". The stage is "again" or "warm" after `_restart_as`."""
+    """`rights` is "root", "user" or "bare". The stage is "again" or "warm" after `_restart_as`."""
     process.close_all_but(range(boot.CALLER_FD + 1))
     channel = wire.adopt(boot.CHANNEL_FD)
     live_as(lambda: _serve(channel, rights, stage, preload), channel)
@@ -30,6 +30,11 @@ def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
 
 def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ...]) -> None:
     os.chdir("/")
+    if rights == "bare":  # the landlock runner, which makes no namespace
+        from jail.launcher import bare
+
+        bare.keep(channel)
+        return
     if stage == "first":
         leave_the_host(rights == "root")
         if not landlock.abi() and os.stat("/proc/self/exe").st_uid == os.geteuid():

@@ -161,8 +161,6 @@ class Root(Tree):
             # With hidepid, init cannot be seen from the jail at all.
             flags = _PLAIN | mount.MOUNT_ATTR_NOEXEC | mount.MOUNT_ATTR_RDONLY
             proc = mount.new("proc", flags, hidepid="ptraceable")
-            # Never attached here. A container runtime needs a whole one, to mount its own.
-            self.whole_proc = mount.new("proc", _PLAIN) if setup.runtime or setup.lasting else None
         with step("create the jail's root", "namespaces"):
             self._enter(template, setup)
         self.ruleset = self._new_ruleset(setup)

@@ -83,11 +83,14 @@ class Supervisor:
 
     def _turn(self) -> None:
         wait = None if self._next_tick is None else max(self._next_tick - time.monotonic(), 0) * 1e3
+        program = self._pid
         for fd, happened in self._poll.poll(wait):
             if happened & select.POLLIN or fd == self._channel.fileno():
                 self._handlers[fd](fd)
             else:
                 self._forget(fd)
+            if program != self._pid:
+                break  # the other descriptors were those of its predecessor
         if self._next_tick is not None and self._status is None:
             if time.monotonic() >= self._next_tick:
                 self._tick()
@@ -108,6 +111,8 @@ class Supervisor:
                     self._counted = {name: self._jail.group.count(name) for name in self._counted}
             case "kill", reason:
                 self._end(reason)
+            case "terminal", controlling:
+                self._open_terminal(controlling)
             case "signal all", number:
                 signal_all(number)
             case "signal group", number:
@@ -121,6 +126,18 @@ class Supervisor:
                 self._abandoned(fd)
             case _:
                 self._jail.serve(self._channel, order, fds)
+
+    def _open_terminal(self, controlling: bool) -> None:
+        with step("open a terminal"):
+            ends = self._jail.open_terminal(controlling)
+        wire.report(self._channel, "terminal", fds=ends)
+        os.close(ends[0])
+        if controlling:  # a process gets that only from its parent, at the fork
+            os.kill(self._pid, _signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            if self._handover.fileno() in self._handlers:
+                self._forget(self._handover.fileno())
+            self._fork_program()
 
     def _signal_group(self, number: int) -> None:
         try:
@@ -210,7 +227,7 @@ class Supervisor:
             self._collect(0)
             return
         while self._collect(os.WNOHANG):  # orphans come to us, so each round reaches deeper
-            for pid in _children():
+            for pid in children():
                 os.kill(pid, _signal.SIGKILL)
             time.sleep(0.001)
 
@@ -236,7 +253,7 @@ def signal_all(number: int) -> None:
         pass
 
 
-def _children() -> list[int]:
+def children() -> list[int]:
     own, found = os.getpid(), []
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:

@@ -207,6 +207,8 @@ class Planner:
         credentials = (*ground.credentials, *masks.workspace_credentials(self.look, top))
         paths = [path for path in credentials if path not in named]
         paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
+        for secret in self._policy.secrets.values():
+            paths += [self.look.resolve(secret.from_file)] if secret.from_file else []
         if top in paths:
             raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
         masks.cover(self._grants, rest, top if mode == "copy" else "", paths)
@@ -232,6 +234,8 @@ def _is_preparable(earlier: tuple[Mount, ...], late: tuple[Mount, ...]) -> bool:
     mounts = {mount.target: mount for mount in earlier + late}
     for mount in late:
         around = enclosing(mounts, mount.target)
+        if mount.data and around and around.kind == "system":
+            continue  # a generated trust store hides nothing, so losing it would fail closed
         if around and around.kind in ("overlay", "view"):
             if os.path.dirname(mount.target) != around.target:
                 return False

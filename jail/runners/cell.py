@@ -80,6 +80,9 @@ class Line:
             near.close()
             far.close()
 
+    def check_room(self, files: int, size: int) -> None:
+        """Told how much of the workspace has been copied. A tmpfs says itself when it is full."""
+
     def signal_all(self, number: int) -> None:
         self.order("signal all", int(number))
 
@@ -125,20 +128,27 @@ class Cell(Line):
 
     def __init__(self, channel: wire.Socket, terms: Terms) -> None:
         super().__init__(channel, terms)
-        self._program = wire.adopt(self._fds.pop())
-        self._program_fd = self._fds[2]
-        self.pid = expect(self._program, "ready").pid
+        self._meet_program(self._fds)
         self.outcome: Outcome | None = None
         self.next_tick: float | None = None
         self._give_up_at: float | None = None
         self.kill_reason = ""
         self._watchdog: Watchdog | None = None
+
+    def _meet_program(self, fds: list[int]) -> None:
+        self._program, self._program_fd = wire.adopt(fds.pop()), fds[2]
+        self._fds += [fd for fd in fds if fd not in self._fds]
+        self.pid = expect(self._program, "ready").pid
         if is_readable(self._program_fd):
             raise SetupFailure()
 
     def open_terminal(self, controlling: bool) -> list[int]:
         """The two ends of a pty of the jail's own: master, then slave."""
-        return self.ask("terminal", "terminal", controlling)
+        ends = self.ask("terminal", "terminal", controlling)
+        if controlling:  # the supervisor starts over with a process that has it
+            self._program.close()
+            self._meet_program(expect(self._channel, "ready").fds)
+        return ends
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         """Follow it with `await_exec`."""
@@ -186,7 +196,7 @@ class Cell(Line):
         if "memory" in self.terms.watched and limit and largest > limit:
             reason = reason or "memory"  # a peak that fell between two looks
         if self._watchdog:
-            cpu, peak = max(cpu, self._watchdog.cpu_time), self._watchdog.peak_memory
+            cpu, peak = max(cpu, self._watchdog.cpu_time), max(self._watchdog.peak_memory, largest)
         if reason:
             status = -_signal.SIGKILL
         reason = reason or ("signaled" if status < 0 else "exited")

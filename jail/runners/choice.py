@@ -54,7 +54,7 @@ def cell_in(jail: LastingJail, plan: Plan, runner: str) -> Cell:
         from jail.runners import container
 
         return container.cell_in(jail, plan)
-    return jail.cell(Cell)
+    return jail.call()
 
 
 def may_fall_back(policy: Policy, error: BaseException) -> bool:

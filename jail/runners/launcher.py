@@ -35,7 +35,7 @@ class Warm(Record):
 
 
 class Launcher:
-    def __init__(self, warm: Warm | None = None, *, fork: bool = False) -> None:
+    def __init__(self, warm: Warm | None = None, *, fork: bool = False, bare: bool = False) -> None:
         """With `fork`, for a process that has one thread and has yet to read anything private."""
         self.user = user.current()
         self._table = mounts.current()
@@ -49,7 +49,7 @@ class Launcher:
             fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (self._log, theirs.fileno(), own)
         ]
         places = {2: fds[0], boot.CHANNEL_FD: fds[1], boot.CALLER_FD: fds[2]}
-        rights = "root" if self.user.privileged else "user"
+        rights = "bare" if bare else "root" if self.user.privileged else "user"
         try:
             self.pid = _fork(places, rights) if fork else _spawn(places, rights)
         finally:

@@ -83,7 +83,7 @@ class Pool:
         failure = SetupFailure()
         for _ in range(_ATTEMPTS):
             running = self._launcher
-            launcher, spare, was_waiting = self._take(plan, kind, deny_setid or plan.writes_host)
+            launcher, spare, was_waiting = self._take(plan, kind, deny_setid, fill is None)
             try:
                 return _complete(spare, plan, make, fill)
             except SetupFailure as error:
@@ -98,10 +98,10 @@ class Pool:
                 break
         raise self._give_up(plan, launcher, failure)
 
-    def refill(self, plan: Plan, terms: Terms) -> None:
+    def refill(self, plan: Plan, terms: Terms, *, unfilled: bool) -> None:
         """Call it when a run has ended: earlier, the building would compete with the run."""
         with fork_lock:
-            repeated = plan.preparable and plan.late == self._last_late
+            repeated = plan.preparable and unfilled and plan.late == self._last_late
             self._last_late = plan.late
             if not self._keep_spares or self._launcher is None:
                 return
@@ -125,17 +125,19 @@ class Pool:
                 _pools.remove(self)
                 self._launcher = None
 
-    def _take(self, plan: Plan, kind: str, deny_setid: bool) -> tuple[Launcher, Spare, bool]:
+    def _take(
+        self, plan: Plan, kind: str, deny_setid: bool, unfilled: bool
+    ) -> tuple[Launcher, Spare, bool]:
         with fork_lock:
             if self._launcher is not None and not self._launcher.can_serve(plan):
                 self.stop()
             launcher = self._launcher or self.start()
-            terms = self._terms_for(plan, launcher, kind, deny_setid)
-            for late in (plan.late, None) if plan.preparable else (None,):
+            terms = self._terms_for(plan, launcher, kind, deny_setid or plan.writes_host)
+            for late in (plan.late, None) if plan.preparable and unfilled else (None,):
                 for index, spare in enumerate(self._spares):
                     if spare.fits(plan, terms, late):
                         return launcher, self._spares.pop(index), True
-            at_once = plan.workspace_mode != "copy" and kind != "lasting"
+            at_once = unfilled and kind != "lasting"
             return (
                 launcher,
                 self._request(launcher, plan, terms, plan.late if at_once else None),
