@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from jail.runners import pool
+from tests.support import IN_GUEST
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,6 +13,8 @@ def _private_state(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYJAIL_HOME", str(tmp_path_factory.mktemp("state")))
         patch.delenv("PYJAIL_FALLBACK", raising=False)
+        if not IN_GUEST:  # a Docker daemon on this machine is not the tests' to use
+            patch.setenv("DOCKER_HOST", f"unix://{tmp_path_factory.getbasetemp()}/no-docker")
         yield
         pool.shut_down()
 
