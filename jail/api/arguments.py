@@ -72,6 +72,7 @@ def with_positional(more: tuple[Any, ...], options: dict[str, Any]) -> dict[str,
 
 
 def parse(args: Any, options: dict[str, Any], *, attended: bool, python: bool = False) -> Call:
+    fill_closed_streams()
     if not options:
         return Call(_argv(args, False, None), attended=attended, python=python)
     _check(options)
@@ -92,6 +93,13 @@ def parse(args: Any, options: dict[str, Any], *, attended: bool, python: bool = 
         get("approve"),
         get("on_event"),
     )
+
+
+def fill_closed_streams() -> None:
+    """Or a descriptor of pyjail's would take that number, and be handed to a program."""
+    while (null := os.open("/dev/null", os.O_RDWR)) <= 2:
+        pass
+    os.close(null)
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import shutil
+import subprocess
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
-from jail.api.arguments import Path
+from jail.api.arguments import Path, fill_closed_streams
 from jail.api.calls import run_in
 from jail.api.venue import Venue
+from jail.host.state import home
+from jail.host.survey import within
 from jail.plan.environment import THREAD_POOLS
+from jail.plan.model import Plan
 from jail.policy import Policy
 from jail.runners.cell import GRACE
 from jail.runners.choice import may_fall_back
@@ -23,16 +29,19 @@ from jail.runners.pool import Pool, reap
 from jail.text import printable
 
 if TYPE_CHECKING:
-    from jail.api.signatures import PythonFunction
+    from jail.api.signatures import CodeFunction, FileFunction
 
-_SET_FOR_EACH_CALL = ("PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONIOENCODING", "PWD")
+_SET_FOR_EACH_CALL = ("PYTHONPATH", "PYTHONUNBUFFERED", "PYTHONIOENCODING", "PWD", "TMPDIR")
+_OLDEST = (3, 11)
+_PROBE = "import sys; print('%d %d %s' % (sys.version_info[:2] + (sys.executable,)))"
+_PROBE_SECONDS = 30
 
 
 class Interpreter:
     """Runs Python code as `python -c` would, with `preload` imported already. Thread-safe.
 
-    `preload` and `python` are trusted: they run outside the jail. Calls share the hash seed and
-    the address layout, and nothing else.
+    `preload` and `python` are trusted: they run outside the jail. Calls share the hash seed, the
+    address layout and what the imports made, and none sees anything that another did.
     """
 
     def __init__(
@@ -47,32 +56,24 @@ class Interpreter:
                 raise errors.PolicyError(
                     f"preload: {name!r} is not a module's name, such as 'json'"
                 )
-        found = shutil.which(os.fsdecode(python))
-        if found is None:
-            raise errors.PolicyError(
-                f"python {printable(os.fsdecode(python))}: no such program; give its whole path"
-            )
-        self._python = os.path.abspath(found)
+        fill_closed_streams()
+        self._python = _find(os.fsdecode(python))
         self._venue = venue = Venue(policy)
         venue.extras = venue.extras._replace(pythons=(self._python,))
         plan = venue.plan(None)
-        env = {name: value for name, value in plan.env.items() if name not in _SET_FOR_EACH_CALL}
-        # A pool's threads would not survive the fork, and numpy starts them on import.
-        env |= dict.fromkeys(THREAD_POOLS, "1") | {
-            "JE_ARROW_MALLOC_CONF": "background_thread:false"
-        }
-        venue.pool = Pool(Warm(self._python, env, plan.workspace, modules))
+        venue.pool = Pool(Warm(self._python, _start_environment(plan), plan.workspace, modules))
         self._close = weakref.finalize(self, venue.pool.stop)
+        self._close.atexit = False  # the pools see to that, and an exit handler may still call us
         try:
             venue.pool.start().await_start()
         except SetupFailure as failure:
             venue.pool.stop()
             if not may_fall_back(venue.policy, failure):  # then every call starts cold
-                raise explain(failure) from None
+                raise _explain(failure, self._python, modules) from None
 
     if TYPE_CHECKING:
-        run: PythonFunction
-        run_file: PythonFunction
+        run: CodeFunction
+        run_file: FileFunction
     else:
 
         def run(self, code, args=(), **options):
@@ -92,7 +93,11 @@ class Interpreter:
                 raise TypeError(f"an Interpreter's calls take no {name}=")
         if isinstance(args, str | bytes):
             raise TypeError("args must be a list of arguments, not one string")
-        return run_in(self._venue, [self._python, *what, *args], options, python=True)
+        try:
+            return run_in(self._venue, [self._python, *what, *args], options, python=True)
+        finally:
+            if not self._close.alive:  # closed meanwhile, and this call may have restarted it
+                self._venue.pool.stop()
 
     def close(self) -> None:
         """Calls that are under way run to their end."""
@@ -104,3 +109,67 @@ class Interpreter:
 
     def __exit__(self, *details: object) -> None:
         self.close()
+
+
+def _find(python: str) -> str:
+    """The interpreter itself: a wrapper, such as a pyenv shim, is asked what it would start."""
+    found = shutil.which(python)
+    if found is None:
+        raise errors.PolicyError(
+            f"python {printable(python)}: no such program; give its whole path"
+        )
+    found = os.path.abspath(found)
+    with contextlib.suppress(PermissionError), open(found, "rb") as file:
+        if file.read(4) != b"\x7fELF":
+            return _probe(found)
+    return found
+
+
+def _probe(python: str) -> str:
+    """Its `sys.executable`, if it is a Python that can serve."""
+    try:
+        # From the root, so that no file of the workspace's can choose what a wrapper starts.
+        answer = subprocess.run(
+            [python, "-E", "-c", _PROBE],
+            input=b"",
+            capture_output=True,
+            cwd="/",
+            timeout=_PROBE_SECONDS,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        answer = b""
+    found = re.fullmatch(r"(\d+) (\d+) (/.*)\n", os.fsdecode(answer))
+    if found and (int(found[1]), int(found[2])) >= _OLDEST:
+        return found[3]
+    what = f"Python {found[1]}.{found[2]}" if found else "no working Python"
+    raise errors.PolicyError(
+        f"python {printable(python)}: that is {what}; give the path of Python 3.11 or later"
+    )
+
+
+def _start_environment(plan: Plan) -> dict[str, str]:
+    """The jail's variables, for a process that still sees the host's files."""
+    env = {}
+    for name, value in plan.env.items():
+        # A search path must not lead the imports into the workspace.
+        parts = [
+            part
+            for part in value.split(":")
+            if not (part.startswith("/") and within(os.path.realpath(part), plan.workspace))
+        ]
+        if parts and name not in _SET_FOR_EACH_CALL:
+            env[name] = ":".join(parts)
+    env["HOME"] = home()  # on the host, a stand-in for it could be anybody's folder
+    # A pool's threads would not survive the fork, and numpy and Arrow start them on import.
+    env |= dict.fromkeys(THREAD_POOLS, "1")
+    return env | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
+
+
+def _explain(failure: SetupFailure, python: str, modules: tuple[str, ...]) -> Exception:
+    if failure.cause in ("gone", ""):
+        _probe(python)
+        if modules and not failure.code:
+            said = "" if failure.cause == "gone" else f" ({failure.what.partition(': ')[2]})"
+            what = f"{', '.join(modules)}: Python ended during the import{said}"
+            return explain(SetupFailure(what, cause="preload"))
+    return explain(failure)

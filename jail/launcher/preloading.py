@@ -2,42 +2,96 @@
 
 from __future__ import annotations
 
+import _signal
+import ctypes
 import os
 import sys
 import time
 
+from jail.kernel import libc
 from jail.launcher import program, warm
 from jail.launcher.steps import StepError
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
 _THREAD_GRACE = 1.0  # seconds for a thread that an import started to finish by itself
+_SIGACTION_SIZE = 256  # more than any libc's structure; all zeros mean the default action
+_LOADED_ONCE = ("ctypes", "_ctypes", "importlib", *sys.builtin_module_names)
 
 
 def preload(workspace: str, *modules: str) -> None:
     """Import `modules` as the user's own Python would, but never from the workspace."""
-    for name in [name for name in sys.modules if name.split(".")[0] == "jail"]:
-        del sys.modules[name]  # the name is the program's to use
-    whole_path = sys.path[:]
-    sys.path[:] = [entry for entry in whole_path if not _in_workspace(entry, workspace)]
+    if not os.statvfs("/proc/self/exe").f_flag & os.ST_RDONLY:  # see `main._restart_as`
+        raise StepError("use a Python that is started through another program", 0, "")
+    with open("/proc/self/environ", "rb") as file:
+        env = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
+    _forget_our_imports()
+    if sys.version_info >= (3, 13):
+        modules = ("linecache", *modules)  # as its `-c` does
     sys.argv[:] = ["-c"]
+    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     before = _open_descriptors()
-    for name in modules:
-        try:
-            __import__(name)
-        except BaseException as error:
-            raise StepError(f"{name}: {type(error).__name__}: {error}", 0, "preload") from None
-        _check_safe_to_fork(name)
-    sys.stdout.flush()
-    sys.path[:] = whole_path + [entry for entry in sys.path if entry not in whole_path]
-    program.run_python = warm.run
-    warm.prepare(_open_descriptors() - before)
+    with _KeepOut(workspace):
+        for name in modules:
+            _import(name)
+            _check_safe_to_fork(name)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    libc.library.fflush(None)
+    program.run_python = warm.Preloaded(env, _open_descriptors() - before, _take_handlers()).run
 
 
-def _in_workspace(entry: str, workspace: str) -> bool:
-    """An editable install puts the workspace on the path. A venv in it is the chosen Python."""
-    path = os.path.realpath(entry) + "/"
-    prefixes = tuple(os.path.realpath(prefix) + "/lib" for prefix in (sys.prefix, sys.base_prefix))
-    installed = path.startswith(prefixes) or path.endswith("/site-packages/")
-    return workspace != "/" and path.startswith(workspace + "/") and not installed
+def _forget_our_imports() -> None:
+    """Names such as `jail` and `resource` are the program's to use for modules of its own."""
+    names = list(sys.modules)
+    for name in names[names.index("jail") :]:
+        if name.split(".")[0] not in _LOADED_ONCE:
+            del sys.modules[name]
+
+
+def _import(name: str) -> None:
+    try:
+        __import__(name)
+    except BaseException as error:
+        why = " ".join(str(error).split())[:300]
+        raise StepError(f"{name}: {type(error).__name__}: {why}", 0, "preload") from None
+
+
+class _KeepOut:
+    """An editable install puts the workspace on the path, or adds a finder that leads there."""
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = workspace + "/"
+        self._path = sys.path[:]
+        # A venv in the workspace is the chosen Python, which is trusted.
+        libraries = [prefix + "/lib" for prefix in (sys.prefix, sys.base_prefix)]
+        libraries += [entry for entry in sys.path if entry.endswith("/site-packages")]
+        self._installed = tuple(os.path.realpath(folder) + "/" for folder in libraries)
+
+    def __enter__(self) -> None:
+        sys.path[:] = [entry for entry in self._path if not self._is_inside(entry)]
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *details: object) -> None:
+        sys.meta_path.remove(self)
+        sys.path[:] = self._path + [entry for entry in sys.path if entry not in self._path]
+
+    def _is_inside(self, path: str) -> bool:
+        path = os.path.realpath(path) + "/"
+        return path.startswith(self._workspace) and not path.startswith(self._installed)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                if spec.has_location and spec.origin and self._is_inside(spec.origin):
+                    message = f"{name} lies in the workspace, whose code runs only in a jail"
+                    raise ModuleNotFoundError(message, name=name)
+                return spec
+        return None
 
 
 def _open_descriptors() -> set[int]:
@@ -51,7 +105,33 @@ def _check_safe_to_fork(name: str) -> None:
             problem = "it leaves a thread running, which a forked jail would lose"
             raise StepError(f"{name}: {problem}", 0, "preload")
         time.sleep(0.01)
-    with open("/proc/self/maps") as maps:
-        if any(line.split()[1] in ("rw-s", "rwxs") for line in maps):
+    with open("/proc/self/maps", "rb") as maps:
+        if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
             problem = "it maps shared memory, through which one call could reach the next"
             raise StepError(f"{name}: {problem}", 0, "preload")
+
+
+def _take_handlers() -> Callable[[], None]:
+    """Remove every signal handler, and return what puts them back in the program.
+
+    Each jail's init is forked from here, and a program can signal it only if it has a handler.
+    """
+    with open("/proc/self/status", "rb") as status:
+        caught = next(int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt"))
+    numbers = [number for number in _signal.valid_signals() if caught >> (number - 1) & 1]
+    saved = [
+        (n, _signal.getsignal(n), ctypes.create_string_buffer(_SIGACTION_SIZE)) for n in numbers
+    ]
+    sigaction = (
+        libc.library.sigaction
+    )  # C code installs handlers too, of which Python knows nothing
+    for number, _, action in saved:
+        sigaction(number, bytes(_SIGACTION_SIZE), action)
+
+    def restore() -> None:
+        for number, handler, action in saved:
+            if callable(handler):
+                _signal.signal(number, handler)
+            sigaction(number, action, None)
+
+    return restore

@@ -2,70 +2,98 @@
 
 from __future__ import annotations
 
+import _io
 import _signal
+import _thread
 import atexit
 import builtins
 import gc
-import io
 import os
 import sys
 import time
+from _weakref import ref
 from importlib.machinery import BuiltinImporter, SourceFileLoader
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from jail.kernel import libc, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
     from jail.launcher.spec import Job
     from jail.launcher.wire import Socket
 
 _FLUSH_FAILED = 120  # CPython's own status for it
-_preload_fds: set[int] = set()
-_preloaded_count = 0
+_READ_AT_START = (b"PYTHON", b"LC_", b"LANG", b"LD_")
+_SET_HERE = (b"PYTHONPATH", b"PYTHONUNBUFFERED", b"PYTHONIOENCODING", b"PYTHONDONTWRITEBYTECODE")
+_NOT_SOURCE = (b".pyc", b".pyz", b".zip")
 _flush_c_streams = libc.library.fflush
 
 
-def prepare(fds: set[int]) -> None:
-    """Called once, in the launcher, with the descriptors that the imports left open."""
-    global _preloaded_count
-    _preload_fds.update(fds)
-    _preloaded_count = len(sys.modules)
+class Preloaded:
+    """What the launcher had when its imports were done."""
+
+    def __init__(
+        self, env: dict[bytes, bytes], fds: set[int], restore_signals: Callable[[], None]
+    ) -> None:
+        """`env` is what it was started with, and `fds` what the imports left open."""
+        self._env, self._fds, self._restore_signals = env, fds, restore_signals
+        self._settings = [name for name in env if name[:6] == b"PYTHON" and name not in _SET_HERE]
+        self._modules = len(sys.modules)
+
+    def run(self, job: Job, caller: Socket) -> None:
+        """It returns only if the job needs a new interpreter."""
+        if not self._can_run(job):
+            return
+        argv = [os.fsdecode(argument) for argument in job.argv]
+        caller.close()  # as execve would: the caller now knows that the program has started
+        self._become_a_new_process(job)
+        _open_streams()
+        gc.freeze()  # from here on, the collector sees only what is the program's
+        _renew_modules()
+        sys.orig_argv = argv
+        _exit(_guarded(argv), self._modules)
+
+    def _can_run(self, job: Job) -> bool:
+        for name, value in job.env.items():
+            changed = self._env.get(name) != value
+            if changed and name.startswith(_READ_AT_START) and name not in _SET_HERE:
+                return False
+        if any(name not in job.env for name in self._settings):
+            return False
+        path = job.argv[1]
+        return path == b"-c" or (
+            os.path.isfile(path) and os.access(path, os.R_OK) and not path.endswith(_NOT_SOURCE)
+        )
+
+    def _become_a_new_process(self, job: Job) -> None:
+        process.prctl(process.PR_SET_NAME, os.path.basename(job.argv[0])[:15])
+        process.prctl(process.PR_SET_DUMPABLE, 1)
+        # A preloaded module may close its descriptor some day. It must not hit the program's.
+        for fd in self._fds.difference(job.fds):
+            if (null := os.open("/dev/null", os.O_RDWR)) != fd:
+                os.dup2(null, fd, inheritable=False)
+                os.close(null)
+        for name in self._env.keys() - job.env.keys():
+            os.environb.pop(name, None)
+        for name, value in job.env.items() - self._env.items():
+            os.environb[name] = value
+        if job.env.get(b"TZ") != self._env.get(b"TZ"):
+            time.tzset()
+        _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
+        _signal.signal(_signal.SIGXFSZ, _signal.SIG_IGN)
+        self._restore_signals()
+        sys.dont_write_bytecode = bool(job.env.get(b"PYTHONDONTWRITEBYTECODE"))
+        if extra := job.env.get(b"PYTHONPATH"):
+            sys.path[:0] = map(os.path.abspath, os.fsdecode(extra).split(":"))
 
 
-def run(job: Job, caller: Socket) -> NoReturn:
-    argv = [os.fsdecode(argument) for argument in job.argv]
-    caller.close()  # as execve would: the caller now knows that the program has started
-    _become_a_new_process(job)
-    _open_streams()
+def _renew_modules() -> None:
+    """Redo what well-known modules did on import, as far as it belongs to one process."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
-    sys.orig_argv = argv
-    status = _guarded(argv, main)
-    _exit(status, main)
-
-
-def _become_a_new_process(job: Job) -> None:
-    process.prctl(process.PR_SET_NAME, os.path.basename(job.argv[0])[:15])
-    process.prctl(process.PR_SET_DUMPABLE, 1)
-    # A preloaded module may close its descriptor some day. It must not hit one of the program's.
-    for fd in _preload_fds.difference(job.fds):
-        if (null := os.open("/dev/null", os.O_RDWR)) != fd:
-            os.dup2(null, fd, inheritable=False)
-            os.close(null)
-    for name in [name for name in os.environb if name not in job.env]:
-        del os.environb[name]
-    os.environb.update({n: value for n, value in job.env.items() if os.environb.get(n) != value})
-    if b"TZ" in job.env:
-        time.tzset()
-    _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
-    _signal.signal(_signal.SIGXFSZ, _signal.SIG_IGN)
-    sys.dont_write_bytecode = bool(job.env.get(b"PYTHONDONTWRITEBYTECODE"))
-    if extra := os.environ.get("PYTHONPATH"):
-        sys.path[:0] = map(os.path.abspath, extra.split(":"))
+    vars(main).update(__loader__=BuiltinImporter, __annotations__={}, __builtins__=builtins)
     # `random` reseeds itself after a fork. These do not.
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
@@ -73,6 +101,10 @@ def _become_a_new_process(job: Job) -> None:
         torch.seed()
     if tempfile := sys.modules.get("tempfile"):
         vars(tempfile)["tempdir"] = None
+    if processes := sys.modules.get("multiprocessing.process"):
+        sys.modules["__mp_main__"] = main
+        vars(processes)["ORIGINAL_DIR"] = os.getcwd()
+        processes.current_process().authkey = os.urandom(32)
 
 
 def _open_streams() -> None:
@@ -81,11 +113,15 @@ def _open_streams() -> None:
     unbuffered = bool(os.environ.get("PYTHONUNBUFFERED"))
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, f"__{name}__")
-        raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
+        raw = _io.FileIO(fd, "w" if fd else "r", closefd=False)
         raw.name = f"<{name}>"
-        buffered: Any = io.BufferedWriter if fd else io.BufferedReader
+        buffer = old.buffer
+        if fd and unbuffered:
+            buffer = raw
+        else:
+            buffer.__init__(raw)
         old.__init__(
-            raw if fd and unbuffered else buffered(raw),
+            buffer,
             encoding or old.encoding,
             "backslashreplace" if fd == 2 else errors or ("strict" if encoding else old.errors),
             "\n",
@@ -95,69 +131,102 @@ def _open_streams() -> None:
         old.mode = raw.mode[0]
 
 
-def _guarded(argv: list[str], main: ModuleType) -> int:
+def _guarded(argv: list[str]) -> int:
     """Run the program, and turn the way it ended into an exit status or a signal's negative."""
+    names = vars(sys.modules["__main__"])
+    source, filename = _load_code(argv) if argv[1] == "-c" else _load_file(argv, names)
+    _discount_our_frames()
     try:
-        source, filename = _load(argv, main)
-        exec(compile(source, filename, "exec", dont_inherit=True), vars(main))
-    except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return (leaving.code or 0) & 0xFF
-        print(leaving.code, file=sys.stderr)
-        return 1
+        exec(compile(source, filename, "exec", dont_inherit=True), names)
     except BaseException as error:
-        uncaught = error
+        if argv[1] != "-c":
+            _flush(report=False)  # for a file, CPython puts the output before the traceback
+        if isinstance(error, SystemExit):
+            return _status_of(error)
+        sys.last_value = _without_our_frame(error)
     else:
         return 0
-    trace = uncaught.__traceback__ and uncaught.__traceback__.tb_next  # without this frame
-    sys.last_type, sys.last_value, sys.last_traceback = type(uncaught), uncaught, trace
-    sys.excepthook(type(uncaught), uncaught.with_traceback(trace), trace)
-    return -_signal.SIGINT if isinstance(uncaught, KeyboardInterrupt) else 1
+    return _report(sys.last_value)  # out here, where no exception is being handled
 
 
-def _load(argv: list[str], main: ModuleType) -> tuple[str | bytes, str]:
-    if argv[1] == "-c":
-        sys.argv[:] = ["-c", *argv[3:]]
+def _load_code(argv: list[str]) -> tuple[str | bytes, str]:
+    sys.argv[:] = ["-c", *argv[3:]]
+    if sys.version_info >= (3, 13):  # which shows these lines in tracebacks
+        lines = [line + "\n" for line in argv[2].splitlines()]
+        sys.modules["linecache"].cache["<string>"] = len(argv[2]), None, lines, "<string>"
+    if not sys.flags.safe_path:
         sys.path.insert(0, "")
-        if sys.version_info >= (3, 13):  # which shows these lines in tracebacks
-            import linecache
+    return argv[2] + "\n", "<string>"
 
-            lines = [line + "\n" for line in argv[2].splitlines()]
-            linecache.cache["<string>"] = len(argv[2]), None, lines, "<string>"
-        return argv[2], "<string>"
+
+def _load_file(argv: list[str], names: dict[str, Any]) -> tuple[str | bytes, str]:
     sys.argv[:] = argv[1:]
     path = os.path.join(os.getcwd(), argv[1])
-    try:
-        with open(path, "rb") as file:
-            source = file.read()
-    except OSError as error:
-        problem = f"[Errno {error.errno}] {error.strerror}"
-        print(f"{argv[0]}: can't open file {path!r}: {problem}", file=sys.stderr)
-        raise SystemExit(2) from None
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    vars(main).update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    return source, path
+    if not sys.flags.safe_path:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+    with open(path, "rb") as file:
+        return file.read(), path
 
 
-def _exit(status: int, main: ModuleType) -> NoReturn:
-    """CPython's shutdown, less the tearing down of the preloaded modules."""
+def _discount_our_frames() -> None:
+    """The program may recurse as deeply as it could with nothing beneath it."""
+    frame: FrameType | None = sys._getframe()
+    depth = 0
+    while frame:
+        depth, frame = depth + 1, frame.f_back
+    sys.setrecursionlimit(sys.getrecursionlimit() + depth)
+
+
+def _without_our_frame(error: BaseException) -> BaseException:
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+
+
+def _status_of(leaving: SystemExit) -> int:
+    if leaving.code is None or isinstance(leaving.code, int):
+        return (leaving.code or 0) & 0xFF
+    _complain(leaving.code)
+    return 1
+
+
+def _report(error: BaseException) -> int:
+    details = type(error), error, error.__traceback__
+    sys.last_type, _, sys.last_traceback = details
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
     try:
-        if threading := sys.modules.get("threading"):
-            threading._shutdown()
-        atexit._run_exitfuncs()
-        if not _flush():
+        sys.excepthook(*details)
+    except SystemExit as leaving:
+        return _status_of(leaving)
+    except BaseException as second:
+        _complain("Error in sys.excepthook:")
+        sys.__excepthook__(type(second), _without_our_frame(second), second.__traceback__)
+        _complain("\nOriginal exception was:")
+        sys.__excepthook__(*details)
+    return -_signal.SIGINT if type(error) is KeyboardInterrupt else 1
+
+
+def _complain(message: object) -> None:
+    try:
+        print(message, file=sys.stderr or sys.__stderr__)
+    except Exception:
+        pass  # the program has closed it, and its status must still be told
+
+
+def _exit(status: int, preloaded: int) -> NoReturn:
+    """CPython's shutdown, less the tearing down of the installed modules."""
+    try:
+        try:
+            if threading := sys.modules.get("threading"):
+                threading._shutdown()
+        finally:
+            atexit._run_exitfuncs()
+        if not _flush(report=True):
             status = _FLUSH_FAILED
-        # Files that the program never closed are flushed by their destructors. Data goes first,
-        # so that a destructor still finds the modules, classes and functions that it uses.
-        sys.last_value = sys.last_traceback = None
-        for module in (main, *_imported_since(main)):
-            names = vars(module)
-            for name, value in list(names.items()):
-                if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType)):
-                    del value
-                    names[name] = None
-        gc.collect()
-        _flush()
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+        if any(hasattr(kind, "__del__") for kind in {*map(type, gc.get_objects())}):
+            _run_destructors(preloaded)
+        _flush(report=False)
         _flush_c_streams(None)
         if status < 0:
             _signal.signal(-status, _signal.SIG_DFL)
@@ -166,25 +235,60 @@ def _exit(status: int, main: ModuleType) -> NoReturn:
         os._exit(status & 0xFF)
 
 
-def _imported_since(main: ModuleType) -> list[ModuleType]:
-    """The program's own modules, latest first: those that lie outside the Python installation."""
+class _Witness:
+    """Lives exactly as long as a module's names, to which there can be no weak reference."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.names, names["__witness__"] = names, self
+
+
+def _run_destructors(preloaded: int) -> None:
+    gc.collect()  # it also puts each file before its buffer, so that they close in that order
+    for name in ("last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    witnesses = [ref(_Witness(vars(sys.modules.pop(name)))) for name in _own_modules(preloaded)]
+    gc.collect()
+    # An installed module may still hold one of the program's functions, and so all of its names.
+    # Data goes then, so that a destructor still finds the modules and functions that it uses.
+    for witness in witnesses:
+        if (alive := witness()) and not _thread._count():  # a daemon thread may be using them
+            for name in [name for name in alive.names if _is_data(name, alive.names[name])]:
+                alive.names[name] = None
+    gc.collect()
+    for left in gc.get_objects():
+        if type(left) in (_io.TextIOWrapper, _io.BufferedWriter, _io.BufferedRandom):
+            try:
+                if left.seekable() or not _thread._count():  # one may be stuck in a pipe
+                    left.flush()
+            except (OSError, ValueError):
+                continue
+
+
+def _is_data(name: str, value: object) -> bool:
+    is_code = isinstance(value, ModuleType | type | type(_is_data) | type(len))
+    return not (is_code or str(name).startswith("__"))
+
+
+def _own_modules(preloaded: int) -> list[str]:
+    """`__main__`, and what the program has imported from outside the Python installation."""
     installed = (sys.prefix + "/lib", sys.base_prefix + "/lib")
-    modules = list(sys.modules.values())[_preloaded_count:]
-    return [
-        module
-        for module in reversed(modules)
+    names = [
+        name
+        for name, module in list(sys.modules.items())[preloaded:]
         if type(module) is ModuleType
-        and module is not main
-        and not (vars(module).get("__file__") or installed[0]).startswith(installed)
+        and not str(vars(module).get("__file__") or installed[0]).startswith(installed)
     ]
+    return [n for n in dict.fromkeys(["__main__", "__mp_main__", *names]) if sys.modules.get(n)]
 
 
-def _flush() -> bool:
+def _flush(*, report: bool) -> bool:
     flushed = True
     for stream in (sys.stdout, sys.stderr):
         try:
             if stream is not None and not getattr(stream, "closed", False):
                 stream.flush()
-        except Exception:
-            flushed = flushed and stream is not sys.stdout
+        except Exception as error:
+            flushed = False
+            if report and stream is sys.stdout:
+                _complain(f"Exception ignored in: {stream!r}\n{type(error).__name__}: {error}")
     return flushed

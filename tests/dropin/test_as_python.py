@@ -1,0 +1,172 @@
+"""A warm call and a new interpreter are given the same program, and must do the same."""
+
+import gzip
+import re
+import textwrap
+import zipfile
+
+import pytest
+
+import jail
+from tests.dropin.venvs import Venv
+from tests.support import bare
+
+pytestmark = pytest.mark.core
+
+UNCLOSED = "f = open('/dev/stdout', 'w'); f.write('kept')"
+NOISY = "class Noisy:\n def __del__(self): print('gone', WORD)\nWORD = 'word'\n"
+PROGRAMS = {
+    "print": "print(1, 'é')",
+    "nothing": "",
+    "traceback": "def f():\n    print('before'); 1 / 0\nf()",
+    "chained": "try:\n    {}['k']\nexcept KeyError as e:\n    raise ValueError('v') from e",
+    "group": "raise ExceptionGroup('g', [ValueError(1), TypeError(2)])",
+    "suggestion": "import os\nos.getcw()",
+    "syntax": "x = 1\nif x\n    pass",
+    "unclosed bracket": "print((1,\n2)",
+    "indentation": "if 1:\npass",
+    "late syntax": "return 1",
+    "warning": "import warnings\nwarnings.warn('old', DeprecationWarning)\nprint(1 is 1)",
+    "exit 3": "import sys; sys.exit(3)",
+    "exit 258": "raise SystemExit(258)",
+    "exit -1": "exit(-1)",
+    "exit text": "import sys; print('out'); sys.exit('text')",
+    "os._exit": "import os; print('lost'); os._exit(4)",
+    "signal": "import os; os.kill(os.getpid(), 15)",
+    "interrupt": "import signal; signal.raise_signal(signal.SIGINT)",
+    "handlers": "import signal as s; print([s.getsignal(n) for n in (2, 13, 15, 17, 22, 25)],"
+    " s.pthread_sigmask(s.SIG_BLOCK, []))",
+    "main": "import __main__; print(__name__, sorted(globals()), vars(__main__) is globals(),"
+    " __spec__, __package__, __doc__, __builtins__.__name__, globals().get('__file__'))",
+    "argv": "import sys; print(sys.argv, sys.path, sys.orig_argv, sys.executable, sys.flags)",
+    "future": "def f(x: int): pass\nprint(f.__annotations__)",
+    "stdin": "import sys; print(input(), sys.stdin.read())",
+    "streams": "import sys\nfor s in sys.stdin, sys.stdout, sys.stderr:\n"
+    " print(s, s.errors, s.line_buffering, s.seekable(), s.buffer)",
+    "closed stdout": "import sys; print(1); sys.stdout.close()",
+    "failed flush": "import os; print(1); os.close(1)",
+    "replaced stdout": "import io, sys; print('first'); sys.stdout = io.StringIO(); print('no')",
+    "no stderr": "import sys; sys.stderr.close(); sys.exit(5)",
+    "hook": "import sys; sys.excepthook = lambda *e: print(e[1], sys.exc_info()); 1 / 0",
+    "hook exits": "import sys; sys.excepthook = lambda *e: sys.exit(7); 1 / 0",
+    "hook fails": "import sys; sys.excepthook = lambda *e: [][0]; 1 / 0",
+    "atexit": "import atexit; atexit.register(print, 1); atexit.register(print, 2); 1 / 0",
+    "thread": "import atexit, threading; atexit.register(print, 'last')\n"
+    "threading.Thread(target=lambda: (threading.main_thread().join(), print('late'))).start()",
+    "daemon": "import threading as t, time\n"
+    "t.Thread(target=time.sleep, args=[99], daemon=True).start(); print(t.main_thread().name)",
+    "executor": "import concurrent.futures as c; c.ThreadPoolExecutor().submit(print, 'ran')",
+    "asyncio": "import asyncio; print(asyncio.run(asyncio.to_thread(int, '5')))",
+    "unflushed": UNCLOSED,
+    "unflushed in a cycle": f"def g(): pass\n{UNCLOSED}",
+    "unflushed in a class": f"class A:\n {UNCLOSED}",
+    "unflushed, held": f"import signal; signal.signal(10, lambda *a: 0); {UNCLOSED}",
+    "destructor": f"{NOISY}it = Noisy()",
+    "destructor in a traceback": f"{NOISY}def f():\n it = Noisy(); 1 / 0\nf()",
+    "generator": "def g():\n try: yield\n finally: print('closed')\nit = g(); next(it)",
+    "own module": "import __future__ as f, jail; print(f.WHOSE, jail.WHOSE)",
+    "C stream": "import ctypes; ctypes.CDLL(None).printf(b'from C')",
+    "fork": "import os\nif os.fork(): os.wait(); print('parent')\nelse: print('child')",
+    "pickle": "import pickle\nclass A: pass\nprint(type(pickle.loads(pickle.dumps(A()))))",
+    "logging": "import logging; logging.getLogger('preloaded').warning('heard')",
+    "recursion": "def f(n):\n try: return f(n + 1)\n except RecursionError: return n\nprint(f(0))",
+    "descriptors": "import os; print(os.listdir('/proc/self/fd'))",
+}
+POOL = """
+import multiprocessing, sys
+class Square:
+    def __init__(self, n): self.n = n * n
+if __name__ == "__main__":
+    with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
+        print([square.n for square in pool.map(Square, [2, 3])])
+"""
+CAPTURE = {"input": "one\ntwo\n", "stdout": jail.PIPE, "stderr": jail.STDOUT, "text": True}
+ENV = {"LANG": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    venv = Venv(tmp_path_factory.mktemp("venv"))
+    source = "import logging; logging.getLogger('preloaded').addHandler(logging.StreamHandler())"
+    venv.install("logs", source)
+    return venv
+
+
+@pytest.fixture(scope="module")
+def warm(venv):
+    policy = jail.Policy(runner="jail", env=["LANG=C.UTF-8"])
+    with jail.Interpreter(["logs", "multiprocessing"], venv.python, policy) as interpreter:
+        yield interpreter
+
+
+def outcome(done):
+    return done.returncode, re.sub(r"0x[0-9a-f]+", "ADDRESS", done.stdout)
+
+
+def cold(venv, *args, env=ENV):
+    return outcome(bare([venv.python, *args], capture_output=False, env=env, **CAPTURE))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_same_as_a_new_interpreter(warm, venv, ws, name):
+    code = PROGRAMS[name]
+    (ws / "jail.py").write_text("WHOSE = 'mine'")
+    (ws / "script.py").write_text(code)
+    (ws / "__future__.py").write_text("WHOSE = 'mine too'")
+    assert outcome(warm.run(code, ["a b", ""], env=ENV, **CAPTURE)) == cold(
+        venv, "-c", code, "a b", ""
+    )
+    assert outcome(warm.run_file("script.py", ["-x"], env=ENV, **CAPTURE)) == cold(
+        venv, "script.py", "-x"
+    )
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing(warm, ws, method):
+    (ws / "pool.py").write_text(POOL)
+    assert outcome(warm.run_file("pool.py", [method], **CAPTURE)) == (0, "[4, 9]\n")
+
+
+@pytest.mark.parametrize("path", ["missing.py", "app", "app.zip", "link.py", "latin.py"])
+def test_other_kinds_of_file(warm, venv, ws, path):
+    code = "import sys; print(sys.path[0], __file__)"
+    (ws / "app").mkdir()
+    (ws / "app/__main__.py").write_text(code)
+    (ws / "link.py").symlink_to("app/__main__.py")
+    (ws / "latin.py").write_bytes(b"# coding: latin-1\r\nprint('\xe9')")
+    with zipfile.ZipFile(ws / "app.zip", "w") as archive:
+        archive.writestr("__main__.py", code)
+    assert outcome(warm.run_file(path, env=ENV, **CAPTURE)) == cold(venv, path)
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_warm"),
+    [
+        ("PYTHONPATH=lib:/nowhere", True),
+        ("PYTHONUNBUFFERED=1", True),
+        ("PYTHONIOENCODING=ascii:replace", True),
+        ("TZ=EST5", True),
+        ("PYTHONOPTIMIZE=1", False),
+        ("PYTHONWARNINGS=error", False),
+    ],
+)
+def test_variables_that_python_reads_at_its_start(warm, venv, setting, is_warm):
+    env = ENV | dict([setting.split("=")])
+    code = textwrap.dedent("""
+        import os, sys, time
+        print("é", sys.path, __debug__, sys.warnoptions, time.tzname)
+        os.write(1, b"direct")
+        sys.exit("logs" in sys.modules)
+    """)
+    assert outcome(warm.run(code, env=env, **CAPTURE)) == (
+        is_warm,
+        cold(venv, "-c", code, env=env)[1],
+    )
+
+
+def test_files_that_were_never_closed_are_whole(warm):
+    code = "import gzip, os; os.kept = open('a', 'w'); os.kept.write('A')\n"
+    code += "def f(): pass\nz = gzip.open('z', 'wt'); z.write('Z')"
+    changes = warm.run(code, check=True).changes
+    assert changes.read_file("a") == b"A"
+    assert gzip.decompress(changes.read_file("z")) == b"Z"
