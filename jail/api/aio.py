@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncGenerator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Unpack
 
 from jail.api.arguments import Command, Path
@@ -38,7 +39,7 @@ class Process(asyncio.subprocess.Process):
         self._guard = guard = self._until_shutdown()
         await anext(guard)
         _guards.add(guard)
-        popen._background.when_done(lambda: _call_soon(loop, self._on_end))
+        popen._background.when_done(lambda: self._tell(loop))
         if popen.stdin:
             flow = asyncio.StreamReaderProtocol(asyncio.StreamReader())
             pipe, _ = await loop.connect_write_pipe(lambda: flow, popen.stdin)
@@ -65,6 +66,12 @@ class Process(asyncio.subprocess.Process):
                 await self._ended.wait()
                 self._close_pipes()
 
+    def _tell(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            loop.call_soon_threadsafe(self._on_end)
+        except RuntimeError:  # the loop has been closed
+            _guards.discard(self._guard)
+
     def _on_end(self) -> None:
         self._ended.set()
         _guards.discard(self._guard)
@@ -80,7 +87,7 @@ class Process(asyncio.subprocess.Process):
 
     @property
     def returncode(self) -> int | None:
-        return self._popen.poll() if self._ended.is_set() else None
+        return self._popen._background.returncode() if self._ended.is_set() else None
 
     @property
     def receipt(self) -> Receipt | None:
@@ -126,35 +133,43 @@ class Process(asyncio.subprocess.Process):
         return results[0], results[1]
 
 
-def _call_soon(loop: asyncio.AbstractEventLoop, callback: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # the loop has been closed
-        loop.call_soon_threadsafe(callback)
-
-
 async def _create(args: Command, limit: int, shell: bool, options: dict[str, Any]) -> Process:
     if options.pop("shell", shell) != shell:
         raise ValueError(f"shell must be {shell}")
     for name in ("text", "universal_newlines", "encoding", "errors", "bufsize"):
         if options.get(name):
             raise ValueError(f"{name} must be left out: the streams of asyncio carry bytes")
+    if limit <= 0:
+        raise ValueError("Limit cannot be <= 0")
     options |= {"shell": shell, "bufsize": 0}
 
     def start() -> Popen[bytes]:
         return popen_in(Venue(options.pop("policy", None)), args, options)
 
-    starting = asyncio.get_running_loop().run_in_executor(None, start)
+    # A thread of its own: an approval may take minutes, and the loop's executor may be full.
+    executor = ThreadPoolExecutor(1, "pyjail-start")
+    starting = executor.submit(start)
+    executor.shutdown(wait=False)
     try:
-        process = Process(await asyncio.shield(starting))
-        await process._connect(limit)
+        process = Process(await asyncio.wrap_future(starting))
     except asyncio.CancelledError:
         starting.add_done_callback(_abandon)
+        raise
+    try:
+        await process._connect(limit)
+    except BaseException:
+        process._popen.kill()
+        process._close_pipes()
         raise
     return process
 
 
-def _abandon(starting: asyncio.Future[Popen[bytes]]) -> None:
+def _abandon(starting: Future[Popen[bytes]]) -> None:
     if not starting.cancelled() and starting.exception() is None:
-        starting.result().kill()
+        popen = starting.result()
+        popen.kill()
+        for file in filter(None, (popen.stdin, popen.stdout, popen.stderr)):
+            file.close()
 
 
 async def create_subprocess_exec(

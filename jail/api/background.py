@@ -5,11 +5,14 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable
 
+from jail.api.results import with_receipt
 from jail.api.run import Run
 from jail.runners.cell import GRACE
 
+_ONE_TURN = 0.001  # seconds
 _live: set[Background] = set()
 
 
@@ -19,14 +22,25 @@ class Background:
         self.run = run
         self.done = threading.Event()
         self._listeners: list[Callable[[], object]] = []
+        self._serving = threading.Lock()
+        self.has_thread = True
         run.start()
-        _live.add(self)
         try:
+            _live.add(self)
             threading.Thread(target=self._serve, name="pyjail-run", daemon=True).start()
-        except RuntimeError:  # no thread to be had
-            run.cell.kill("error")
+        except RuntimeError:  # as in an exit handler, from Python 3.12 on
+            self.has_thread = False
+        except BaseException:
+            run.cell.kill("interrupted")
             self._serve()
             raise
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether it is done. Without a thread, whoever waits serves the run."""
+        if self.has_thread:
+            return self.done.wait(timeout)
+        self._serve(None if timeout is None else max(timeout, _ONE_TURN))
+        return self.done.is_set()
 
     def when_done(self, listener: Callable[[], object]) -> None:
         """It is called at least once, from any thread."""
@@ -35,23 +49,31 @@ class Background:
             listener()
 
     def returncode(self) -> int:
-        """Once it is done. Raises, one time only, what went wrong after the program's end."""
-        error, self.run.error = self.run.error, None
-        if error:
-            raise error
+        """Once it is done."""
         receipt = self.run.receipt
         return -9 if receipt is None or receipt.returncode is None else receipt.returncode
 
-    def _serve(self) -> None:
+    def raise_error(self) -> None:
+        """Raises, one time only, what went wrong after the program's end."""
+        error, self.run.error = self.run.error, None
+        if error:
+            raise with_receipt(error, self.run)
+
+    def _serve(self, timeout: float | None = None) -> None:
+        if self.done.is_set() or not self._serving.acquire(timeout=timeout or -1):
+            return
+        over = True
         try:
-            self.run.wait()
+            over = self.run.wait(timeout and time.monotonic() + timeout)
         except Exception as error:
             self.run.error = error
         finally:
-            _live.discard(self)
-            self.done.set()
-            while self._listeners:
-                self._listeners.pop()()
+            self._serving.release()
+            if over:
+                _live.discard(self)
+                self.done.set()
+                while self._listeners:
+                    self._listeners.pop()()
 
 
 @atexit.register
@@ -61,7 +83,7 @@ def _end_all() -> None:
     for background in left:
         background.run.cell.kill("interrupted")
     for background in left:
-        background.done.wait(GRACE * 2)
+        background.wait(GRACE * 2)
 
 
 def _disown_all() -> None:

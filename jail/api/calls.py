@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jail.api import arguments, decision
 from jail.api.arguments import Command, Path, TextMode
+from jail.api.collect import was_cut
 from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
 from jail.api.run import Run
 from jail.api.streams import PIPE, STDOUT, Streams
@@ -28,6 +29,7 @@ def run_in(
     """`subprocess.run`, for the module, a `Sandbox` and an `Interpreter` alike."""
     pop = options.pop
     feed, timeout, check = pop("input", None), pop("timeout", None), pop("check", False)
+    started = pop("_started", None)  # for the adapters: it is given a way to kill the run
     stdin, stdout, stderr = pop("stdin", None), pop("stdout", None), pop("stderr", None)
     if feed is not None:
         if stdin is not None:
@@ -45,11 +47,7 @@ def run_in(
     streams = Streams(standard, feed, arguments.passed_fds(options))
 
     run = Run(call._replace(ours=True) if ours else call, venue, streams)
-    run.start()
-    in_time = run.wait(None if timeout is None else time.monotonic() + timeout)
-    if not in_time:
-        run.cell.kill("timeout")
-        run.wait()
+    in_time = _see_through(run, timeout, started)
     assert run.receipt is not None and run.receipt.returncode is not None
 
     outputs: list[Any] = [
@@ -61,11 +59,29 @@ def run_in(
     if run.error:
         raise with_receipt(run.error, run)
     if text:
-        was_cut = run.receipt.reason not in ("exited", "signaled")
-        outputs = [o if o is None else text.decode(o, was_cut=was_cut) for o in outputs]
+        outputs = [o if o is None else text.decode(o, was_cut=was_cut(run)) for o in outputs]
     if check and run.receipt.returncode:
         raise with_receipt(CalledProcessError(run.receipt.returncode, args, *outputs), run)
     return with_receipt(CompletedProcess(args, run.receipt.returncode, *outputs), run)
+
+
+def _see_through(run: Run, timeout: float | None, started: Callable[[Any], object] | None) -> bool:
+    """Whether it ended in time. However this returns or raises, the run is over."""
+    seconds = None if timeout is None else timeout + 0.0  # a wrong type must fail before the start
+    try:
+        run.start()
+        if started:
+            started(run.cell.kill)
+        if run.wait(None if seconds is None else time.monotonic() + seconds):
+            return True
+        run.cell.kill("timeout")
+        run.wait()
+        return False
+    except BaseException:
+        if run.receipt is None and hasattr(run, "cell") and run.cell.is_open():
+            run.cell.kill("interrupted")  # between two of the steps, which each tidy up themselves
+            run.wait()
+        raise
 
 
 def _run(args: Command, *more: Any, **options: Any) -> CompletedProcess[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+
 from jail.api.relay import MAX_LEFTOVER
 from jail.api.run import Run
 
@@ -12,29 +14,30 @@ class Collector:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._limit = run.plan.policy.max_output if run.plan else None
-        self._pieces: list[tuple[int, bytes]] = []
+        # Not lists of pieces, which a program that writes a byte at a time would blow up.
+        self._outputs = {1: io.BytesIO(), 2: io.BytesIO()}
+        self._within_limit = {1: 0, 2: 0}
         self._total = 0
 
     def add(self, number: int, data: bytes) -> bool:
         """Whether to go on reading."""
-        self._pieces.append((number, data))
-        self._total += len(data)
-        if self._limit is None or self._total <= self._limit:
+        self._outputs[number].write(data)
+        before, self._total = self._total, self._total + len(data)
+        if self._limit is None:
             return True
-        if not self._run.streams.overflowed:
+        self._within_limit[number] += max(min(self._total, self._limit) - before, 0)
+        if before <= self._limit < self._total:
             self._run.streams.overflowed = True
             self._run.cell.kill("output")
         return self._total <= self._limit + 2 * MAX_LEFTOVER
 
-    @property
-    def was_cut(self) -> bool:
-        return self._run.receipt is not None and self._run.receipt.reason == "output"
-
     def output(self, number: int) -> bytes:
-        room = self._limit if self.was_cut and self._limit else self._total
-        kept = []
-        for stream, data in self._pieces:
-            if stream == number:
-                kept.append(data[:room])
-            room = max(room - len(data), 0)
-        return b"".join(kept)
+        output = self._outputs[number]
+        if self._limit is not None and self._run.receipt and self._run.receipt.reason == "output":
+            output.truncate(self._within_limit[number])
+        return output.getvalue()
+
+
+def was_cut(run: Run) -> bool:
+    """Whether a limit ended the run, perhaps in the middle of a character."""
+    return run.receipt is not None and run.receipt.reason not in ("exited", "signaled")

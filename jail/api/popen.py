@@ -11,22 +11,26 @@ import signal
 import subprocess
 import time
 import warnings
+from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any, AnyStr, Unpack, overload
 
 from jail.api import arguments
 from jail.api.arguments import Command, TextMode
 from jail.api.background import Background
-from jail.api.collect import Collector
+from jail.api.collect import Collector, was_cut
 from jail.api.relay import CHUNK
 from jail.api.results import TimeoutExpired, with_receipt
 from jail.api.run import Run
 from jail.api.streams import PIPE, Streams
 from jail.api.venue import Venue
+from jail.runners.pool import fork_lock
 
 if TYPE_CHECKING:
     from jail.api.signatures import Flag, Name, Off, On, Spawn
     from jail.receipt import Receipt
     from jail.workspace.changes import Changes
+
+_lent: set[int] = set()  # the programs' ends of pipes, while their jails are starting
 
 
 class Popen(subprocess.Popen[AnyStr]):
@@ -59,15 +63,20 @@ class Popen(subprocess.Popen[AnyStr]):
         self.errors: str | None = text.errors if text else None
         self.pipesize = options.get("pipesize") or -1
         self._unsent: memoryview | None = None
+        self._results: tuple[Any, Any] | None = None
         given = [options.pop(name, None) for name in ("stdin", "stdout", "stderr")]
         standard = [arguments.descriptor(stream, number) for number, stream in enumerate(given)]
         call = arguments.parse(args, options, attended=False)
+        if options.get("bufsize") == 1 and not text and PIPE in standard:
+            message = "line buffering (buffering=1) isn't supported in binary mode"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             pipes: list[Any] = [None, None, None]
             for number in (n for n, fd in enumerate(standard) if fd == PIPE):
-                standard[number], pipes[number] = self._pipe(number, options.get("bufsize"))
-                theirs.callback(os.close, standard[number])
-                ours.callback(pipes[number].close)
+                standard[number], fd = theirs.enter_context(_pipe(outward=number > 0))
+                pipes[number] = ours.enter_context(self._file(number, fd, options.get("bufsize")))
+                if self.pipesize > 0:
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, self.pipesize)
             streams = Streams(standard, None, arguments.passed_fds(options))
             self._background = Background(Run(call, venue, streams))
             ours.pop_all()
@@ -76,21 +85,12 @@ class Popen(subprocess.Popen[AnyStr]):
         self._collector = Collector(self._run)
         self.pid = self._run.cell.pid
 
-    def _pipe(self, number: int, bufsize: int | None) -> tuple[int, IO[Any]]:
-        """The program's end, and a file for ours."""
-        lines = bufsize == 1
-        if lines and not self._text:
-            message = "line buffering (buffering=1) isn't supported in binary mode"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        read, write = os.pipe()
-        if self.pipesize > 0:
-            fcntl.fcntl(write, fcntl.F_SETPIPE_SZ, self.pipesize)
-        buffering = -1 if bufsize is None or lines else bufsize
-        file: Any = open(read, "rb", buffering) if number else open(write, "wb", buffering)
+    def _file(self, number: int, fd: int, bufsize: int | None) -> IO[Any]:
+        lines, feeds = bufsize == 1, number == 0
+        file = open(fd, "wb" if feeds else "rb", -1 if bufsize is None or lines else bufsize)
         if self._text:
-            out = number == 0
-            file = io.TextIOWrapper(file, self.encoding, self.errors, None, lines and out, out)
-        return write if number else read, file
+            return io.TextIOWrapper(file, self.encoding, self.errors, None, lines and feeds, feeds)
+        return file
 
     @property
     def receipt(self) -> Receipt | None:
@@ -103,12 +103,13 @@ class Popen(subprocess.Popen[AnyStr]):
         return self._run.changes if self._background.done.is_set() else None
 
     def poll(self) -> int | None:
-        return self.wait() if self._background.done.is_set() else self.returncode
+        return self.wait() if self._background.wait(0) else None
 
     def wait(self, timeout: float | None = None) -> int:
-        if not self._background.done.wait(timeout):
+        if not self._background.wait(timeout):
             raise with_receipt(TimeoutExpired(self.args, timeout or 0), self._run)
         self.returncode = self._background.returncode()
+        self._background.raise_error()
         return self.returncode
 
     def communicate(self, input: Any = None, timeout: float | None = None) -> tuple[AnyStr, AnyStr]:
@@ -121,11 +122,17 @@ class Popen(subprocess.Popen[AnyStr]):
                     self.stdin.flush()
         elif input:
             raise ValueError("Cannot send input after starting communication")
-        if not (self._exchange(deadline) and self._background.done.wait(_left(deadline))):
+        if not (self._exchange(deadline) and self._background.wait(_left(deadline))):
             partial = (self._collector.output(number) or None for number in (1, 2))
             raise with_receipt(TimeoutExpired(self.args, timeout or 0, *partial), self._run)
+        if self._results is None:
+            with contextlib.ExitStack() as files:
+                for file in filter(None, (self.stdout, self.stderr)):
+                    files.callback(file.close)
+                self.returncode = self._background.returncode()
+                self._results = self._result(1, self.stdout), self._result(2, self.stderr)
         self.wait()
-        return self._result(1, self.stdout), self._result(2, self.stderr)
+        return self._results
 
     def _exchange(self, deadline: float | None) -> bool:
         """Feed the input and collect the output, until every pipe has closed."""
@@ -152,14 +159,16 @@ class Popen(subprocess.Popen[AnyStr]):
                 if not more:
                     poll.unregister(fd)
                     del pipes[fd]
-                    file.close() if number else self._close_input()
+                    if number == 0:
+                        self._close_input()
         return True
 
     def _take_buffered(self, number: int, file: IO[Any]) -> None:
         """An earlier `readline` may have read ahead."""
-        if isinstance(file, io.BufferedReader):
+        buffer = getattr(file, "buffer", file)
+        if isinstance(buffer, io.BufferedReader):
             os.set_blocking(file.fileno(), False)
-            self._collector.add(number, file.read1())
+            self._collector.add(number, buffer.read1())
             os.set_blocking(file.fileno(), True)
 
     def _feed(self, fd: int) -> bool:
@@ -179,7 +188,12 @@ class Popen(subprocess.Popen[AnyStr]):
         data = None if file is None else self._collector.output(number)
         if data is None or not self._text:
             return data
-        return self._text.decode(data, was_cut=self._collector.was_cut)
+        if isinstance(file, io.TextIOWrapper) and not file.closed:
+            # An earlier `readline` may have decoded ahead, so the rest goes the same way.
+            vars(file.buffer)["read"] = lambda: data
+            with contextlib.suppress(UnicodeDecodeError):
+                return file.read()
+        return self._text.decode(data, was_cut=was_cut(self._run))
 
     def send_signal(self, sig: int) -> None:
         if sig == signal.SIGKILL:
@@ -197,7 +211,7 @@ class Popen(subprocess.Popen[AnyStr]):
         finally:
             if kind is KeyboardInterrupt:  # Ctrl-C would have reached an unjailed child too
                 self._run.cell.signal_group(signal.SIGINT)
-                if not self._background.done.wait(0.25):
+                if not self._background.wait(0.25):
                     self.kill()
             self.wait()
 
@@ -209,6 +223,31 @@ def popen_in(venue: Venue, args: Command, options: dict[str, Any]) -> Popen[Any]
     process: Popen[Any] = Popen.__new__(Popen)
     process._open(venue, args, options)
     return process
+
+
+@contextlib.contextmanager
+def _pipe(*, outward: bool) -> Iterator[tuple[int, int]]:
+    """The program's end, which is closed afterwards, and ours."""
+    with fork_lock:
+        read, write = os.pipe()
+        theirs, ours = (write, read) if outward else (read, write)
+        _lent.add(theirs)
+    try:
+        yield theirs, ours
+    finally:
+        with fork_lock:
+            if theirs in _lent:
+                _lent.remove(theirs)
+                os.close(theirs)
+
+
+def _close_lent() -> None:
+    """A child that another thread forked meanwhile would keep those pipes from ever ending."""
+    while _lent:
+        os.close(_lent.pop())
+
+
+os.register_at_fork(after_in_child=_close_lent)
 
 
 def _left(deadline: float | None) -> float | None:
