@@ -1,0 +1,199 @@
+"""`pyjail batch`: its options, its progress bar and its summary."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import signal
+import stat
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import click
+
+from jail import errors, text
+from jail.api.venue import checked
+from jail.cli.options import policy_options
+from jail.cli.output import say
+from jail.integrations.batch.flow import MAX_WIDTH, Batch, Runner, Tally
+from jail.integrations.batch.jobs import read_lines
+from jail.integrations.batch.local import Machine, Settings
+from jail.integrations.batch.results import Ids, Results
+from jail.plan.memo import current_folder
+from jail.policy import Policy
+
+_BAR = 24  # characters
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@click.command()
+@click.argument("file", type=click.Path(readable=False, allow_dash=True))
+@click.option(
+    "--jobs",
+    "-j",
+    metavar="N",
+    type=click.IntRange(1, MAX_WIDTH),
+    help="Jobs to run at once. [default: one for each core]",
+)
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    type=click.Path(readable=False, allow_dash=True),
+    help="Add the results to this file, and skip the jobs that it already holds.",
+)
+@click.option(
+    "--preload",
+    metavar="MODULE",
+    multiple=True,
+    help="Import it once, outside the jail, for all python jobs. Repeatable.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
+@click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")
+@click.option("--quiet", "-q", is_flag=True, help="No progress bar and no summary.")
+@policy_options
+def batch(
+    file: str,
+    policy: Policy | None,
+    jobs: int | None,
+    output: str | None,
+    preload: tuple[str, ...],
+    scheduler: str | None,
+    yes: bool,
+    quiet: bool,
+) -> int:
+    """Run each line of FILE, or of standard input for -, in a jail of its own.
+
+    A line is a JSON object with "id", one of "argv", "shell" and "python", and optionally "stdin",
+    "files" and "policy". Each gives one line with "id", "returncode", "stdout", "stderr" and
+    "receipt", as soon as it ends.
+
+    \b
+    Examples:
+      echo '{"id": 1, "python": "print(6 * 7)"}' | pyjail batch -
+      pyjail batch jobs.jsonl --jobs 8 --timeout 10s --output results.jsonl
+      pyjail batch jobs.jsonl --preload pandas --scheduler tcp://127.0.0.1:8786
+
+    Exits with 0 if every job ran, whatever its own status, 1 if some row holds an "error", and 125
+    if the batch could not go on.
+    """
+    started, policy = time.monotonic(), checked(policy)
+    tell = (lambda message: None) if quiet else say
+    warnings.showwarning = lambda message, *_, **__: tell(str(message).removeprefix("pyjail: "))
+    output = None if output == "-" else output
+    source = _open_input(file, output)
+    modules = tuple(name.strip() for names in preload for name in names.split(","))
+    with contextlib.ExitStack() as stack:
+        runner = _runner(scheduler, Settings(policy, None, modules, yes), tell)
+        stack.callback(runner.close)
+        results = Results(output, ids := Ids())
+        stack.callback(results.close)
+        work = Batch(read_lines(source, file), policy, ids, results)
+        caught = _stop_on_signals(work)
+        # Rows that scroll past on the same terminal are progress enough, and would tear the bar.
+        shown = not quiet and os.isatty(2) and (output is not None or not os.isatty(1))
+        progress = stack.enter_context(_progress_bar(source)) if shown else lambda tally: None
+        try:
+            work.run(runner, jobs or runner.width, progress)
+        except BrokenPipeError:  # click would make it 1, which here means a row with an error
+            return 128 + signal.SIGPIPE
+    tell(f"{_summary(work.tally)}, in {text.duration(time.monotonic() - started)}")
+    if caught:
+        tell(
+            "interrupted; " + ("run it again to go on" if output else "--output can resume a batch")
+        )
+        return 128 + caught[0]
+    return 1 if work.tally.errors else 0
+
+
+def _open_input(file: str, output: str | None) -> io.BufferedReader:
+    """Never closed, since a thread may still be waiting in it when the batch is interrupted."""
+    try:
+        source = open(0 if file == "-" else file, "rb", closefd=file != "-")
+    except OSError as error:
+        raise errors.JailError(f"cannot read {file}: {error.strerror}; check the path") from None
+    status = os.fstat(source.fileno())
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(status.st_mode) and os.path.samestat(status, os.stat(output or 1)):
+            raise errors.JailError(f"{file} is both the input and the output; use another --output")
+    return source
+
+
+def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], None]) -> Runner:
+    if scheduler is None:
+        return Machine(settings)
+    try:
+        from jail.integrations.batch.cluster import Cluster
+    except ImportError as error:
+        raise errors.UnavailableError(str(error)) from None
+
+    cluster = Cluster(scheduler, settings._replace(cwd=_start_folder(settings.policy)))
+    if not cluster.threads:
+        tell(f"waiting for a worker; start one with `dask worker {scheduler}`")
+    return cluster
+
+
+def _start_folder(policy: Policy) -> str:
+    """A worker has a current folder of its own, so it has to be told ours."""
+    here, top = current_folder(), policy.workspace
+    if top and not f"{here}/".startswith(f"{os.path.realpath(top)}/"):
+        return top
+    return here or os.getcwd()
+
+
+def _stop_on_signals(work: Batch) -> list[int]:
+    """No exception is raised, so no row is torn. A second signal ends us at once."""
+    caught: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        caught.append(number)
+        work.stopping = True
+
+    for number in _STOPPING:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+    return caught
+
+
+def _summary(tally: Tally) -> str:
+    parts = [f"{tally.passed} exited 0", f"{tally.failed} failed"]
+    parts += [text.plural(tally.errors, "error")] if tally.errors else []
+    parts += [f"{tally.earlier} done earlier"] if tally.earlier else []
+    return f"{text.plural(tally.total, 'job')}: {', '.join(parts)}"
+
+
+@contextlib.contextmanager
+def _progress_bar(source: io.BufferedReader) -> Iterator[Callable[[Tally], None]]:
+    total = _count_lines(source.fileno())
+
+    def show(tally: Tally) -> None:
+        line = _summary(tally)
+        if total:
+            filled = min(tally.total * _BAR // total, _BAR)
+            counts = line.partition(": ")[2]
+            line = f"[{'#' * filled:-<{_BAR}}] {tally.total}/{max(total, tally.total)}: {counts}"
+        _draw(line)
+
+    try:
+        yield show
+    finally:
+        _draw("")
+
+
+def _draw(line: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have hung up
+        room = (os.get_terminal_size(2).columns or 80) - 1
+        print(f"\r{line[:room]}\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _count_lines(fd: int) -> int:
+    """Zero for a pipe, which can be read only once."""
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        return 0
+    with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb") as again:
+        return sum(1 for _ in read_lines(again, "the input"))
+    return 0

@@ -1,0 +1,8 @@
+"""`pyjail batch`: many jobs, a fresh jail for each. docs/batch.md describes the formats.
+
+jobs      turns a line of input into a job, or says what is wrong with it
+results   makes the rows, and keeps the file from which a batch resumes
+flow      hands jobs to threads, and their rows to the results
+local     runs one job on this machine, with the `files` that it brings
+cluster   has a Dask worker do that
+"""

@@ -1,0 +1,210 @@
+"""The input: one job on each line of JSON."""
+
+from __future__ import annotations
+
+import binascii
+import codecs
+import functools
+import io
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from jail import errors, text
+from jail.policy import Policy
+from jail.record import Record
+
+MAX_LINE = 64 << 20  # characters
+MAX_ID = 1024
+MAX_FILES = 10_000
+_MAX_PATH, _MAX_NAME = 4095, 255
+_COMMANDS = ("argv", "shell", "python")
+_FIELDS = ("id", *_COMMANDS, "stdin", "files", "policy")
+_ONE_EACH = "put one whole object on each line, as `jq -c` does"
+
+Id = str | int
+
+
+class Job(Record):
+    id: Id
+    line: int
+    kind: str  # argv, shell or python
+    words: list[str]  # the argv, or the one piece of source
+    stdin: bytes | None
+    files: dict[str, bytes]  # by normal relative path
+    policy: Policy
+
+
+class BadLine(Exception):
+    """Its message is for the error row."""
+
+
+def read_lines(source: io.BufferedReader, name: str) -> Iterator[tuple[int, str | None]]:
+    """The lines that are not blank, with their numbers. None stands for one that is too long."""
+    start = source.peek(2)[:2]
+    if start == b"\x1f\x8b":
+        raise errors.JailError(f"{name} is compressed; use `zcat {name} | pyjail batch -`")
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # as PowerShell's `>` writes it
+        lines = io.TextIOWrapper(source, "utf-16", _UNDECODABLE)
+    else:
+        lines = io.TextIOWrapper(source, "utf-8", "surrogateescape")
+    number = 0
+    while line := lines.readline(MAX_LINE + 1):
+        number += 1
+        if len(line) > MAX_LINE and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = lines.readline(1 << 20)
+            yield number, None
+        # Files that were joined with `cat` have a byte-order mark at each joint.
+        elif (line := line.lstrip("\ufeff")).strip():
+            yield number, line
+
+
+# Like `surrogateescape`, which UTF-16 lacks: the line is marked, and the next ones are still read.
+_UNDECODABLE = "pyjail-undecodable"
+codecs.register_error(_UNDECODABLE, lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def decode(line: str | None) -> dict[str, Any]:
+    if line is None:
+        raise BadLine(f"it is longer than {text.size(MAX_LINE)}; show large files with --read")
+    try:
+        line.encode()
+        fields = json.loads(line, object_pairs_hook=_each_key_once, parse_constant=_no_constant)
+    except UnicodeEncodeError as error:
+        raise BadLine(f"column {error.start + 1} is not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        raise BadLine(f"it is not JSON ({problem}); {_ONE_EACH}") from None
+    except (RecursionError, ValueError):
+        raise BadLine("it nests too deeply, or holds too long a number; shorten it") from None
+    if isinstance(fields, list):
+        raise BadLine("it is an array; put one job on each line, as `jq -c '.[]'` does")
+    if not isinstance(fields, dict):
+        raise BadLine(f"it is not an object; {_ONE_EACH}")
+    return fields
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise BadLine(f"{_quoted(key)} is given twice; keep one")
+        fields[key] = value
+    return fields
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise BadLine(f"it is not JSON ({name} is no value); write null")
+
+
+def identify(fields: dict[str, Any]) -> Id:
+    given = fields.get("id")
+    if given is None:
+        raise BadLine('it has no "id"; give each job a string or a whole number of its own')
+    if isinstance(given, float) and given.is_integer():  # as a data frame writes a number
+        given = int(given)
+    if isinstance(given, bool) or not isinstance(given, Id) or len(str(given)) > MAX_ID:
+        raise BadLine(f'"id" must be a whole number, or a string of up to {MAX_ID} characters')
+    return given
+
+
+def parse(fields: dict[str, Any], job_id: Id, line: int, base: Policy) -> Job:
+    """A null counts as left out, since a table's rows have every column."""
+    if unknown := [name for name in fields if name not in _FIELDS]:
+        raise BadLine(f"{_quoted(unknown[0])} is not a field; use {', '.join(_FIELDS)}")
+    fields = {name: value for name, value in fields.items() if value is not None}
+    kinds = [name for name in _COMMANDS if name in fields]
+    if len(kinds) != 1:
+        has = " and ".join(kinds) or "no command"
+        raise BadLine(f'it has {has}; give exactly one of "argv", "shell" and "python"')
+    return Job(
+        job_id,
+        line,
+        kinds[0],
+        _words(kinds[0], fields[kinds[0]]),
+        _content('"stdin"', fields["stdin"]) if "stdin" in fields else None,
+        _files(fields.get("files", {})),
+        _policy(base, fields.get("policy", {})),
+    )
+
+
+def _words(kind: str, value: object) -> list[str]:
+    words = value if kind == "argv" else [value]
+    if not (isinstance(words, list) and words and all(isinstance(word, str) for word in words)):
+        if kind == "argv":
+            raise BadLine('"argv" must be a list of strings; for one command line, use "shell"')
+        raise BadLine(f'"{kind}" must be a string')
+    if any(b"\0" in _encoded(f'"{kind}"', word) for word in words):
+        raise BadLine(f'"{kind}" holds a NUL; pass such data in "stdin" or "files"')
+    return words
+
+
+def _encoded(what: str, value: str) -> bytes:
+    try:
+        return value.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise BadLine(f"{what} holds half of a surrogate pair; mend that escape") from None
+
+
+def _content(what: str, value: object) -> bytes:
+    match value:
+        case str():
+            return _encoded(what, value)
+        case {"base64": str(encoded), **more} if not more:
+            try:
+                return binascii.a2b_base64("".join(encoded.split()), strict_mode=True)
+            except ValueError as error:
+                raise BadLine(f"{what} is not base64 ({error}); encode it again") from None
+    raise BadLine(f'{what} must be a string, or {{"base64": "..."}}')
+
+
+def _files(value: object) -> dict[str, bytes]:
+    if not isinstance(value, dict) or len(value) > MAX_FILES:
+        raise BadLine(f'"files" must be an object of up to {MAX_FILES} paths and their contents')
+    files: dict[str, bytes] = {}
+    for spelled, content in value.items():
+        what = f"the file {_quoted(spelled)}"
+        if (path := _path(what, spelled)) in files:
+            raise BadLine(f"{what} is given twice; keep one")
+        files[path] = _content(what, content)
+    # In this order, what lies in a folder comes straight after the folder's own name.
+    ordered = sorted(f"{path}/" for path in files)
+    for outer, inner in itertools.pairwise(ordered):
+        if inner.startswith(outer):
+            raise BadLine(f"{_quoted(outer[:-1])} is both a file and a folder; rename one")
+    return files
+
+
+def _path(what: str, spelled: str) -> str:
+    raw = _encoded(what, spelled)
+    names = raw.split(b"/")
+    if not names[0] or b".." in names or names[-1] in (b"", b".") or b"\0" in raw:
+        raise BadLine(f'{what} needs a path inside the workspace, such as "src/main.py"')
+    if len(raw) > _MAX_PATH or max(map(len, names)) > _MAX_NAME:
+        raise BadLine(f"{what} has too long a name; shorten it")
+    return os.fsdecode(os.path.normpath(raw))
+
+
+def _policy(base: Policy, keys: object) -> Policy:
+    if not isinstance(keys, dict):
+        raise BadLine('"policy" must be an object of keys, such as {"timeout": 5}')
+    try:
+        return _tightened(base, json.dumps(keys)) if keys else base
+    except errors.PolicyError as error:
+        raise BadLine(str(error)) from None
+    except RecursionError:
+        raise BadLine('"policy" nests too deeply; flatten it') from None
+
+
+@functools.lru_cache(maxsize=16)
+def _tightened(base: Policy, keys: str) -> Policy:
+    from jail.policy.tightening import tighten
+
+    return tighten(base, json.loads(keys))
+
+
+def _quoted(name: str) -> str:
+    return f'"{text.printable(name[:100])}"'

@@ -1,0 +1,181 @@
+"""Running jobs on this machine."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jail import errors
+from jail.api.call import Call
+from jail.api.calls import run_in
+from jail.api.interpreter import Interpreter
+from jail.api.streams import DEVNULL
+from jail.api.venue import Stay, Venue
+from jail.integrations.batch.jobs import Job
+from jail.integrations.batch.results import Row, row
+from jail.plan.memo import make_plan
+from jail.plan.model import Plan
+from jail.plan.view import PlanView
+from jail.policy import Policy, needs_gateway
+from jail.policy.model import NETWORK_KEYS
+from jail.receipt import Event
+from jail.record import Record
+from jail.runners.cell import Cell
+from jail.text import printable
+
+if TYPE_CHECKING:
+    from jail.gateway.gateway import Gateway
+
+# `typing` brings `re` and `collections` along. More would slow every fork, for few jobs' sake.
+ALWAYS_PRELOADED = ("math", "typing")
+_GATEWAY_KEYS = (*NETWORK_KEYS, "network", "tools", "budget")
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+
+class Settings(Record):
+    """What holds for the whole batch."""
+
+    policy: Policy
+    cwd: str | None  # None for the current folder
+    preload: tuple[str, ...]
+    yes: bool
+
+
+class Machine:
+    """Thread-safe. However many policies the jobs bring, it has one warm launcher and one plain."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        make_plan(settings.policy, settings.cwd)  # a bad path is one error, not one in each row
+        self._gateway: Gateway | None = None
+        if needs_gateway(settings.policy):
+            self._gateway = self.gateway_for(settings.policy)
+        self.cells: set[Cell] = set()
+        self.width = len(os.sched_getaffinity(0))
+        self._lock = threading.Lock()
+        self._interpreter: Interpreter | None = None
+        if settings.preload:
+            self._warm()
+
+    def run(self, job: Job) -> Row:
+        venue = _JobVenue(self, job)
+        try:
+            done = self._run(job, venue)
+        except (errors.JailError, OSError) as error:
+            return _failed(job, error)
+        finally:
+            if venue.cell:
+                self.cells.discard(venue.cell)
+        return row(job.id, job.line, done.returncode, (done.stdout, done.stderr), done.receipt)
+
+    def _run(self, job: Job, venue: Venue) -> Any:
+        options: dict[str, Any] = {
+            "capture_output": True,
+            "cwd": self.settings.cwd,
+            "approve": lambda request: self.settings.yes,  # or it would ask on the terminal
+        }
+        options |= {"stdin": DEVNULL} if job.stdin is None else {"input": job.stdin}
+        if job.kind != "python":
+            return run_in(venue, job.words, options | {"shell": job.kind == "shell"})
+        argv = [sys.executable, "-c", *job.words]
+        if self._shadows_a_module(job):
+            return run_in(venue, argv, options)
+        venue.pool = self._warm()._venue.pool
+        return run_in(venue, argv, options, python=True)
+
+    def _shadows_a_module(self, job: Job) -> bool:
+        """Such a job starts cold, since a warm Python may have imported the real one already."""
+        taken = {name.partition(".")[0] for name in self.settings.preload}
+        names = (path.partition("/")[0].removesuffix(".py") for path in job.files)
+        return any(name in taken or name in sys.stdlib_module_names for name in names)
+
+    def _warm(self) -> Interpreter:
+        with self._lock:
+            if self._interpreter is None:
+                modules, policy = ALWAYS_PRELOADED + self.settings.preload, self.settings.policy
+                self._interpreter = Interpreter(modules, policy=policy)
+            return self._interpreter
+
+    def gateway_for(self, policy: Policy) -> Gateway:
+        """A job that narrows its network still draws on the batch's budget and rates."""
+        from jail.gateway.gateway import Gateway
+
+        whole, base = self._gateway, self.settings.policy
+        if whole and all(getattr(policy, key) == getattr(base, key) for key in _GATEWAY_KEYS):
+            return whole
+        return Gateway(policy, lambda kind, target, reasons: self.settings.yes, whole)
+
+    def interrupt(self) -> None:
+        """End the jobs that are running now."""
+        for cell in self.cells.copy():
+            cell.kill("interrupted")
+
+    def close(self) -> None:
+        if self._interpreter:
+            self._interpreter.close()
+
+
+def _failed(job: Job, error: Exception) -> Row:
+    receipt = getattr(error, "receipt", None)
+    if isinstance(error, OSError):
+        name = printable(os.fsdecode(error.filename or "the job"))
+        problem = f"cannot run {name}: {error.strerror}"
+        if error.errno == errno.E2BIG:
+            problem += '; put long source in "files", and run that'
+        elif job.kind != "argv" or error.filename != job.words[0]:
+            return row(job.id, job.line, receipt=receipt, error=problem)
+        status = _NOT_FOUND if error.errno in (errno.ENOENT, errno.ENOTDIR) else _CANNOT_RUN
+        return row(job.id, job.line, status, receipt=receipt, error=problem)
+    return row(job.id, job.line, receipt and receipt.returncode, receipt=receipt, error=error)
+
+
+class _JobVenue(Venue):
+    """One job's policy and files, on the batch's launchers and within the batch's budget."""
+
+    def __init__(self, machine: Machine, job: Job) -> None:
+        super().__init__(job.policy)
+        self.cell: Cell | None = None
+        self._machine = machine
+        self._files = None
+        if job.files:
+            from jail.integrations.batch.files import Files
+
+            self._files = Files(job.files)
+            self.furnish = self._files.write
+
+    def prepare(self) -> None:
+        if self.gateway is None and needs_gateway(self.policy):
+            self.use_gateway(self._machine.gateway_for(self.policy))
+
+    def count_run(self) -> None:
+        """The batch has counted it, which a cluster's workers could not do between them."""
+
+    def plan(self, cwd: str | None) -> Plan:
+        plan = super().plan(cwd)
+        if self._files is None:
+            return plan
+        self._files.check(plan)
+        return plan._replace(preparable=False)  # a spare with its workspace mounted is of no use
+
+    def view(self, plan: Plan) -> PlanView:
+        if self._files is None:
+            return super().view(plan)
+        from jail.integrations.batch.files import FurnishedView
+
+        return FurnishedView(plan, self._files)
+
+    def enter(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
+    ) -> Stay:
+        stay = super().enter(call, plan, runner, deny_setid, emit)
+        self.cell = stay.cell
+        self._machine.cells.add(stay.cell)
+        if self._files is None:
+            return stay
+        from jail.integrations.batch.files import FurnishedStay
+
+        return FurnishedStay(stay, self._files)

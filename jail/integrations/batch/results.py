@@ -1,0 +1,168 @@
+"""The output: one row for each job, and the file of rows from which a batch resumes."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import fcntl
+import json
+import os
+import sqlite3
+import stat
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from jail import errors
+from jail.integrations.batch.jobs import Id
+from jail.receipt import Receipt
+
+Row = dict[str, Any]
+
+FINISHED = 0  # in place of a line number: an earlier batch ran this id
+_ROW_START = b'{"id": '
+
+
+def row(
+    job_id: Id | None,
+    line: int,
+    returncode: int | None = None,
+    output: tuple[bytes, bytes] = (b"", b""),
+    receipt: Receipt | None = None,
+    error: object = None,
+) -> Row:
+    """A `returncode` of None means that the job was not run."""
+    made: Row = {"id": job_id, "line": line, "returncode": returncode}
+    for name, data in zip(("stdout", "stderr"), output, strict=True):
+        try:
+            made[name] = data.decode()
+        except UnicodeDecodeError:
+            made[name] = data.decode(errors="replace")
+            made[f"{name}_base64"] = binascii.b2a_base64(data, newline=False).decode()
+    if error is not None:
+        made["error"] = f"line {line}: {error}"
+    return made | {"receipt": receipt and receipt.to_dict()}
+
+
+class Ids:
+    """The ids met so far. Past a small cache they go to a nameless file, so memory stays flat."""
+
+    def __init__(self) -> None:
+        self._table = sqlite3.connect("", check_same_thread=False)
+        self._run("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+
+    def line_of(self, job_id: Id) -> int | None:
+        found = self._run("SELECT line FROM ids WHERE id = ?", json.dumps(job_id))
+        return found[0] if found else None
+
+    def put(self, job_id: Id, line: int) -> None:
+        self._run("REPLACE INTO ids VALUES (?, ?)", json.dumps(job_id), line)
+
+    def _run(self, statement: str, *values: object) -> Any:
+        try:
+            return self._table.execute(statement, values).fetchone()
+        except sqlite3.OperationalError as error:
+            raise errors.JailError(
+                f"cannot keep the list of ids: {error}; set TMPDIR to a folder with free space"
+            ) from None
+
+
+class Results:
+    """Where rows go: standard output, or the end of the file at `path`."""
+
+    def __init__(self, path: str | None, ids: Ids) -> None:
+        self._name = "standard output" if path is None else f"--output {path}"
+        with self._explained():
+            self._fd = os.dup(1) if path is None else _open(path, ids)
+
+    def write(self, made: Row) -> None:
+        """Unbuffered, so that a kill can cost no row but the one being written."""
+        data = memoryview((json.dumps(made) + "\n").encode())
+        with self._explained():
+            while data:
+                data = data[os.write(self._fd, data) :]
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise errors.JailError(
+                f"cannot write to {self._name}: {error.strerror}; mend that, and run it again"
+            ) from None
+
+
+def _open(path: str, ids: Ids) -> int:
+    """Lock the file, note its finished jobs in `ids`, and leave only their rows in it."""
+    with open(path, "ab") as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            return os.dup(file.fileno())
+        _lock(file, path)
+        with open(path, "rb") as earlier:
+            is_tidy = True
+            for line, job_id in _rows(earlier, path):
+                if job_id is not None:
+                    ids.put(job_id, FINISHED)
+                is_tidy &= job_id is not None and line.endswith(b"\n")
+            if is_tidy:
+                return os.dup(file.fileno())
+            earlier.seek(0)
+            return _rewrite(earlier, os.path.realpath(path), stat.S_IMODE(status.st_mode))
+
+
+def _lock(file: BinaryIO, path: str) -> None:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # else it was just rewritten
+            return
+    raise errors.ConflictError(f"another batch is writing to {path}; wait, or use another --output")
+
+
+def _rows(file: BinaryIO, path: str) -> Iterator[tuple[bytes, Id | None]]:
+    """Each line, with its job's id if that job ran. A file of anything else is never changed."""
+    for number, line in enumerate(file, 1):
+        try:
+            found = json.loads(line)
+        except (ValueError, RecursionError):
+            start = line.rstrip(b"\0")[: len(_ROW_START)]  # a power cut can leave zeros
+            is_torn = not line.endswith(b"\n") and _ROW_START.startswith(start)
+            if is_torn or not line.strip():
+                yield line, None
+                continue
+            found = None
+        match found:
+            case {"id": str() | int() as job_id, "returncode": int()}:
+                yield line, job_id
+            case {"returncode": None, "error": str()}:
+                yield line, None
+            case _:
+                raise errors.JailError(
+                    f"cannot resume from {path}: line {number} is not a row of results;"
+                    " delete that line, or use another --output"
+                )
+
+
+def _rewrite(earlier: BinaryIO, path: str, mode: int) -> int:
+    """Through a second file, so that a kill leaves either the old rows or the new."""
+    draft = f"{path}.pyjail-part"
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(draft)
+    with open(draft, "xb") as file:
+        try:
+            os.fchmod(file.fileno(), mode)
+            _lock(file, draft)
+            for line, job_id in _rows(earlier, path):
+                if job_id is not None:
+                    file.write(line.removesuffix(b"\n") + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+            os.rename(draft, path)
+        except BaseException:
+            os.unlink(draft)
+            raise
+        return os.dup(file.fileno())
