@@ -11,15 +11,17 @@ import _signal
 import _socket
 import fcntl
 import os
+import resource
 import select
+import time
 
 from jail.kernel import landlock, process, seccomp
-from jail.launcher import identity, program, wire
+from jail.launcher import identity, program, runtime_gvisor, wire
 from jail.launcher.runtime_spec import SOCKET, Confinement
 from jail.launcher.spec import Job
 from jail.launcher.steps import live_as, step
 
-_TICK_MS = 100
+_TICK = 0.1
 _TIOCSCTTY = 0x540E
 
 
@@ -60,7 +62,8 @@ class Init:
         self._on_terminal: list[int] = []
         self._terminal = self._pid = -1
         self._status: int | None = None
-        self._cpu_time, self._largest = 0.0, 0
+        self._next_count = 0.0
+        self._traces = self._own_kernel and runtime_gvisor.is_needed()
 
     def run(self) -> None:
         self._rehearse()
@@ -70,16 +73,19 @@ class Init:
         for fd in (self._channel.fileno(), signals):
             poll.register(fd, select.POLLIN)
         while self._status is None:
-            for fd, _ in poll.poll(_TICK_MS if self._limit else None):
+            for fd, _ in poll.poll(_TICK * 1000 if self._limit else None):
                 if fd == signals:
                     os.read(signals, 4096)
                     self._collect(os.WNOHANG | os.WUNTRACED)
                 elif not self._obey():
                     return
-            self._count_threads()
+            if self._status is not None or time.monotonic() >= self._next_count:
+                self._count_threads()
         _kill(-1, _signal.SIGKILL)
         self._collect(0)
-        wire.report(self._channel, "exit", self._status, self._cpu_time, self._largest)
+        used = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_time = used.ru_utime + used.ru_stime
+        wire.report(self._channel, "exit", self._status, cpu_time, used.ru_maxrss * 1024)
 
     def _rehearse(self) -> None:
         """Find out that a program can be confined here while another runtime can still be tried."""
@@ -103,6 +109,8 @@ class Init:
             process.drop_privileges()
             if self._confinement.underneath:
                 seccomp.load(self._confinement.underneath, listen=False)
+            if self._traces:
+                seccomp.load(runtime_gvisor.tracing_filter(), listen=False)
 
     def _be_program(self, parent: wire.Socket) -> None:
         with step("join the cgroup", "cgroup"):
@@ -147,6 +155,9 @@ class Init:
         self._supervisor.close()
         answer = wire.take_report(near)
         if answer == ("ready",):
+            if self._traces:
+                with step("trace the program"):
+                    runtime_gvisor.follow(self._pid)
             # In a group of its own, since under gVisor a signal to ours could end us.
             wire.order(near, "job", job._replace(new_group=True)._values(), fds=fds)
             answer = wire.take_report(near)
@@ -163,21 +174,19 @@ class Init:
 
     def _collect(self, flags: int) -> None:
         try:
-            while (found := os.wait4(-1, flags))[0]:
-                pid, status, usage = found
-                if os.WIFSTOPPED(status):
+            while (found := os.waitpid(-1, flags | runtime_gvisor.WAIT_ALL))[0]:
+                pid, status = found
+                if not os.WIFSTOPPED(status):
                     if pid == self._pid:
-                        wire.report(self._channel, "stopped", os.WSTOPSIG(status))
-                    continue
-                self._cpu_time += usage.ru_utime + usage.ru_stime
-                self._largest = max(self._largest, usage.ru_maxrss * 1024)
-                if pid == self._pid:
-                    self._status = os.waitstatus_to_exitcode(status)
+                        self._status = os.waitstatus_to_exitcode(status)
+                elif not (self._traces and runtime_gvisor.resume(pid, status)) and pid == self._pid:
+                    wire.report(self._channel, "stopped", os.WSTOPSIG(status))
         except ChildProcessError:
             pass
 
     def _count_threads(self) -> None:
         """An rlimit refuses a fork without telling anyone, so look whether it has been reached."""
+        self._next_count = time.monotonic() + _TICK
         if self._limit is None or self._pid < 0:
             return
         others = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]

@@ -35,3 +35,14 @@ class Launch(Record):
     own_kernel: bool  # gVisor
     host_filter: bytes  # for the runtime itself, if any
     confinement: tuple[Any, ...]
+
+
+class Engagement(Record):
+    """What the init of a podman or docker container is told."""
+
+    setup: tuple[Any, ...]  # its `cgroups` say what the engine has been asked to enforce
+    underneath: bytes
+    layer: str  # the tmpfs that holds the workspace, if there is one; else any
+    private: list[str]  # every tmpfs
+    granted: dict[str, tuple[int, int] | None]  # writable binds, and the inodes they must show
+    links: dict[str, str]  # to make on a tmpfs

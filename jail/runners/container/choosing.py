@@ -122,7 +122,7 @@ def _objection(name: str, plan: Plan, in_sandbox: bool) -> str | None:
         return "it cannot see a sandbox's files"
     from jail.runners.container import staging
 
-    return staging.objection(name, plan)
+    return staging.objection(plan)
 
 
 def _wanted(policy: Policy) -> list[str]:

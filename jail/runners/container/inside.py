@@ -10,13 +10,15 @@ import os
 import struct
 import sys
 
+from jail.host.survey import within
 from jail.launcher.runtime_spec import OURS
 from jail.plan import seccomp
 from jail.plan.seccomp import bpf, rules
 from jail.policy import Policy
+from jail.runners.failures import SetupFailure
 
 _PACKAGE = os.path.abspath(__file__).rsplit("/", 3)[0]
-_START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
+PATIENCE = 60.0  # seconds for a runtime to start
 
 
 class CannotStart(Exception):
@@ -30,14 +32,14 @@ def python() -> str:
 def command(module: str) -> list[str]:
     """Python's arguments for running `main` of a module in jail/launcher."""
     code = f"import sys; sys.path.insert(0, {OURS!r}); import jail.launcher.{module} as m; m.main()"
-    return ["-P", "-S", "-B", "-c", code]
+    return ["-I", "-S", "-B", "-Xutf8", "-c", code]
 
 
 def environment() -> list[str]:
-    """File names must turn into the same bytes as they do here."""
-    env = {name: os.environ[name] for name in _START_VARIABLES if name in os.environ}
-    env |= {"PYTHONUTF8": "1"}
-    return [f"{name}={value}" for name, value in env.items()]
+    """Some Pythons cannot start without it."""
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    own = [folder for folder in folders if within(folder, sys.base_prefix)]
+    return [f"LD_LIBRARY_PATH={':'.join(own)}"] if own else []
 
 
 @functools.cache
@@ -96,6 +98,14 @@ def no_setid() -> bytes:
         calls |= {name: rules.reachable([rule, allow]) for name in group.split()}
     fields = compiler.compile_table(rules.Table("", machine, names, calls, allow), watch=False)
     return unattended(seccomp.Filter(**fields, builtin=True)).program
+
+
+def failed(failure: SetupFailure, output: bytes) -> CannotStart:
+    """`output` is the runtime's, which is all there is to go on if no helper of ours has spoken."""
+    if failure.cause in ("runtime", "gone"):
+        return CannotStart(last_words(output))
+    why = f": {os.strerror(failure.code)}" if failure.code else ""
+    return CannotStart(f"cannot {failure.what}{why}")
 
 
 def last_words(output: bytes) -> str:

@@ -18,6 +18,7 @@ from jail.host.survey import within
 from jail.launcher import wire
 from jail.launcher.runtime_spec import Confinement, Launch
 from jail.plan import seccomp
+from jail.policy import needs_gateway
 from jail.receipt import Event
 from jail.runners import pool
 from jail.runners.cell import Cell, Line, is_readable
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from jail.runners.terms import Terms
 
 RUNTIMES = ("runsc", "crun", "runc")
-PATIENCE = 60.0  # seconds for a runtime to start
 # gVisor holds the program to its process limit, and needs host threads of its own to do so.
 _GVISOR_THREADS = 256
 _GVISOR_THREADS_PER_PROCESS = 16
@@ -147,17 +147,14 @@ class NestedCell(Cell):
         )
 
     def _await_init(self, log: int) -> wire.Socket:
-        if not is_readable(self._program.fileno(), PATIENCE):
-            raise inside.CannotStart(f"it did not start within {PATIENCE:g} s")
+        if not is_readable(self._program.fileno(), inside.PATIENCE):
+            raise inside.CannotStart(f"it did not start within {inside.PATIENCE:g} s")
         try:
             return wire.adopt(expect(self._program, "started").fds[0])
         except SetupFailure as failure:
-            if failure.cause not in ("runtime", "gone"):
-                why = os.strerror(failure.code) if failure.code else "it failed"
-                raise inside.CannotStart(f"cannot {failure.what}: {why}") from None
-        master = self._console[0]
-        output = os.pread(log, 1 << 16, 0) + (os.read(master, 4096) if is_readable(master) else b"")
-        raise inside.CannotStart(inside.last_words(output))
+            master = self._console[0]
+            on_console = os.read(master, 4096) if is_readable(master) else b""
+            raise inside.failed(failure, os.pread(log, 1 << 16, 0) + on_console) from None
 
     def fileno(self) -> int:
         return self._both.fileno()
@@ -241,8 +238,6 @@ def _finite(text: str) -> float:
 
 
 def _needs_jails_network(plan: Plan, terms: Terms) -> bool:
-    from jail.policy import needs_gateway
-
     return terms.setup.lasting or terms.setup.host_network or needs_gateway(plan.policy)
 
 

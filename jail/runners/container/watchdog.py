@@ -1,6 +1,8 @@
-"""The watchdog of a container, which sees its runtime or its init as well as the program."""
+"""The watchdogs of containers, for hosts that give them no cgroup."""
 
 from __future__ import annotations
+
+import os
 
 from jail.runners.cell import Cell, Outcome
 from jail.runners.watchdog import Watchdog
@@ -26,3 +28,15 @@ class RuntimeWatchdog(Watchdog):
             cpu_time=max(self.cpu_time - self._cpu_before, reported),
             peak_memory=max(outcome.peak_memory - self._memory_before, 0) or outcome.peak_memory,
         )
+
+
+class EngineWatchdog(Watchdog):
+    """Under podman and docker, each private folder is a tmpfs of its own."""
+
+    def __init__(self, cell: Cell, disks: list[int]) -> None:
+        super().__init__(cell)
+        self._disks = disks
+
+    def _on_disk(self) -> int:
+        disks = map(os.fstatvfs, self._disks)
+        return sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)

@@ -1,0 +1,229 @@
+"""podman and docker.
+
+    caller --- keeper --- the engine's client ... the container's init --- program
+       `--- a socket, in the stage ------------------'
+
+That init is a jail's supervisor (launcher/runtime_engine.py), so the cell is nearly a jail's.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from jail.host import user
+from jail.launcher import wire
+from jail.launcher.runtime_spec import SOCKET, Engagement
+from jail.launcher.spec import LAYER, TOOLS_SOCKET
+from jail.plan import seccomp
+from jail.runners.cell import Cell, Line, is_readable
+from jail.runners.container import commands, inside, keeper
+from jail.runners.container.staging import Stage
+from jail.runners.failures import SetupFailure, expect
+from jail.runners.terms import Terms, settle
+
+if TYPE_CHECKING:
+    from jail.launcher.spec import Job
+    from jail.plan.model import Plan
+
+_LIMITS = ("memory", "processes", "cpus", "cpu_time")
+_NOT_THE_IMAGES = (b"LD_PRELOAD", b"LD_AUDIT", b"LC_CTYPE", b"HOSTNAME", b"container")
+
+
+def open_cell(
+    engine: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+) -> Cell:
+    deny_setid = deny_setid or plan.writes_host
+    terms = _settle(engine, plan, deny_setid)
+    with ExitStack() as stack:
+        try:
+            container = stack.enter_context(Container())
+            container.start(engine, binary, plan, terms, deny_setid)
+            cell = EngineCell(container, terms, engine, plan)
+        except OSError as error:
+            raise inside.CannotStart(str(error)) from None
+        except SetupFailure as failure:
+            raise inside.failed(failure, container.output()) from None
+        stack.callback(cell.close)
+        if fill:
+            fill(cell)
+        stack.pop_all()
+    return cell
+
+
+def _settle(engine: str, plan: Plan, deny_setid: bool) -> Terms:
+    policy, caller = inside.hardened(plan.policy), user.current()
+    filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=policy.audit == "full")
+    if policy.image:  # the engine's own filter comes first, and allows no listener
+        filtering = inside.unattended(filtering)
+    limited = _LIMITS if commands.can_limit(engine) else ()
+    places = dict.fromkeys(limited, (commands.cgroup_version(), ""))
+    host_user = user.UNPRIVILEGED_ID if caller.ids[0] == 0 else None
+    terms = settle(policy, filtering, caller, places, host_user, "plain")
+    enforced = {
+        limit: "runtime" if limit in limited else "watchdog" if limit == "disk" else means
+        for limit, means in terms.enforced.items()
+    }
+    rlimits = terms.rlimits
+    if "processes" in terms.watched:  # init has the program's uid and user namespace
+        rlimits = rlimits | {"nproc": (rlimits["nproc"] or 0) + 1}
+    setup = terms.setup._replace(user=(host_user, host_user) if host_user else caller.ids)
+    return terms._replace(setup=setup, enforced=enforced, rlimits=rlimits)
+
+
+class Container:
+    """One container's stage, keeper and socket."""
+
+    channel: wire.Socket
+    disks: list[int]
+    env: dict[bytes, bytes]  # as its init found it
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+        self._owner = os.getpid()
+        self._keeper: subprocess.Popen[bytes] | None = None
+        self._log = self._hold(os.memfd_create("pyjail-engine"))
+        self.stage = Stage()
+        self._hold(self.stage.lock)
+
+    def __enter__(self) -> Container:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def start(self, engine: str, binary: str, plan: Plan, terms: Terms, deny_setid: bool) -> None:
+        stage = self.stage
+        stage.lay_out(plan, terms.setup.user)
+        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid)
+        with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
+            listener.listen(1)
+            ended = self._keep(run, commands.remove(engine, binary, stage), engine)
+            self._await(listener.fileno(), ended)
+            self.channel = wire.adopt(listener.accept()[0].detach())
+        self._held.callback(self.channel.close)
+        wire.ask_for_senders(self.channel)
+        wire.order(self.channel, "engage", _engagement(plan, stage, terms)._values())
+        self._await(self.channel.fileno(), ended)
+        report = expect(self.channel, "started")
+        self.disks = [self._hold(fd) for fd in report.fds]
+        self.env = {name: value for name, _, value in map(_split, report[1:])}
+
+    def bound(self, kind: int, path: str) -> socket.socket:
+        """A socket at `path` in the container. On the host, the stage's own mode guards it."""
+        made = socket.socket(socket.AF_UNIX, kind)
+        short = f"/proc/self/fd/{self.stage.lock}/root{path}"  # an address has room for 107 bytes
+        made.bind(short)
+        os.chmod(short, 0o666)
+        return made
+
+    def _keep(self, run: list[str], remove: list[str], engine: str) -> int:
+        """Returns a pidfd of the keeper."""
+        own = self._hold(os.pidfd_open(os.getpid()))
+        self._keeper = process = subprocess.Popen(
+            [sys.executable, "-I", "-S", keeper.__file__],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            cwd="/",
+            pass_fds=(own, self.stage.lock),
+            start_new_session=True,
+        )
+        assert process.stdin is not None
+        cgroups = commands.cgroups_left(engine, self.stage)
+        task = {"run": run, "remove": remove, "stage": self.stage.path, "cgroups": cgroups}
+        process.stdin.write(json.dumps(task | {"caller": own}).encode() + b"\n")
+        process.stdin.flush()
+        return self._hold(os.pidfd_open(process.pid))
+
+    def _await(self, wanted: int, ended: int) -> None:
+        poll = select.poll()
+        for fd in (wanted, ended):
+            poll.register(fd, select.POLLIN)
+        if not poll.poll(inside.PATIENCE * 1000):
+            raise inside.CannotStart(f"it did not start within {inside.PATIENCE:g} s")
+        if not is_readable(wanted):
+            raise SetupFailure()
+
+    def _hold(self, fd: int) -> int:
+        self._held.callback(os.close, fd)
+        return fd
+
+    def output(self) -> bytes:
+        return os.pread(self._log, 1 << 16, 0)
+
+    def close(self) -> None:
+        """Returns when the container and the stage are gone, or the engine has stalled."""
+        self._held.close()
+        process, self._keeper = self._keeper, None
+        if process and process.stdin:
+            with suppress(OSError):
+                process.stdin.close()
+        if os.getpid() != self._owner:  # a forked child lets go, and no more
+            return
+        if process is None:
+            shutil.rmtree(self.stage.path, ignore_errors=True)
+            return
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(inside.PATIENCE)
+        self._owner = 0
+
+
+def _split(entry: str) -> tuple[bytes, bytes, bytes]:
+    return os.fsencode(entry).partition(b"=")
+
+
+def _engagement(plan: Plan, stage: Stage, terms: Terms) -> Engagement:
+    private = sorted(stage.private, key=lambda target: stage.private[target].source != LAYER)
+    return Engagement(
+        setup=terms.setup._values(),
+        underneath=b"" if plan.policy.image else inside.underneath(plan.policy),
+        layer=private[0],
+        private=private,
+        granted={m.target: m.identity for m in stage.binds.values() if m.writable},
+        links=stage.links,
+    )
+
+
+class EngineCell(Cell):
+    runner = "container"
+
+    def __init__(self, container: Container, terms: Terms, engine: str, plan: Plan) -> None:
+        self._container, self._plan = container, plan
+        super().__init__(container.channel, terms)
+        self.runtime = engine
+        if terms.watched:
+            from jail.runners.container.watchdog import EngineWatchdog
+
+            self._watchdog = EngineWatchdog(self, container.disks)
+
+    def make_socket(self, family: int, kind: int) -> socket.socket:
+        if family == socket.AF_UNIX:
+            return self._container.bound(kind, TOOLS_SOCKET)
+        return super().make_socket(family, kind)
+
+    def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
+        super().start(self._in_image(job) if self._plan.policy.image else job, fds, timeout)
+
+    def _in_image(self, job: Job) -> Job:
+        """An image's variables are defaults, and its PATH takes the place of the host's."""
+        plan = self._plan
+        own = {k: v for k, v in self._container.env.items() if k not in _NOT_THE_IMAGES}
+        env = own | job.env
+        asked = any(entry.partition("=")[0] == "PATH" for entry in plan.policy.env)
+        if b"PATH" in own and not asked and env.get(b"PATH") == os.fsencode(plan.env["PATH"]):
+            tools = [env[b"PATH"].partition(b":")[0]] if plan.policy.tools else []
+            env[b"PATH"] = b":".join([*tools, own[b"PATH"]])
+        return job._replace(env=env)
+
+    def close(self) -> None:
+        super().close()
+        self._container.close()

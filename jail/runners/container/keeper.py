@@ -1,0 +1,57 @@
+"""The keeper: runs one podman or docker container, and removes all of it whatever the caller does.
+
+It is run as a script, in a session of its own, and uses only the standard library. Its standard
+input closes when the caller is done, and its standard output and error are the engine's log.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+
+_GRACE = 5.0  # seconds for a container to end by itself, as it does when its socket closes
+_PATIENCE = 60.0
+
+
+def keep(run: list[str], remove: list[str], stage: str, cgroups: list[str], caller: int) -> None:
+    """`caller` is a pidfd."""
+    try:
+        with subprocess.Popen(run, stdin=subprocess.DEVNULL) as engine:
+            select.select([sys.stdin.fileno(), caller, os.pidfd_open(engine.pid)], [], [])
+            if not _ends_well(engine, _GRACE):
+                _remove(remove)
+                if not _ends_well(engine, _GRACE):  # perhaps it was still making the container
+                    engine.kill()
+                    _remove(remove)
+    finally:
+        for cgroup in cgroups:
+            for folder, _, _ in os.walk(cgroup, topdown=False):
+                _remove_cgroup(folder)
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _ends_well(engine: subprocess.Popen[bytes], seconds: float) -> bool:
+    try:
+        return engine.wait(seconds) == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+def _remove(command: list[str]) -> None:
+    quiet = subprocess.DEVNULL
+    subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_PATIENCE, check=False)
+
+
+def _remove_cgroup(folder: str) -> None:
+    try:
+        os.rmdir(folder)
+    except OSError:
+        pass  # still in use, which leaves nothing worse than an empty cgroup
+
+
+if __name__ == "__main__":
+    keep(**json.loads(sys.stdin.readline()))
