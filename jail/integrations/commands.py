@@ -1,0 +1,134 @@
+"""What the agent adapters share: a call in a sandbox that can be cancelled, and its account."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import anyio
+import anyio.to_thread
+
+from jail import PIPE, Receipt, Sandbox, TimeoutExpired, errors
+from jail.text import duration, printable
+
+if TYPE_CHECKING:
+    from jail.api.decision import Approve
+
+T = TypeVar("T")
+
+_SHELL = "bash" if shutil.which("bash") else "sh"  # models write bash
+_MAX_DENIALS = 5
+_LIMITS = {"cpu_time": "cpu_time", "memory": "memory", "output": "max_output"}
+
+
+class Finished(NamedTuple):
+    stdout: bytes
+    stderr: bytes
+    receipt: Receipt
+
+    @property
+    def status(self) -> int:
+        """As `pyjail exec` would exit."""
+        code = self.receipt.returncode or 0
+        if self.receipt.reason in ("timeout", "cpu_time"):
+            return 124
+        return 128 - code if code < 0 else code
+
+
+class Commands:
+    """A program never gets our standard streams, and a question never goes to our terminal."""
+
+    def __init__(self, sandbox: Sandbox, approve: Approve | None = None) -> None:
+        self.sandbox = sandbox
+        self._approve = approve or (lambda request: False)
+        self._environment: dict[str, str] | None = None
+
+    def run(self, argv: list[str], input: bytes = b"", **options: Any) -> Finished:
+        """A timeout is not raised: the receipt tells of it."""
+        options.setdefault("stderr", PIPE)
+        try:
+            done = self.sandbox.run(
+                argv, input=input, stdout=PIPE, approve=self._approve, **options
+            )
+        except TimeoutExpired as late:
+            assert late.receipt is not None
+            return Finished(late.stdout or b"", late.stderr or b"", late.receipt)
+        return Finished(done.stdout, done.stderr or b"", done.receipt)
+
+    async def run_async(self, argv: list[str], input: bytes = b"", **options: Any) -> Finished:
+        """Cancelling it kills the call, even one that has yet to start."""
+        switch = _KillSwitch()
+        try:
+            return await in_thread(lambda: self.run(argv, input, _started=switch.arm, **options))
+        except anyio.get_cancelled_exc_class():
+            switch.pull()
+            raise
+
+    async def environment(self) -> dict[str, str]:
+        """What a call gets by default. `env=` replaces all of it, and the adapters only add."""
+        if self._environment is None:
+            done = await self.run_async(["/usr/bin/env", "-0"])
+            if done.status:
+                why = "; ".join(remarks(done.receipt)) or f"status {done.status}"
+                raise errors.JailError(f"cannot run `env` in the sandbox: {why}; check the policy")
+            pairs = (os.fsdecode(entry).partition("=") for entry in done.stdout.split(b"\0"))
+            self._environment = {name: value for name, _, value in pairs if name not in ("", "PWD")}
+        return self._environment
+
+
+class _KillSwitch:
+    """Each side writes its own field before it reads the other's, so one of them kills."""
+
+    _pulled = False
+    _kill: Callable[[str], None] | None = None
+
+    def arm(self, kill: Callable[[str], None]) -> None:
+        self._kill = kill
+        if self._pulled:
+            kill("interrupted")
+
+    def pull(self) -> None:
+        self._pulled = True
+        if self._kill:
+            with contextlib.suppress(OSError):  # it has just ended
+                self._kill("interrupted")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """With a limiter of its own, so that slow calls cannot use up the framework's threads."""
+    limiter = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+
+
+def shell(command: str) -> list[str]:
+    return [_SHELL, "-c", command]
+
+
+def clipped(data: bytes, limit: int) -> str:
+    """Its head and its tail: the first has the start of the story, and the second the error."""
+    if len(data) <= limit:
+        return data.decode(errors="replace")
+    head, tail = (
+        part.decode(errors="replace") for part in (data[: limit // 2], data[-limit // 2 :])
+    )
+    return f"{head}\n[... {len(data) - limit} bytes left out ...]\n{tail}"
+
+
+def remarks(receipt: Receipt) -> list[str]:
+    """What the jail did to a call. A model that is not told tries the same thing again."""
+    said = []
+    if receipt.reason == "timeout":
+        said.append(f"timed out after {duration(round(receipt.duration, 1))}")
+    elif receipt.reason in _LIMITS:
+        said.append(f"killed at the sandbox's {_LIMITS[receipt.reason]} limit")
+    denied = [event for event in receipt.events if not event.allowed][:_MAX_DENIALS]
+    return said + [f"the sandbox denied: {e.kind} {printable(e.target):.200}" for e in denied]
+
+
+def with_remarks(output: str, said: list[str]) -> str:
+    if said and output and not output.endswith("\n"):
+        output += "\n"
+    return output + "\n".join(f"[{remark}]" for remark in said)

@@ -1,0 +1,113 @@
+"""A sandbox backend for LangChain's deepagents. See docs/agents.md."""
+
+from __future__ import annotations
+
+import errno
+import uuid
+from typing import TYPE_CHECKING
+
+from jail import STDOUT, RefusedError, Sandbox
+from jail.integrations.extras import needs
+
+with needs("deepagents"):
+    from deepagents.backends.protocol import (
+        ExecuteResponse,
+        FileDownloadResponse,
+        FileUploadResponse,
+    )
+    from deepagents.backends.sandbox import BaseSandbox
+
+    from jail.integrations.commands import Commands, Finished, clipped, remarks, shell, with_remarks
+
+if TYPE_CHECKING:
+    from jail.api.decision import Approve
+
+__all__ = ["JailBackend"]
+
+# The base class parses JSON from `execute`, up to 500K of a file with every character escaped.
+_MAX_OUTPUT = 4 << 20
+_NOT_RUN = (RefusedError, OSError, ValueError)  # the last two: too long, or with a NUL
+_FILE_ERRORS = {
+    errno.ENOENT: "file_not_found",
+    errno.EACCES: "permission_denied",
+    errno.EROFS: "permission_denied",
+    errno.EISDIR: "is_directory",
+    errno.ENOTDIR: "invalid_path",
+}
+
+
+class JailBackend(BaseSandbox):
+    """The agent's commands and file tools act in `sandbox`, which stays yours to review and close.
+
+    `timeout` is for a command that names none. Without `approve`, every question is refused.
+    """
+
+    def __init__(
+        self, sandbox: Sandbox, *, timeout: float | None = 120, approve: Approve | None = None
+    ) -> None:
+        self._commands = Commands(sandbox, approve)
+        self._timeout = timeout
+        self._id = sandbox.name or f"pyjail-{uuid.uuid4().hex[:12]}"
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        try:
+            done = self._commands.run(shell(command), stderr=STDOUT, timeout=self._limit(timeout))
+        except _NOT_RUN as error:
+            return ExecuteResponse(f"pyjail: {error}", 125)
+        return _response(done)
+
+    async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        try:
+            done = await self._commands.run_async(
+                shell(command), stderr=STDOUT, timeout=self._limit(timeout)
+            )
+        except _NOT_RUN as error:
+            return ExecuteResponse(f"pyjail: {error}", 125)
+        return _response(done)
+
+    def _limit(self, timeout: int | None) -> float | None:
+        """To deepagents, 0 means no limit. The policy's still holds."""
+        return self._timeout if timeout is None else timeout or None
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, content) for path, content in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [self._download(path) for path in paths]
+
+    def _upload(self, path: str, content: bytes) -> FileUploadResponse:
+        try:
+            self._commands.sandbox.write_file(_absolute(path), content)
+        except (OSError, ValueError) as error:
+            return FileUploadResponse(path, _file_error(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        try:
+            return FileDownloadResponse(path, self._commands.sandbox.read_file(_absolute(path)))
+        except (OSError, ValueError) as error:
+            return FileDownloadResponse(path, None, _file_error(error))
+
+
+def _response(done: Finished) -> ExecuteResponse:
+    # After a success nothing is added, since the base class may be about to parse the output.
+    said = remarks(done.receipt) if done.status else []
+    was_cut = len(done.stdout) > _MAX_OUTPUT or done.receipt.reason == "output"
+    output = with_remarks(clipped(done.stdout, _MAX_OUTPUT), said)
+    return ExecuteResponse(output, done.status, was_cut)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("deepagents' paths are absolute")
+    return path
+
+
+def _file_error(error: OSError | ValueError) -> str:
+    if not isinstance(error, OSError):
+        return "invalid_path"
+    return _FILE_ERRORS.get(error.errno or 0, str(error.strerror))

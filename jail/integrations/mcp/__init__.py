@@ -1,0 +1,1 @@
+"""`pyjail mcp`: the tools, and the lasting Python behind `run_python`."""

@@ -1,0 +1,143 @@
+"""The tools of `pyjail mcp`. None takes a policy, and none writes to the host.
+
+The docstrings of the tools are what the model reads.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Annotated
+
+from jail import STDOUT, JailError, Sandbox
+from jail.integrations.extras import needs
+from jail.text import plural, printable
+
+with needs("mcp"):
+    from mcp.server.mcpserver import Image, MCPServer
+    from mcp.server.mcpserver.exceptions import ToolError
+    from mcp.types import CallToolResult, ContentBlock, TextContent, ToolAnnotations
+    from pydantic import Field
+
+    from jail.integrations.commands import (
+        Commands,
+        clipped,
+        in_thread,
+        remarks,
+        shell,
+        with_remarks,
+    )
+    from jail.integrations.mcp.cells import MAX_IMAGE, PNG, Cells
+
+MAX_TEXT = 32 << 10  # bytes of one answer
+MAX_CODE = (128 << 10) - 1  # bytes of one argument to a program
+MAX_SNAPSHOTS = 1000  # they are stored on the host, outside the sandbox's disk limit
+Seconds = Annotated[float, Field(gt=0, le=86400, description="Seconds until it is stopped.")]
+
+_INSTRUCTIONS = """\
+These tools act in one sandbox. Its workspace is the current folder, where relative paths start.
+Files, /tmp and background processes last from call to call. The user has fixed its limits and its
+network access, and reviews changes to the workspace afterwards."""
+
+
+class Tools:
+    def __init__(self, sandbox: Sandbox, approves: bool) -> None:
+        self._sandbox = sandbox
+        self._commands = Commands(sandbox, lambda request: approves)
+        self._cells = Cells(self._commands)
+
+    async def run_shell(self, command: str, timeout: Seconds = 120) -> CallToolResult:
+        """Run a shell command in the workspace, and return its output and errors together.
+
+        Each call is a new shell, with no input. `server &` keeps running after the call.
+        """
+        with _told_to_the_model():
+            argv = shell(_checked(command))
+            done = await self._commands.run_async(argv, stderr=STDOUT, timeout=timeout)
+        said = remarks(done.receipt) + ([f"exit status {done.status}"] if done.status else [])
+        return _answer(done.stdout, said, failed=done.status != 0)
+
+    async def run_python(self, code: str, timeout: Seconds = 120) -> CallToolResult:
+        """Run Python code. Variables and imports last from call to call, as in a notebook.
+
+        Returns what it printed, the value of its last expression, and any matplotlib figures.
+        """
+        with _told_to_the_model():
+            done, figures, said = await self._cells.run(_checked(code), timeout)
+        return _answer(done.stdout, said, failed=done.status != 0, images=figures)
+
+    async def read_file(self, path: str) -> CallToolResult:
+        """Read a text file or a PNG image. For the middle of a long file, use `sed -n`."""
+        with _told_to_the_model():
+            data = await in_thread(lambda: self._sandbox.read_file(path))
+        if data.startswith(PNG) and len(data) <= MAX_IMAGE:
+            return _answer(b"", ["a PNG image"], images=[data])
+        if b"\0" in data[:MAX_TEXT]:
+            return _answer(b"", [f"a binary file of {plural(len(data), 'byte')}"])
+        return _answer(data, [] if data else ["an empty file"])
+
+    async def write_file(self, path: str, content: str) -> CallToolResult:
+        """Create or replace a text file, making its folders."""
+        with _told_to_the_model():
+            data = content.encode()
+            await in_thread(lambda: self._sandbox.write_file(path, data))
+        return _answer(b"", [f"wrote {plural(len(data), 'byte')}"])
+
+    async def diff(self, since: str = "") -> CallToolResult:
+        """Show how the workspace differs from its first state, or from the snapshot `since`."""
+        with _told_to_the_model():
+            patch = await in_thread(lambda: self._sandbox.changes(since or None).diff())
+        return _answer(patch.encode(errors="surrogateescape"), [] if patch else ["no changes"])
+
+    async def snapshot(self, label: str = "") -> CallToolResult:
+        """Save the workspace's files (not variables or /tmp), for `rollback` and `diff`."""
+        with _told_to_the_model():
+            if len(self._sandbox.snapshots()) >= MAX_SNAPSHOTS:
+                raise JailError(f"this sandbox has {MAX_SNAPSHOTS} snapshots; go on without more")
+            made = await in_thread(lambda: self._sandbox.snapshot(label or None))
+        return _answer(f"snapshot {made.id}".encode(), [])
+
+    async def rollback(self, snapshot: str) -> CallToolResult:
+        """Restore the workspace to a snapshot, given by id or label. This ends every process."""
+        with _told_to_the_model():
+            await in_thread(lambda: self._sandbox.rollback(snapshot))
+        self._cells.forget()
+        return _answer(b"", ["rolled back: processes have ended, and Python's variables are gone"])
+
+
+def serve(sandbox: Sandbox, approves: bool) -> None:
+    """On standard input and output, until the client closes them."""
+    server = MCPServer("pyjail", instructions=_INSTRUCTIONS, log_level="WARNING")
+    tools = Tools(sandbox, approves)
+    reading = (tools.read_file, tools.diff)
+    for tool in (
+        tools.run_shell, tools.run_python, tools.write_file, *reading, tools.snapshot, tools.rollback
+    ):  # fmt: skip
+        hints = ToolAnnotations(read_only_hint=tool in reading)
+        server.add_tool(tool, description=inspect.getdoc(tool), annotations=hints)
+    server.run("stdio")
+
+
+@contextlib.contextmanager
+def _told_to_the_model() -> Iterator[None]:
+    """The SDK withholds the text of any other exception."""
+    try:
+        yield
+    except (JailError, OSError, ValueError) as error:
+        raise ToolError(printable(str(error))[:2000]) from None
+
+
+def _checked(code: str) -> str:
+    if len(code.encode()) > MAX_CODE:
+        raise ValueError("the code is over 128K; save it with write_file, and run the file")
+    return code
+
+
+def _answer(
+    output: bytes, said: list[str], *, failed: bool = False, images: list[bytes] | None = None
+) -> CallToolResult:
+    text = with_remarks(clipped(output, MAX_TEXT), said) or "[no output]"
+    content: list[ContentBlock] = [TextContent(type="text", text=text)]
+    content += [Image(data=image).to_image_content() for image in images or ()]
+    return CallToolResult(content=content, is_error=failed)
