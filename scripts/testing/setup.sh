@@ -4,7 +4,14 @@ CACHE=${PYJAIL_TEST_CACHE:-/var/cache/pyjail-tests}
 COPY=$CACHE/checkout
 VENV=$CACHE/venv
 LOGS=$CACHE/logs
+UV=$CACHE/uv/bin/uv
 TEST_USER=pyjail-test
+
+# What the `test` extra has beyond `test-core`, and is slow to import.
+HEAVY_MODULES=(
+    inspect_ai deepagents langchain_tests.integration_tests mcp.server.mcpserver
+    dask distributed matplotlib.pyplot pandas
+)
 
 PACKAGES=(
     python3 python3-venv python3-dev gcc libc6-dev libcap-dev libseccomp2 # To build the venv.
@@ -87,17 +94,42 @@ copy_checkout() {
     /usr/bin/python3 -m compileall -qq "$COPY/jail" || true # The tests report a syntax error.
 }
 
-make_venv() { # PYTHON FOLDER
+# uv is many times faster than pip, but does not read pip's settings. So it is told pip's index, and
+# where that is not enough, pip does the work.
+install_into() { # VENV REQUIREMENT
+    local index
+    [[ -x $UV ]] || quietly "$1/bin/python" -m pip install --upgrade --target "$CACHE/uv" uv
+    index=${PIP_INDEX_URL:-$("$1/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
+    env ${index:+"UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}"} "$UV" pip install --quiet \
+        --cache-dir "$CACHE/uv-cache" --python "$1/bin/python" --editable "$2" </dev/null && return
+    say 'uv failed, so trying pip'
+    quietly "$1/bin/python" -m pip install --no-compile --editable "$2"
+}
+
+make_venv() { # PYTHON FOLDER EXTRA
     local stamp
-    stamp=$({ echo "$1" && "$1" -VV && cat "$COPY/pyproject.toml"; } | sha256sum)
+    stamp=$({ echo "$1 $3" && "$1" -VV && cat "$COPY/pyproject.toml"; } | sha256sum)
     [[ $(cat "$2/stamp" 2>/dev/null) != "$stamp" ]] || return 0
     say "installing the project and its test tools in $2"
     # Start afresh, so that a dependency dropped from pyproject.toml is really gone.
     quietly "$1" -m venv --clear "$2"
-    quietly "$2/bin/python" -m pip install --no-compile --editable "$COPY[test]"
+    install_into "$2" "$COPY[test-core]"
     # Neither the ordinary user nor the guest can save bytecode. Some packages ship bad samples.
-    "$2/bin/python" -m compileall -qq -j0 "$2/lib" &>/dev/null || true
+    "$2/bin/python" -m compileall -qq -j0 -x '/tests/' "$2/lib" &>/dev/null || true
+    if [[ $3 != test-core ]]; then
+        install_into "$2" "$COPY[$3]"
+        # Most of these packages' files are never loaded, so compile only those that are.
+        printf '%s\n' "${HEAVY_MODULES[@]}" | xargs -P "$(nproc)" -I{} \
+            env -u PYTHONDONTWRITEBYTECODE "$2/bin/python" -c 'import {}' &>/dev/null || true
+    fi
     echo "$stamp" >"$2/stamp"
+}
+
+# Options that keep pytest from the test files that import what `test-core` leaves out.
+ignore_heavy_tests() {
+    local IFS='|'
+    { grep -rlE --include='test_*.py' "^(import|from) (${HEAVY_MODULES[*]%%.*})\b" tests || true; } |
+        sed 's/^/--ignore=/'
 }
 
 make_conda() { # VERSION FOLDER
