@@ -53,6 +53,12 @@ def choose_runner(policy: Policy, assessment: Assessment) -> str:
     return "container" if policy.image or _reaches(assessment, policy.escalate_at) else "jail"
 
 
+def verdict(policy: Policy, assessment: Assessment) -> str:
+    if _reaches(assessment, policy.refuse_at):
+        return "refuse"
+    return "confirm" if _reaches(assessment, policy.confirm_at) else "run"
+
+
 def decide(
     call: Call, policy: Policy, assessment: Assessment, emit: Callable[[Event], None]
 ) -> str:
@@ -62,19 +68,24 @@ def decide(
         emit(Event(time.time(), "approval", target, allowed, 1, {"score": score} | details))
 
     score = assessment.score
-    if _reaches(assessment, policy.refuse_at):
+    due = verdict(policy, assessment)
+    if due == "refuse":
         record("refuse", False)
         raise errors.RefusedError(
             f"refused: {summary(assessment)}, and refuse_at is {policy.refuse_at};"
             " see `pyjail explain`, or raise --refuse-at"
         )
-    if _reaches(assessment, policy.confirm_at):
+    if due == "confirm":
         import shlex
 
         reasons = tuple(map(str, assessment.reasons))
-        answer = ask(call.approve, Request("run", shlex.join(call.argv), reasons))
-        by = "callback" if call.approve else "nobody" if answer is None else "terminal"
-        record("confirm", bool(answer), by=by)
+        argv = call.argv if call.executable is None else [call.executable, *call.argv[1:]]
+        answer: bool | None = False
+        try:
+            answer = ask(call.approve, Request("run", shlex.join(argv), reasons))
+        finally:  # a question that ends in an exception or Ctrl-C was not approved
+            by = "callback" if call.approve else "nobody" if answer is None else "terminal"
+            record("confirm", bool(answer), by=by)
         if not answer:
             why = "there is nobody to ask" if answer is None else "it was not approved"
             raise errors.RefusedError(

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 MAX_PER_KIND = 10_000
 MAX_TEXT = 4 << 20  # of all targets and details together
 OVERFLOW = "(more)"
+_NEVER_CROWDED_OUT = ("approval", "limit", "snapshot")  # by a flood of another kind
 
 
 class EventLog:
@@ -30,9 +31,10 @@ class EventLog:
         details = repr(event.details) if event.details else ""
         key = event.kind, event.target, event.allowed, details
         with self._lock:
-            is_full = self._kinds.get(event.kind, 0) >= MAX_PER_KIND or self._text > MAX_TEXT
-            # A flood of one kind must not be able to hide a decision or a limit.
-            if key not in self._events and is_full and event.kind not in ("approval", "limit"):
+            is_full = self._kinds.get(event.kind, 0) >= MAX_PER_KIND or (
+                self._text > MAX_TEXT and event.kind not in _NEVER_CROWDED_OUT
+            )
+            if key not in self._events and is_full:
                 event = event._replace(target=OVERFLOW, details=None)
                 key = event.kind, OVERFLOW, event.allowed, ""
             if first := self._events.get(key):

@@ -6,17 +6,17 @@ from jail import errors
 from jail.audit import schedule, writer
 from jail.host.state import state_path
 from jail.text import printable
+from jail.workspace import changes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import BinaryIO
 
     from jail.api.call import Call
+    from jail.policy import Policy
     from jail.receipt import Receipt
 
-MAX_AGE = 30 * 24 * 3600
-MAX_CHANGES_BYTES = 2 << 30
 _warned: set[str] = set()
 
 
@@ -42,20 +42,26 @@ def warn(message: str, say: Callable[[str], None] | None) -> None:
         print(warning, file=sys.stderr)
 
 
+def recover(say: Callable[[str], None] | None) -> None:
+    """Finish or undo an apply that was cut short, so that no jail starts from half of one."""
+    for line in changes.recover():
+        warn(line, say)
+
+
 class Trail:
     def __init__(self, run_id: str, level: str, call: Call) -> None:
         self._id, self._level, self._call = run_id, level, call
         self.logs: dict[int, BinaryIO] = {}
 
-    def open_logs(self) -> None:
+    def open_logs(self, policy: Policy, standard: Sequence[int]) -> None:
+        """`standard` is what the program gets as 0, 1 and 2, as `Streams` takes it."""
         if self._level != "full":
             return
+        from jail.api.facts import facts_of
         from jail.audit import attachments
 
-        call = self._call
-        facts = {"executable": call.executable, "env": call.env and sorted(call.env)}
         try:
-            attachments.write_replay(self._id, facts)
+            attachments.write_replay(self._id, facts_of(self._call, policy, standard))
             for number, name in enumerate(attachments.STREAMS):
                 self.logs[number] = attachments.open_attachment(self._id, name)
         except OSError as error:
@@ -79,6 +85,8 @@ class Trail:
             finally:
                 if self._level != "off":
                     writer.finish(receipt)
+            if self._level != "off" and receipt.changes:
+                schedule.note_written(changes.stored_size(receipt.id))
             if self._level != "off" and schedule.due():
                 sweep()
         except OSError as error:
@@ -96,11 +104,17 @@ def _problem(error: OSError) -> str:
     return f"in {printable(state_path())}: {why}; set PYJAIL_HOME to a folder that you can write"
 
 
-def sweep(max_age: float = MAX_AGE) -> dict[str, int]:
-    """Remove the records and kept changes that are past their age or size."""
+def sweep(records_age: float | None = None, changes_age: float | None = None) -> dict[str, int]:
+    """Remove what is past its age, in seconds, or its size. Returns how much of each kind went."""
     from jail.audit import expiry
-    from jail.workspace import kept
+    from jail.workspace import kept, shelf
 
-    records = expiry.expire(max_age)
-    changes, size = kept.expire(max_age, MAX_CHANGES_BYTES)
-    return {"receipts": records.receipts, "changes": changes, "bytes": records.size + size}
+    records = expiry.expire(expiry.MAX_AGE if records_age is None else records_age)
+    packs, size = kept.expire(kept.MAX_AGE if changes_age is None else changes_age, kept.MAX_BYTES)
+    return {
+        "receipts": records.receipts,
+        "recordings": records.attachments,
+        "changes": packs,
+        "sandboxes": shelf.sweep(),
+        "bytes": records.size + size,
+    }

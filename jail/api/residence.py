@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import subprocess
+import atexit
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 from jail import errors
 from jail.api import keeping
 from jail.api.call import Call
+from jail.api.git_identity import git_config
 from jail.api.venue import Stay, Venue, copy_workspace
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
@@ -20,32 +22,43 @@ from jail.runners import choice
 from jail.runners.cell import WATCHDOG_INTERVAL, Cell, Line
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.lasting import LastingJail
-from jail.workspace.changes import Changes
+from jail.workspace.changes import NONE, Applied, Changes
 from jail.workspace.store import Store
 
 if TYPE_CHECKING:
     from jail.gateway.session import Session
 
-SAVE_AFTER = 5.0  # seconds between a call and the saving of a named sandbox's files
+SAVE_AFTER = 1.0  # seconds between a call and the saving of a named sandbox's files, at the least
+_SAVING_SHARE = 0.05  # of the time, at most: a save holds up the start of calls
 _MAX_HELD_EVENTS = 1000
-_GIT_CONFIG = "/run/pyjail/gitconfig"
+GIT_CONFIG = "/run/pyjail/gitconfig"
 Emit = Callable[[Event], None]
+_open: set[Residence] = set()
 
 
 class _Call(Stay):
-    def __init__(self, plan: Plan, cell: Cell, home: Residence, emit: Emit) -> None:
+    def __init__(self, plan: Plan, cell: Cell, home: Residence, call: Call, emit: Emit) -> None:
         super().__init__(plan, cell)
-        self._home, self.emit = home, emit
+        self._home, self.approve, self.emit = home, call.approve, emit
+        self.before: str | None = None  # the state that it started from, if that was marked
 
     def traffic(self) -> tuple[int, int, float]:
         return self._home.new_traffic()
+
+    def changes(self, run_id: str) -> Changes:
+        with self._home.lock:
+            if self.before is None or not self._home.jail.is_open():
+                return NONE
+            self._home.mark("after", self.emit)
+            return self._home.store.changes(None, self.before)
 
     def close(self) -> None:
         self._home.leave(self)
         super().close()
 
     def refill(self) -> None:
-        self._home.jail.refill()
+        if not self._home.single:
+            self._home.jail.refill()
 
 
 class Residence(Venue):
@@ -53,8 +66,10 @@ class Residence(Venue):
 
     jail: LastingJail
 
-    def __init__(self, store: Store, policy: Policy) -> None:
-        super().__init__(policy)
+    def __init__(self, store: Store, policy: Policy, *, single: bool = False) -> None:
+        """With `single`, it is opened for one call, whose changes are worth listing."""
+        super().__init__(plan_policy(policy))
+        self.single, self._process = single, os.getpid()
         self.store, self.sandbox = store, store.name
         self.lock = threading.RLock()
         self.session: Session | None = None
@@ -63,9 +78,11 @@ class Residence(Venue):
         self._held: list[Event] = []  # what happened between calls goes to the next
         self._counted = (0, 0, 0.0)
         self._unsaved_since: float | None = None
+        self._save_after = SAVE_AFTER
+        self._out_of_time = False  # the watchdog has found `cpu_time` spent
         self.extras = self.extras._replace(
-            env=(("GIT_CONFIG_SYSTEM", _GIT_CONFIG),),
-            files=((_GIT_CONFIG, _git_identity(), 0o444),),
+            env=(("GIT_CONFIG_SYSTEM", GIT_CONFIG),),
+            files=((GIT_CONFIG, git_config(store.workspace), 0o444),),
             resumed=store.has_files,
         )
 
@@ -79,6 +96,7 @@ class Residence(Venue):
         return (user, user) if user else None
 
     def open(self, progress: Callable[[int, int], None] | None = None) -> None:
+        keeping.recover(None)
         self._plan = plan = super().plan(None)
 
         def fill(jail: Line) -> None:
@@ -97,6 +115,9 @@ class Residence(Venue):
             )
         except Replan as again:
             raise again.error from None
+        except errors.UnavailableError as error:
+            raise _without_fallback(error) from error.__cause__
+        _open.add(self)
         self._view = PlanView(plan, self.jail.disk)
         self.snapshot = self.store.last_snapshot
         if self.gateway:
@@ -104,34 +125,62 @@ class Residence(Venue):
                 self.gateway.attach(self.jail.make_socket, self.emit),
                 (0, 0, 0.0),
             )
-        self.jail.refill()
+        if not self.single:
+            self.jail.refill()
         threading.Thread(
             target=self._keep, args=[self.jail], name="pyjail-sandbox", daemon=True
         ).start()
 
     def check_open(self) -> None:
         """A jail that was killed is built again around the files that it left."""
-        if self.closed.is_set():
-            raise errors.JailError("this Sandbox is closed; open it again, or make a new one")
-        if not self.jail.is_alive():
-            with self.lock:
-                if not self.jail.is_alive():
-                    self.shut()
-                    self.extras = self.extras._replace(resumed=self.store.has_files)
-                    self.open()
+        if os.getpid() != self._process:
+            raise errors.ConflictError(
+                "this Sandbox belongs to the process that opened it; use it there, or give this"
+                " process a fork() of it by name"
+            )
+        with self.lock:
+            if self.closed.is_set():
+                raise errors.JailError("this Sandbox is closed; open it again, or make a new one")
+            if not self.jail.is_alive():
+                self.shut()
+                self.extras = self.extras._replace(resumed=self.store.has_files)
+                self.open()
+
+    def close(self, *, save: bool = True) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has only a copy of the object
+        with self.lock:
+            self.closed.set()
+            try:
+                if self in _open:
+                    _open.remove(self)
+                    self.shut(save=save and self.sandbox is not None)
+            finally:
+                self.store.close()
+
+    def mark(self, action: str, emit: Emit) -> str:
+        """Under a full audit, the state before and after each call is kept for a replay."""
+        lasting = self.policy.audit == "full"
+        mark = self.store.mark(self.jail.layer, lasting=lasting)
+        if lasting:
+            emit(Event(time.time(), "snapshot", mark, True, 1, {"action": action}))
+        return mark
 
     def save(self) -> None:
         with self.lock:
             self._unsaved_since = None
             if self.holds_files and self.jail.is_open():
+                began = time.monotonic()
                 self.store.save(self.jail.layer)
+                self._save_after = max(SAVE_AFTER, (time.monotonic() - began) / _SAVING_SHARE)
 
     def shut(self, *, save: bool = True) -> None:
         """End the jail. Its files are saved after the last process that could write has gone."""
         try:
             if self.session:
                 self.session.close()
-            self.jail.kill_root()
+            if self.jail.is_open():
+                self.jail.kill_root()
             if save:
                 self.save()
         finally:
@@ -151,25 +200,42 @@ class Residence(Venue):
             raise ValueError(
                 "a Sandbox takes no regular file in pass_fds; use write_file, or a pipe"
             )
-        self._approve = call.approve or self._approve
         with self.lock:
+            self.check_open()
+            if self._out_of_time:
+                raise errors.RefusedError(
+                    "refused: the sandbox has spent its cpu_time; open it again, or raise the limit"
+                )
+            is_tracked = self.holds_files and (self.single or self.policy.audit == "full")
+            before = self.mark("before", emit) if is_tracked else None
             try:
-                stay = _Call(plan, choice.cell_in(self.jail, plan, runner), self, emit)
+                stay = _Call(plan, choice.cell_in(self.jail, plan, runner), self, call, emit)
             except SetupFailure as failure:
                 raise explain(failure) from None
-            self._calls = [*self._calls, stay]
-            held, self._held = self._held, []
+            stay.before = before
+            self._set_calls([*self._calls, stay])
+            held = []
+            if not call.ours:  # nobody reads the receipt of a `read_file`
+                held, self._held = self._held, []
         for event in held:
             emit(event)
         return stay
 
     def leave(self, call: _Call) -> None:
         with self.lock:
-            self._calls = [other for other in self._calls if other is not call]
+            self._set_calls([other for other in self._calls if other is not call])
             self._unsaved_since = self._unsaved_since or time.monotonic()
 
-    def changes_to_apply(self, changes: Changes) -> Changes:
-        return self.store.changes(self.jail.layer) if self.holds_files else changes
+    def _set_calls(self, calls: list[_Call]) -> None:
+        """A tool's question goes to the latest call under way that has an `approve`."""
+        self._calls = calls
+        self._approve = next((call.approve for call in reversed(calls) if call.approve), None)
+
+    def apply(self, changes: Changes) -> Applied | None:
+        with self.lock:
+            self.check_open()
+            done = self.store.apply_pending(self.jail.layer) if self.holds_files else None
+        return done if done and (done.applied or done.held_back) else None
 
     def emit(self, event: Event) -> None:
         """Calls share one network, so each that is under way hears of all its traffic."""
@@ -190,7 +256,7 @@ class Residence(Venue):
     def _keep(self, jail: LastingJail) -> None:
         """The sandbox's own thread: limits that no cgroup holds, and saves against a crash."""
         watchdog = None
-        while not self.closed.wait(WATCHDOG_INTERVAL * 2 if jail.terms.watched else SAVE_AFTER / 5):
+        while not self.closed.wait(WATCHDOG_INTERVAL * 2 if jail.terms.watched else SAVE_AFTER / 2):
             with self.lock:
                 if not jail.is_alive():
                     return
@@ -200,8 +266,9 @@ class Residence(Venue):
                     watchdog = watchdog or Watchdog(jail)
                     if exceeded := watchdog.look(self.emit):
                         self.end_processes(exceeded)
+                        self._out_of_time |= exceeded == "cpu_time"
                 since = self._unsaved_since
-                if self.sandbox and since and time.monotonic() > since + SAVE_AFTER:
+                if self.sandbox and since and time.monotonic() > since + self._save_after:
                     try:
                         self.save()
                     except errors.JailError as error:
@@ -213,26 +280,38 @@ class Residence(Venue):
         self.jail.clear()
 
 
-def _git_identity() -> bytes:
-    """The caller's name and email, so that `git commit` works, and none of their other settings."""
-    command = [
-        "git",
-        "config",
-        "--global",
-        "--includes",
-        "-z",
-        "--get-regexp",
-        r"^user\.(name|email)$",
-    ]
-    try:
-        found = subprocess.run(
-            command, capture_output=True, cwd="/", stdin=subprocess.DEVNULL, timeout=5
+def plan_policy(policy: Policy) -> Policy:
+    """A sandbox's policy as it is planned. An overlay would follow the host's later changes."""
+    if policy.runner == "landlock":
+        raise errors.UnavailableError(
+            "a Sandbox needs namespaces, which the landlock runner does not use; use jail.run, or"
+            ' runner="auto"'
         )
-    except (OSError, subprocess.SubprocessError):
-        return b""
-    lines = [b"[user]"]
-    for entry in filter(None, found.stdout.split(b"\0")):
-        key, _, value = entry.partition(b"\n")
-        value = value.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b" ")
-        lines.append(b'%s = "%s"' % (key.removeprefix(b"user."), value))
-    return b"\n".join(lines) + b"\n"
+    is_layered = policy.workspace_mode in ("auto", "overlay")
+    return policy.replace(workspace_mode="copy") if is_layered else policy
+
+
+def _without_fallback(error: Exception) -> Exception:
+    from jail.host.restrictions import FALLBACK
+
+    message = str(error).replace(FALLBACK, "; a Sandbox cannot fall back to landlock")
+    return errors.UnavailableError(message)
+
+
+@atexit.register
+def _close_all() -> None:
+    """This runs before the pool's own handler, which waits for every jail to end."""
+    for home in list(_open):
+        try:
+            home.close()
+        except errors.JailError as error:
+            keeping.warn(str(error), None)
+
+
+def _disown_all() -> None:
+    """Or a forked child would keep the sandbox's files in memory for as long as it lives."""
+    while _open:
+        _open.pop().jail.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

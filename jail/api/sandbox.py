@@ -7,11 +7,11 @@ import errno
 import os
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
-from jail.api.arguments import Path
+from jail.api.arguments import Path, fill_closed_streams
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
 from jail.api.residence import Residence
@@ -22,7 +22,7 @@ from jail.plan.workspace import DELETED_FOLDER
 from jail.policy import Policy, given, restored, stored
 from jail.receipt import Event
 from jail.text import printable
-from jail.workspace import store as stores
+from jail.workspace import catalog
 from jail.workspace.changes import Changes
 from jail.workspace.store import Snapshot, Store
 
@@ -32,12 +32,14 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]
 
 # These run in the jail, so a path means there just what it means to a program, and no more.
-_READ = 'test -d "$1" && exit 21; test -e "$1" || exit 2; test -f "$1" || exit 22; exec cat -- "$1"'
-_WRITE = (
-    'test -d "$1" && exit 21; test -e "$1" && ! test -f "$1" && exit 22;'
-    ' mkdir -p -- "$(dirname -- "$1")" && exec cat > "$1"'
+_PLAIN = (
+    f'export PATH=/usr/bin:/bin LC_ALL=C; test -d "$1" && exit {errno.EISDIR};'
+    f' test -e "$1" && ! test -f "$1" && exit {errno.EINVAL}; '
 )
-_FILE_ERRORS = (errno.EROFS, errno.ENOSPC, errno.ENOTDIR, errno.ENOENT, errno.ELOOP, errno.EEXIST)
+_READ = _PLAIN + 'exec cat -- "$1"'
+_WRITE = _PLAIN + ('case $1 in */*) mkdir -p -- "${1%/*}/";; esac && exec cat > "$1"')
+_CODES = {os.strerror(code): code for code in errno.errorcode}
+_CODES["Directory nonexistent"] = errno.ENOENT  # as dash says it
 
 
 class Sandbox:
@@ -47,46 +49,45 @@ class Sandbox:
     """
 
     def __init__(self, name: str | None = None, policy: Policy | None = None) -> None:
-        self._begin(name, policy, None)
+        self._begin(name, policy)
 
-    def _begin(self, name: str | None, policy: Policy | None, progress: Progress | None) -> None:
-        if name is not None and stores.exists(name):
-            self._move_in(Store.open(name), checked(policy) if policy else None, progress)
+    def _begin(
+        self, name: str | None, policy: Policy | None, single: Progress | None = None
+    ) -> None:
+        """`single` is given by the command line, which makes one call and shows progress."""
+        fill_closed_streams()
+        policy = policy and checked(policy)
+        if name is not None and catalog.exists(name):
+            self._move_in(Store.open(name), policy, single)
             return
-        policy = checked(policy)
-        workspace = _workspace_of(policy)
-        policy = policy.replace(workspace=workspace)
+        policy = _with_workspace(checked(policy))
+        store = Store.create(name, str(policy.workspace), stored(policy))
         try:
-            self._move_in(Store.create(name, workspace, stored(policy)), policy, progress)
-        except errors.ConflictError:
-            raise
+            self._move_in(store, policy, single)
         except BaseException:
-            if name is not None and stores.exists(name):
-                stores.remove(name)  # it never had any files
+            if name is not None:
+                with contextlib.suppress(errors.JailError):
+                    catalog.remove(name)  # nothing has run in it
             raise
 
     @classmethod
     def open(cls, name: str) -> Self:
         """Resume a named sandbox, with the policy that it was given."""
-        sandbox = cls.__new__(cls)
-        sandbox._move_in(Store.open(name), None, None)
-        return sandbox
+        fill_closed_streams()
+        return cls.__new__(cls)._move_in(Store.open(name), None)
 
-    def _move_in(self, store: Store, policy: Policy | None, progress: Progress | None) -> None:
-        home = None
-        try:
-            self._policy = policy = _policy_for(store, policy)
-            if policy.workspace_mode in ("auto", "overlay"):
-                policy = policy.replace(workspace_mode="copy")
-            self._home = home = Residence(store, policy)
-            home.open(progress)
+    def _move_in(self, store: Store, policy: Policy | None, single: Progress | None = None) -> Self:
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(store.close)
+            self._policy = _policy_for(store, policy)
+            self._home = home = Residence(store, self._policy, single=single is not None)
+            on_error.callback(home.close, save=False)
+            home.open(single)
             store.set_policy(stored(self._policy))
-        except BaseException:
-            if home and hasattr(home, "jail"):
-                home.shut(save=False)
-            store.close()
-            raise
-        self._close = weakref.finalize(self, _close, home, os.getpid())
+            on_error.pop_all()
+        self._close = weakref.finalize(self, home.close)
+        self._close.atexit = False  # the residence sees to that, at the right moment
+        return self
 
     @property
     def name(self) -> str | None:
@@ -131,36 +132,40 @@ class Sandbox:
 
     def _transfer(self, script: str, path: Path, data: bytes) -> bytes:
         name = os.fsdecode(path)
-        options = {"input": data, "capture_output": True, "env": {"PATH": "/usr/bin:/bin"}}
+        options = {"input": data, "capture_output": True, "env": {}}
         done = run_in(self._home, ["/bin/sh", "-c", script, "sh", name], options, ours=True)
         if done.returncode == 0:
             return bytes(done.stdout)
         if done.receipt.reason == "output":
             raise OSError(errno.EFBIG, "the file is larger than max_output", name)
-        said = done.stderr.decode(errors="replace")
-        code = next((code for code in _FILE_ERRORS if os.strerror(code) in said), errno.EACCES)
-        code = done.returncode if not said and done.returncode > 0 else code
+        if done.returncode < 0:
+            raise OSError(errno.EIO, f"the transfer was ended ({done.receipt.reason})", name)
+        said = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
+        code = _CODES.get(said, errno.EIO) if said else done.returncode
         raise OSError(code, os.strerror(code), name)
 
-    def _files(self) -> int:
-        """The folder that holds the sandbox's files. Hold the lock while using it."""
-        self._home.check_open()
+    @contextlib.contextmanager
+    def _files(self) -> Iterator[int]:
+        """The folder that holds the sandbox's files. No call starts while it is in use."""
+        self._home.check_open()  # before the lock, which a forked child may find held for good
         if not self._home.holds_files:
             raise errors.PolicyError(
                 f"a {self._policy.workspace_mode} workspace is the host's own, so it has no"
                 " changes or snapshots; use workspace_mode copy"
             )
-        return self._home.jail.layer
+        with self._home.lock:
+            self._home.check_open()
+            yield self._home.jail.layer
 
     def changes(self, since: Snapshot | str | None = None) -> Changes:
         """What differs from the sandbox's first state, or from a snapshot."""
-        with self._home.lock:
-            return self._home.store.changes(self._files(), since)
+        with self._files() as files:
+            return self._home.store.changes(files, since)
 
     def snapshot(self, label: str | None = None) -> Snapshot:
         """Store the workspace's files. The result has `.id`, `.label` and `.time`."""
-        with self._home.lock:
-            made = self._home.store.snapshot(self._files(), label)
+        with self._files() as files:
+            made = self._home.store.snapshot(files, label)
             self._note(made.id, "take")
         return made
 
@@ -171,11 +176,11 @@ class Sandbox:
     def rollback(self, snapshot: Snapshot | str) -> None:
         """End the sandbox's processes, and restore a snapshot, given as itself, its id or label."""
         home = self._home
-        with home.lock:
-            self._files()
+        with self._files():
             home.store.find(snapshot)  # a wrong name must not cost the running processes
             home.end_processes("signaled")
-            home.store.restore(self._files(), snapshot, home.owner)
+            home.check_open()  # a jail that was slow to empty has been killed
+            home.store.restore(home.jail.layer, snapshot, home.owner)
             self._note(str(home.store.last_snapshot), "rollback")
 
     def _note(self, snapshot: str, action: str) -> None:
@@ -184,11 +189,9 @@ class Sandbox:
 
     def fork(self, name: str | None = None) -> Self:
         """A new, open sandbox with this one's files, snapshots and policy, and no processes."""
-        with self._home.lock:
-            store = self._home.store.fork(self._files(), name)
-        twin = type(self).__new__(type(self))
-        twin._move_in(store, self._policy, None)
-        return twin
+        with self._files() as files:
+            store = self._home.store.fork(files, name)
+        return type(self).__new__(type(self))._move_in(store, self._policy)
 
     def close(self) -> None:
         """End its processes. A named sandbox keeps its files; an unnamed one is deleted."""
@@ -201,10 +204,10 @@ class Sandbox:
         self.close()
 
 
-def _workspace_of(policy: Policy) -> str:
+def _with_workspace(policy: Policy) -> Policy:
     if not (folder := policy.workspace or current_folder()):
         raise errors.JailError(DELETED_FOLDER)
-    return os.path.realpath(folder)
+    return policy.replace(workspace=os.path.realpath(folder))
 
 
 def _policy_for(store: Store, policy: Policy | None) -> Policy:
@@ -221,39 +224,31 @@ def _policy_for(store: Store, policy: Policy | None) -> Policy:
     return policy.replace(workspace=store.workspace)
 
 
-def _close(home: Residence, owner: int) -> None:
-    if os.getpid() != owner:
-        return  # a forked child has only a copy of the object
-    with home.lock:
-        home.closed.set()
-        try:
-            home.shut(save=home.sandbox is not None)
-        finally:
-            home.store.close()
+def policy_with_flags(store: Store | None, flags: Policy | None, cwd: str | None) -> Policy:
+    """Flags change a stored policy key by key, so that a forgotten one lifts no limit."""
+    if store is None:
+        policy = checked(flags)
+        return _with_workspace(policy.replace(workspace=policy.workspace or cwd))
+    asked = {key: getattr(flags, key) for key in given(flags)} if flags else {}
+    return _policy_for(store, restored(store.policy, flags).replace(**asked))
+
+
+def start_folder(workspace: str, cwd: str | None) -> str | None:
+    """A command starts where it is typed, if that is in the sandbox's workspace."""
+    here = current_folder()
+    return cwd or (here if workspace != "/" and within(here, workspace) else None)
 
 
 def resume_with_flags(
     name: str, flags: Policy | None, cwd: str | None, progress: Progress
 ) -> tuple[Sandbox, Residence, str | None]:
-    """For the command line: the sandbox, its venue, and the folder for the call to start in.
-
-    Flags change a stored policy key by key, so that a forgotten one lifts no limit.
-    """
+    """For the command line: the sandbox, its venue, and the folder for the call to start in."""
     sandbox = Sandbox.__new__(Sandbox)
-    if stores.exists(name):
+    if catalog.exists(name):
         with contextlib.ExitStack() as on_error:
             store = on_error.enter_context(Store.open(name))
-            policy = restored(store.policy, flags)
-            if flags:
-                policy = policy.replace(**{key: getattr(flags, key) for key in given(flags)})
+            sandbox._move_in(store, policy_with_flags(store, flags, cwd), progress)
             on_error.pop_all()
-        sandbox._move_in(store, policy, progress)
     else:
-        policy = checked(flags)
-        sandbox._begin(name, policy.replace(workspace=policy.workspace or cwd), progress)
-    here = current_folder()
-    return (
-        sandbox,
-        sandbox._home,
-        cwd or (here if within(here, sandbox._home.store.workspace) else None),
-    )
+        sandbox._begin(name, policy_with_flags(None, flags, cwd), progress)
+    return sandbox, sandbox._home, start_folder(sandbox._home.store.workspace, cwd)

@@ -33,11 +33,17 @@ _REASONS = (
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
+def parse_age(value: str) -> float | None:
+    """The seconds in `10m` or `3d`."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", value)
+    return float(found[1]) * _SECONDS[found[2]] if found else None
+
+
 def _parse_since(_context: click.Context, _option: object, value: str | None) -> float | None:
     if value is None:
         return None
-    if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", value):
-        return time.time() - float(ago[1]) * _SECONDS[ago[2]]
+    if (age := parse_age(value)) is not None:
+        return time.time() - age
     try:
         return datetime.fromisoformat(value).timestamp()
     except (ValueError, OverflowError):
@@ -105,7 +111,7 @@ def log(
     """
     if here and cwd is not None:
         raise click.UsageError("--here and --cwd both choose a folder; give only one")
-    with _store():
+    with state_errors():
         folder = "." if here else cwd
         query = Query(cwd=None if folder is None else os.path.realpath(folder), **filters)
         warn = _warner()
@@ -141,7 +147,7 @@ def show(run: str | None, whole: bool, as_json: bool, **streams: bool) -> None:
     chosen = [name for name, wanted in streams.items() if wanted]
     if len(chosen) + as_json > 1:
         raise click.UsageError("give only one of --stdin, --stdout, --stderr and --json")
-    with _store():
+    with state_errors():
         receipt, running = (_last(), False) if run is None else reader.lookup(run)
         if chosen:
             _print_stream(receipt, chosen[0])
@@ -166,7 +172,7 @@ def ps(as_json: bool) -> None:
     """
     from jail.audit import live  # psutil is slow to import, and the other commands do without
 
-    with _store():
+    with state_errors():
         runs = live.live_runs(_warner())
     if as_json:
         click.echo(json.dumps([_live_fields(run) for run in runs], indent=2))
@@ -190,13 +196,13 @@ def kill(run: str) -> None:
     """
     from jail.audit import live
 
-    with _store():
+    with state_errors():
         receipt = live.kill(run)
     _warner()(f"killed run {receipt.id[: reader.SHORT_ID]}")
 
 
 @contextmanager
-def _store() -> Iterator[None]:
+def state_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,11 +12,12 @@ from __future__ import annotations
 import _signal
 import os
 import select
+import time
 
 from jail.kernel import process
 from jail.launcher import wire
 from jail.launcher.steps import live_as, report_failure, step
-from jail.launcher.supervisor import Supervisor, signal_all
+from jail.launcher.supervisor import Supervisor, children, signal_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,10 +26,37 @@ if TYPE_CHECKING:
 _CPU_TICK_MS = 500  # slower than a supervisor's, which can name the reason to its own call
 
 
+class _Brood:
+    """The helpers that this process has forked. It also inherits the orphans beneath them."""
+
+    def __init__(self) -> None:
+        self.pids: set[int] = set()
+
+    def reap(self, flags: int = os.WNOHANG) -> None:
+        """A helper that was killed, as by `pyjail kill`, takes all that ran under it along."""
+        if self._collect(flags):
+            while orphans := set(children()) - self.pids:  # each round reaches deeper
+                for pid in orphans:
+                    os.kill(pid, _signal.SIGKILL)
+                time.sleep(0.001)
+                self._collect(os.WNOHANG)
+
+    def _collect(self, flags: int) -> bool:
+        was_killed = False
+        try:
+            while (ended := os.waitpid(-1, flags))[0]:
+                was_killed |= ended[0] in self.pids and os.WIFSIGNALED(ended[1])
+                self.pids.discard(ended[0])
+        except ChildProcessError:
+            pass
+        return was_killed
+
+
 class Lasting:
     def __init__(self, jail: Jail, channel: wire.Socket) -> None:
         self._jail, self._channel = jail, channel
         self._warden: tuple[int, wire.Socket] | None = None
+        self._brood = _Brood()
 
     def run(self) -> None:
         jail = self._jail
@@ -38,6 +66,7 @@ class Lasting:
         for fd in (self._channel.fileno(), jail.outside.caller, signals):
             poll.register(fd, select.POLLIN)
         limit = jail.setup.cpu_time
+        kill_at = (limit or 0) + 1
         while True:
             for fd, _ in poll.poll(_CPU_TICK_MS if limit else None):
                 if fd == signals:
@@ -45,8 +74,9 @@ class Lasting:
                     self._reap(os.WNOHANG)
                 elif fd == jail.outside.caller or not self._obey():
                     return
-            if limit and jail.group.cpu_time() >= limit + 1:
+            if limit and (used := jail.group.cpu_time()) >= kill_at:
                 signal_all(_signal.SIGKILL)
+                kill_at = used + 1  # a later call must get far enough to be told why it ends
 
     def _obey(self) -> bool:
         order, fds = wire.take_order(self._channel)
@@ -56,7 +86,7 @@ class Lasting:
                 self._pass_to_warden(wire.adopt(fds[0]))
             case "call", True:
                 self._jail.hosts_runtime = True
-                _fork_supervisor(self._jail, self._channel, wire.adopt(fds[0]))
+                _fork_supervisor(self._jail, self._channel, wire.adopt(fds[0]), self._brood)
                 self._jail.hosts_runtime = False
             case "signal all", number:
                 signal_all(number)
@@ -86,40 +116,49 @@ class Lasting:
                 channel.close()
             live_as(lambda: _be_warden(self._jail, theirs), theirs)
         theirs.close()
+        self._brood.pids.add(pid)
         return pid, ours
 
     def _reap(self, flags: int) -> None:
-        try:
-            while pid := os.waitpid(-1, flags)[0]:
-                if self._warden and pid == self._warden[0]:
-                    self._warden[1].close()
-                    self._warden = None
-        except ChildProcessError:
-            pass
+        self._brood.reap(flags)
+        if self._warden and self._warden[0] not in self._brood.pids:
+            self._warden[1].close()
+            self._warden = None
 
 
 def _be_warden(jail: Jail, channel: wire.Socket) -> None:
     _block_signals()
-    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # so that its children need no reaping
+    process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     if jail.root.ruleset:
         with step("enforce the Landlock rules"):
             jail.root.ruleset.enforce()
-    while fds := wire.take_order(channel)[1]:
-        _fork_supervisor(jail, channel, wire.adopt(fds[0]))
+    brood, signals = _Brood(), process.child_signals()
+    poll = select.poll()
+    for fd in (channel.fileno(), signals):
+        poll.register(fd, select.POLLIN)
+    while True:
+        for fd, _ in poll.poll():
+            if fd == signals:
+                os.read(signals, 4096)
+                brood.reap()
+            elif fds := wire.take_order(channel)[1]:
+                _fork_supervisor(jail, channel, wire.adopt(fds[0]), brood)
+            else:
+                return
 
 
-def _fork_supervisor(jail: Jail, own: wire.Socket, call: wire.Socket) -> None:
+def _fork_supervisor(jail: Jail, own: wire.Socket, call: wire.Socket, brood: _Brood) -> None:
     def supervise() -> None:
         own.close()
         os.setsid()
         process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
         _block_signals()
-        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         Supervisor(jail, call).run()
 
     try:
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             live_as(supervise, call)
+        brood.pids.add(pid)
     except OSError as error:
         report_failure(call, error)
     call.close()

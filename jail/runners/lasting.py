@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,7 +17,26 @@ from jail.runners.terms import Terms
 
 Made = TypeVar("Made", bound=Cell)
 _ATTEMPTS = 4
-_PATIENCE = 30.0  # seconds; a program may have stopped the helper that we wait for
+# Seconds. The programs of an ordinary user can stop any helper but init, so no wait is endless.
+_PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
+
+
+class _CallCell(Cell):
+    def _meet_program(self, fds: list[int]) -> None:
+        self._wake(fds[2], until=fds[3])
+        super()._meet_program(fds)
+
+    def await_exec(self) -> None:
+        self._wake(self._program_fd, until=self._program.fileno())
+        super().await_exec()
+
+    def _wake(self, program: int, *, until: int) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        self._signal(self._root, signal.SIGCONT)
+        while not is_readable(until, _NUDGE):
+            if time.monotonic() > deadline:
+                raise SetupFailure("start a call while the sandbox's programs stop it", cause="")
+            self._signal(program, signal.SIGCONT)
 
 
 class LastingJail(Line):
@@ -28,15 +49,20 @@ class LastingJail(Line):
     def is_alive(self) -> bool:
         return bool(self._fds) and not is_readable(self._root)
 
+    def call(self) -> Cell:
+        """A cell for a call behind the jail's own walls. Raises SetupFailure."""
+        return self.cell(_CallCell)
+
     def cell(self, make: Callable[[wire.Socket, Terms], Made], *, runtime: bool = False) -> Made:
         """With `runtime`, its program is a container runtime. Raises SetupFailure."""
         failure = SetupFailure()
         for _ in range(_ATTEMPTS):
             with self._spares_lock:
                 channel = self._spares.pop(0) if self._spares and not runtime else None
+            patience = _PATIENCE_WITH_A_SPARE if channel else _PATIENCE
             channel = channel or self._request(runtime)
             try:
-                if is_readable(channel.fileno(), _PATIENCE):
+                if is_readable(channel.fileno(), patience):
                     return make(channel, self.terms)
             except SetupFailure as error:
                 failure = error
@@ -48,14 +74,15 @@ class LastingJail(Line):
         wanted = SPARES if (self.terms.setup.processes or 64) >= 64 else 0
         with self._spares_lock:
             try:
-                while self.is_alive() and len(self._spares) < wanted:
+                while len(self._spares) < wanted and self.is_alive():
                     self._spares.append(self._request(False))
             except OSError:
                 pass  # the next call asks again, and reports what is wrong
 
     def clear(self) -> None:
         """End every process in the sandbox, and return when they are gone."""
-        self._drop_spares()
+        with self._spares_lock:
+            self._drop_spares()
         with fork_lock:
             read, write = os.pipe()
             try:

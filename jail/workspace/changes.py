@@ -117,6 +117,28 @@ def is_stored(changes: Changes) -> bool:
     return bool(changes) and callable(changes._source)
 
 
+def stored_size(run_id: str) -> int:
+    """The bytes that a run's kept changes take in the state folder."""
+    from jail.workspace import kept
+
+    return kept.size(run_id)
+
+
+def differing(one: Changes, other: Changes) -> list[str]:
+    """The paths that both changed, and left with different contents or modes."""
+    return one._contents().differing(other._contents())
+
+
+def workspace_of(changes: Changes) -> str:
+    return changes._contents().workspace
+
+
+def selected(changes: Changes, paths: Iterable[Path] | None) -> list[Change]:
+    from jail.workspace import tree
+
+    return tree.changes_of(changes._contents().select(paths))
+
+
 def render(
     changes: Changes, paths: Iterable[Path] | None = None, *, terminal: bool = False
 ) -> Iterator[str]:

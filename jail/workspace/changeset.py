@@ -75,6 +75,14 @@ class ChangeSet:
         descend(_select(self.edits, tree.nest_paths(names), selected))
         return selected
 
+    def differing(self, other: ChangeSet) -> list[str]:
+        found = []
+        for path, edit in self._by_path.items():
+            ours, theirs = edit.after, other._by_path.get(path, edit).after
+            if ours and theirs and not (ours.resembles(theirs) and ours.data == theirs.data):
+                found.append(path)
+        return found
+
     def _touches(self, name: str) -> bool:
         if name in self._by_path:
             return True

@@ -21,6 +21,8 @@ from jail.workspace.layer import Layer
 from jail.workspace.pack import Pack, Packs
 from jail.workspace.tree import Edit, Node
 
+MAX_AGE = 30 * 24 * 3600
+MAX_BYTES = 2 << 30
 # Originals are kept too, so that a diff outlives the host's files. Deleting a huge folder must stay
 # cheap, though, so past these sizes an original is known only by its stamp.
 MAX_ORIGINAL = 8 << 20
@@ -166,6 +168,13 @@ def _workspace_of(run_id: str) -> str | None:
 
 def latest(workspace: str) -> str | None:
     return next(runs(workspace), None)
+
+
+def size(run_id: str) -> int:
+    try:
+        return os.stat(_path(run_id)).st_size
+    except OSError:
+        return 0
 
 
 def remove(run_id: str) -> None:

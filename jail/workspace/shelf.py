@@ -12,6 +12,7 @@ import fcntl
 import os
 import re
 import shutil
+import tempfile
 import weakref
 
 from jail import errors
@@ -110,12 +111,23 @@ def _forget_all() -> None:
 os.register_at_fork(after_in_child=_forget_all)
 
 
-def new() -> Slot:
-    """An empty, unnamed folder."""
+def new(*, to_be_named: bool) -> Slot:
+    """An empty, unnamed folder. If it stays so, it can do without a writable state folder."""
     sweep()
-    with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it
-        os.mkdir(folder := path(_no_name()), 0o700)
-        return Slot(folder)
+    try:
+        with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it
+            os.mkdir(folder := path(_no_name()), 0o700)
+            return Slot(folder)
+    except OSError:
+        if to_be_named:
+            raise
+        return Slot(tempfile.mkdtemp(prefix=".pyjail-"))
+
+
+def unknown(name: str) -> Exception:
+    return errors.PolicyError(
+        f"there is no sandbox {name}; `pyjail sandbox list` shows those there are"
+    )
 
 
 def hold(name: str) -> Slot:
@@ -124,9 +136,7 @@ def hold(name: str) -> Slot:
         state_folder("sandboxes")  # checks that no other user could have written it
         return Slot(path(name))
     except FileNotFoundError:
-        raise errors.PolicyError(
-            f"there is no sandbox {name}; `pyjail sandbox list` shows those there are"
-        ) from None
+        raise unknown(name) from None
     except BlockingIOError:
         raise errors.ConflictError(
             f"the sandbox {name} is in use; close it there first (`pyjail ps` shows what is live)"

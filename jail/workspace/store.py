@@ -10,24 +10,26 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from jail import errors, text
+from jail.host.state import state_folder
+from jail.plan.workspace import EMPTY_WORKSPACE
 from jail.receipt import Entry
-from jail.workspace import ledger, objects, pack, shelf, tree
+from jail.workspace import catalog, kept, ledger, objects, pack, shelf, tree
 from jail.workspace.capture import capture
-from jail.workspace.changes import Changes
+from jail.workspace.catalog import STATE, explained
+from jail.workspace.changes import Applied, Changes
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import descend
 from jail.workspace.restore import restore
 from jail.workspace.tree import Node
 
-STATE = "state.json"
 MAX_LABEL = 200
+MAX_MARKS = 1000
 _SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
 _ATTEMPTS = 3
 
@@ -36,17 +38,6 @@ class Snapshot(Entry):
     id: str
     label: str | None
     time: float
-
-
-class Summary(Entry):
-    """A line of `pyjail sandbox list`. `size` includes what is shared with forks."""
-
-    name: str
-    workspace: str
-    created: float
-    saved: float
-    snapshots: int
-    size: int
 
 
 class Store:
@@ -60,6 +51,7 @@ class Store:
         self._lock = threading.RLock()
         self._masks: tree.Paths = {}
         self._live: Node | None = None  # the copy as last seen, with the stamps of its files
+        self._brief_marks: list[dict[str, Any]] = []
         self._is_whole = state["head"] is None  # whether the copy may become the head
 
     @classmethod
@@ -67,29 +59,42 @@ class Store:
         """A sandbox without files, until its first `save`. ConflictError if the name is taken."""
         state = {"format": pack.FORMAT, "workspace": workspace, "policy": policy, "masked": []}
         state |= {"first": None, "head": None, "snapshot": None, "snapshots": []}
-        with _explained("create a sandbox"):
+        with explained("create a sandbox"):
             return cls._new(name, state | {"packs": [], "compacted": 0}, None)
 
     @classmethod
     def open(cls, name: str) -> Self:
         """PolicyError if there is none of that name; ConflictError if it is in use."""
-        with _explained("open the sandbox"), contextlib.ExitStack() as on_error:
+        with explained("open the sandbox"), contextlib.ExitStack() as on_error:
             on_error.callback((slot := shelf.hold(name)).release)
-            store = cls(slot, _read_state(name), durable=True)
+            store = cls(slot, catalog.read_state(name), durable=True)
             on_error.pop_all()
         return store
 
     @classmethod
-    def _new(cls, name: str | None, state: dict[str, Any], parent: shelf.Slot | None) -> Self:
-        if name is not None and exists(name):
+    def borrow(cls, name: str) -> Self:
+        """An unnamed fork of a sandbox as it was last saved, even while someone holds it."""
+        if not catalog.exists(name):
+            raise shelf.unknown(name)
+        with explained("read the sandbox"):
+            state_folder("sandboxes")  # checks that no other user could have written it
+            for _ in range(_ATTEMPTS):
+                with contextlib.suppress(FileNotFoundError):  # its holder has just merged packs
+                    return cls._new(None, catalog.read_state(name), shelf.path(name))
+            return cls._new(None, catalog.read_state(name), shelf.path(name))
+
+    @classmethod
+    def _new(cls, name: str | None, state: dict[str, Any], parent: str | None) -> Self:
+        if name is not None and catalog.exists(name):
             raise shelf.taken(name)
         with contextlib.ExitStack() as on_error:
-            on_error.callback((slot := shelf.new()).release)
+            on_error.callback((slot := shelf.new(to_be_named=name is not None)).release)
             if parent:
                 for member in state["packs"]:
-                    _share(member, parent.fd, slot.fd)
+                    catalog.share(member, parent, slot.path)
             store = cls(slot, state, durable=name is not None)
-            store._commit(created=time.time())
+            created = state["created"] if parent and not name else time.time()
+            store._commit(created=created, saved=None)
             slot.rename(name)
             on_error.pop_all()
         return store
@@ -107,6 +112,11 @@ class Store:
     @property
     def workspace(self) -> str:
         return str(self._state["workspace"])
+
+    @property
+    def created(self) -> float:
+        """An unnamed fork has its parent's time."""
+        return float(self._state["created"])
 
     @property
     def policy(self) -> dict[str, Any]:
@@ -151,9 +161,33 @@ class Store:
             self._commit(**saved, snapshots=snapshots, snapshot=made.id)
         return made
 
+    def mark(self, fd: int, *, lasting: bool) -> str:
+        """Save, and return an id for this state that serves as a snapshot's but is not listed.
+
+        It is good until `close`, or if `lasting`, until it expires as kept changes do.
+        """
+        with self._using("save the sandbox"):
+            saved, now = self._capture(fd), time.time()
+            marks = self._state.get("marks", []) if lasting else self._brief_marks
+            marks = [mark for mark in marks if mark["time"] > now - kept.MAX_AGE]
+            if not marks or marks[-1]["root"] != saved["head"]:
+                made = Snapshot(os.urandom(6).hex(), None, now).to_dict() | {"root": saved["head"]}
+                marks = [*marks, made][-MAX_MARKS:]
+            if lasting:
+                saved["marks"] = marks
+            else:
+                self._brief_marks = marks
+            self._commit(**saved)
+        return str(marks[-1]["id"])
+
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
         return [Snapshot(s["id"], s["label"], s["time"]) for s in self._state["snapshots"]]
+
+    def rewind(self) -> None:
+        """Make the first state the head."""
+        with self._using("restore the sandbox"):
+            self._commit(head=self._state["first"], snapshot=None)
 
     def restore(
         self,
@@ -179,21 +213,39 @@ class Store:
 
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
         """From the first state, or from a snapshot, to now. They stay usable after `close`."""
+        return self._changes(fd, None if since is None else self.find(since)["root"])
+
+    def pending(self, fd: int | None = None) -> Changes:
+        """The changes since `apply_pending` last took them all."""
+        return self._changes(fd, self._state.get("applied"))
+
+    def apply_pending(
+        self, fd: int | None, paths: list[str] | None = None, force: bool = False
+    ) -> Applied:
+        """Unlike the changes since the first state, these also undo what an earlier apply did."""
+        with self._lock:
+            done = self.pending(fd).apply(paths, force)
+            if paths is None and not done.held_back:
+                with self._using("note what was applied"):
+                    self._commit(applied=self._state["head"])
+        return done
+
+    def _changes(self, fd: int | None, base: list[Any] | None) -> Changes:
         with self._using("list the sandbox's changes"):
-            base = None if since is None else self.find(since)["root"]
             self._commit(**self._capture(fd))
-            before, after = Node(*(base or self._state["first"])), self._head()
+            after = self._head()
+            before = Node(*(base or self._state["first"]))
             descend(self._objects.load_differences(before, after))
             masked = self._state["masked"]
             edits = tree.compare(before, after, masked, lambda _, was, now: was.data == now.data)
-            found = ChangeSet(self.workspace, edits, self._objects.packs, self._slot.path)
-            return found.for_this_process()
+            place = EMPTY_WORKSPACE if self.workspace == "/" else self.workspace
+            return ChangeSet(place, edits, self._objects.packs, self._slot.path).for_this_process()
 
     def fork(self, fd: int | None, name: str | None = None) -> Self:
         """A new sandbox, held, with this one's files, snapshots and policy."""
         with self._using("fork the sandbox"):
             self._commit(**self._capture(fd))
-            return self._new(name, self._state, self._slot)
+            return self._new(name, self._state, self._slot.path)
 
     def close(self) -> None:
         """Let go, without saving. An unnamed sandbox is deleted."""
@@ -204,7 +256,7 @@ class Store:
 
     @contextlib.contextmanager
     def _using(self, action: str) -> Iterator[None]:
-        with self._lock, _explained(action):
+        with self._lock, explained(action):
             if self._slot.fd < 0:
                 raise errors.JailError(f"cannot {action}: it is closed; open it again")
             try:
@@ -219,12 +271,16 @@ class Store:
 
     def find(self, snapshot: Snapshot | str) -> dict[str, Any]:
         wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
-        stored: list[dict[str, Any]] = self._state["snapshots"]
-        if found := [s for key in ("label", "id") for s in stored if s[key] == wanted]:
+        stored = self._state["snapshots"]
+        found = [s for key in ("label", "id") for s in self._kept_states() if s[key] == wanted]
+        if found and wanted is not None:
             return found[-1]  # an id before a label, and the latest use of a label
         known = ", ".join(text.printable(s["label"] or s["id"]) for s in stored[-10:])
         advice = f"choose from {known}" if known else "take one first"
         raise errors.PolicyError(f"the sandbox has no snapshot {wanted!r:.80}; {advice}")
+
+    def _kept_states(self) -> list[dict[str, Any]]:
+        return [*self._brief_marks, *self._state.get("marks", []), *self._state["snapshots"]]
 
     def _capture(self, fd: int | None) -> dict[str, Any]:
         """Store the copy's contents, and return the fields that make them the head."""
@@ -259,7 +315,8 @@ class Store:
         state = self._state | fields
         stored = self._objects
         if len(stored.by_name) > objects.MAX_PACKS or stored.size > 2 * state["compacted"] + _SLACK:
-            roots = [state["first"], state["head"], *(s["root"] for s in state["snapshots"])]
+            roots = [state["first"], state["head"], state.get("applied")]
+            roots += [s["root"] for s in (*self._kept_states(), *state["snapshots"])]
             roots += [self._live.row()] if self._live else []
             with contextlib.suppress(OSError):  # no room to tidy up must not cost the save
                 stored.compact(Node(*row) for row in roots if row)
@@ -267,7 +324,7 @@ class Store:
         state["packs"] = list(stored.by_name)
         if state != self._state:
             state["saved"] = time.time()
-            _write_state(self._slot.fd, state, durable=self._durable)
+            catalog.write_state(self._slot.fd, state, durable=self._durable)
             self._state = state
 
     def _remove_strays(self) -> None:
@@ -276,63 +333,3 @@ class Store:
         with contextlib.suppress(OSError):
             for name in set(os.listdir(self._slot.fd)) - in_use:
                 os.unlink(name, dir_fd=self._slot.fd)
-
-
-@contextlib.contextmanager
-def _explained(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise errors.JailError(
-            f"cannot {action}: {error.strerror or error}; check {text.printable(shelf.path(''))},"
-            " or set PYJAIL_HOME to a folder with room"
-        ) from error
-
-
-def _share(name: str, source: int, target: int) -> None:
-    try:
-        os.link(name, name, src_dir_fd=source, dst_dir_fd=target)
-    except OSError:  # not every filesystem has hard links
-        shutil.copy(f"/proc/self/fd/{source}/{name}", f"/proc/self/fd/{target}/{name}")
-
-
-def _read_state(name: str) -> dict[str, Any]:
-    with open(path := f"{shelf.path(name)}/{STATE}", "rb") as file:
-        return pack.decode(file.read(), path)
-
-
-def _write_state(folder: int, state: dict[str, Any], *, durable: bool) -> None:
-    fd = os.open(STATE + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=folder)
-    with open(fd, "wb") as file:
-        file.write(pack.encode(state))
-        file.flush()
-        if durable:
-            os.fsync(fd)
-    os.rename(STATE + ".part", STATE, src_dir_fd=folder, dst_dir_fd=folder)
-
-
-def exists(name: str) -> bool:
-    shelf.check_name(name)
-    return os.path.isdir(shelf.path(name))
-
-
-def remove(name: str) -> None:
-    """Delete a sandbox that nobody holds, even a damaged one. Its forks lose nothing."""
-    with _explained("remove the sandbox"), contextlib.ExitStack() as stack:
-        stack.callback((slot := shelf.hold(name)).release)
-        slot.rename(None)
-
-
-def summaries() -> list[Summary]:
-    """The named sandboxes, in use or not. One that cannot be read has an empty workspace."""
-    found = []
-    for name in shelf.names():
-        try:
-            state = _read_state(name)
-            size = sum(entry.stat().st_size for entry in os.scandir(shelf.path(name)))
-        except (OSError, errors.JailError):
-            found.append(Summary(name, "", 0.0, 0.0, 0, 0))
-        else:
-            times = state["created"], state["saved"]
-            found.append(Summary(name, state["workspace"], *times, len(state["snapshots"]), size))
-    return found

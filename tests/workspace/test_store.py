@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import ledger, objects, pack, shelf, store
+from jail.workspace import catalog, ledger, objects, pack, shelf, store
 from jail.workspace.copy import copy_tree
 from jail.workspace.store import Store
 from jail.workspace.tree import let_clock_tick
@@ -72,13 +72,13 @@ def test_a_closed_sandbox_is_managed_without_a_copy(box, tmpfs, state):
         closed.restore(None, "start")
         assert not closed.changes()
         assert closed.last_snapshot == closed.snapshots()[0].id
-    assert [(s.name, s.snapshots) for s in store.summaries()] == [("box", 1), ("twin", 1)]
-    store.remove("box")
+    assert [(s.name, s.snapshots) for s in catalog.summaries()] == [("box", 1), ("twin", 1)]
+    catalog.remove("box")
     with Store.open("twin") as twin:
         assert twin.changes().read_file("x") == b"x\n"
         twin.restore(fd := tmpfs(), "start")
         assert picture(fd) == before
-    store.remove("twin")
+    catalog.remove("twin")
     assert os.listdir(state / "sandboxes") == []
 
 
@@ -217,7 +217,7 @@ def test_a_fault_at_every_step_of_a_save(box, tmpfs, monkeypatch, kind):
 
 
 def test_one_holder_at_a_time_until_it_is_killed(box, host, state):
-    for use in (Store.open, store.remove):
+    for use in (Store.open, catalog.remove):
         with pytest.raises(errors.ConflictError, match="in use"):
             use("box")
     box.close()
@@ -252,9 +252,9 @@ def test_bad_input(box, state):
     (state / "sandboxes/box/state.json").write_bytes(pack.encode([]))
     with pytest.raises(errors.JailError, match="damaged"):
         Store.open("box")
-    assert [summary.name for summary in store.summaries()] == ["box"]
-    store.remove("box")
-    assert not store.exists("box")
+    assert [summary.name for summary in catalog.summaries()] == ["box"]
+    catalog.remove("box")
+    assert not catalog.exists("box")
 
 
 def test_format_1_still_opens(state, tmpfs):

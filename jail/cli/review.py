@@ -1,0 +1,186 @@
+"""`pyjail diff` and `pyjail apply`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from jail import errors, text
+from jail.audit import reader
+from jail.audit.query import Query
+from jail.cli.output import print_json, say
+from jail.host.survey import within
+from jail.plan.memo import current_folder
+from jail.workspace import changes as contents
+from jail.workspace import kept
+from jail.workspace.changes import Applied, Changes
+from jail.workspace.store import Store
+
+_MOST_NAMES = 20
+
+
+class _WithPaths(click.Command):
+    """click forgets where `--` stood, and a path must never be taken for a run."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["paths"] = args[split + 1 :]
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- PATH...]"]
+
+
+def _review_command(function: Callable[..., Any]) -> click.Command:
+    for decorate in (
+        click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+        click.option(
+            "--since",
+            metavar="SNAPSHOT",
+            help="With --sandbox: from this snapshot, and not from the last whole apply.",
+        ),
+        click.option("--sandbox", metavar="NAME", help="This sandbox's changes, in place of RUN."),
+        click.argument("run", required=False),
+    ):
+        function = decorate(function)
+    return click.command(cls=_WithPaths)(function)
+
+
+@_review_command
+def diff(
+    run: str | None, paths: list[str], sandbox: str | None, since: str | None, as_json: bool
+) -> None:
+    """Show what a run changed, as a patch that `git apply` takes.
+
+    RUN is the start of an id. The default is the latest run with changes in this folder.
+
+    \b
+    Examples:
+      pyjail diff
+      pyjail diff 3fa8 -- src
+      pyjail diff --sandbox task --since tests-pass
+    """
+    _check(run, sandbox, since)
+    if sandbox is None:
+        run = _run_id(run)
+        changes = kept.load(run)
+    else:
+        with Store.borrow(sandbox) as store:
+            changes = store.pending() if since is None else store.changes(None, since)
+    chosen = _locate(changes, paths)
+    lines = contents.render(changes, chosen, terminal=sys.stdout.isatty() and not as_json)
+    if as_json:
+        listed = [change.to_dict() for change in contents.selected(changes, chosen)]
+        print_json(_source(run, sandbox, changes) | {"changes": listed, "diff": "".join(lines)})
+    elif changes:
+        sys.stdout.buffer.writelines(line.encode("utf-8", "surrogateescape") for line in lines)
+    else:
+        say(f"the sandbox {sandbox} has no changes to show")
+
+
+@_review_command
+@click.option("--force", "-f", is_flag=True, help="Overwrite conflicts, and hold nothing back.")
+def apply(
+    run: str | None,
+    paths: list[str],
+    sandbox: str | None,
+    since: str | None,
+    force: bool,
+    as_json: bool,
+) -> None:
+    """Write a run's changes to the host: all of them, or none.
+
+    RUN is the start of an id. The default is the latest run with changes in this folder.
+    Files that would run on the host unasked, such as git hooks, are held back and listed.
+
+    \b
+    Examples:
+      pyjail apply
+      pyjail apply 3fa8 -- src README.md
+      pyjail apply --sandbox task
+    """
+    _check(run, sandbox, since)
+    if sandbox is None:
+        run = _run_id(run)
+        changes = kept.load(run)
+        done = changes.apply(_locate(changes, paths), force)
+    else:
+        with Store.open(sandbox) as store:
+            changes = store.changes(None, since)
+            chosen = _locate(changes, paths)
+            whole = since is None
+            done = (
+                store.apply_pending(None, chosen, force) if whole else changes.apply(chosen, force)
+            )
+    if as_json:
+        lists = {name: [c.to_dict() for c in found] for name, found in vars(done).items()}
+        print_json(_source(run, sandbox, changes) | lists)
+    else:
+        _report(done, f"run {run[: reader.SHORT_ID]}" if run else f"the sandbox {sandbox}")
+
+
+def _check(run: str | None, sandbox: str | None, since: str | None) -> None:
+    if run is not None and sandbox is not None:
+        raise click.UsageError("give RUN or --sandbox, not both; paths go after `--`")
+    if since is not None and sandbox is None:
+        raise click.UsageError("--since names a snapshot, so it needs --sandbox")
+
+
+def _run_id(prefix: str | None) -> str:
+    if prefix is None:
+        return _latest_here()
+    try:
+        receipt = reader.find(prefix)
+    except errors.JailError:
+        if os.path.lexists(prefix):
+            raise click.UsageError(
+                f"paths go after `--`, as in `-- {shlex.quote(prefix)}`"
+            ) from None
+        raise
+    if receipt.sandbox:
+        raise errors.JailError(
+            f"run {prefix} left its changes in a sandbox; use --sandbox {receipt.sandbox}"
+        )
+    return receipt.id
+
+
+def _latest_here() -> str:
+    """The run whose workspace is this folder, or else one that started here, below its top."""
+    here = current_folder()
+    if here and (run_id := kept.latest(here)):
+        return run_id
+    query = Query(cwd=here, changed=True)
+    if receipt := reader.latest(lambda r: r.cwd == here and kept.size(r.id) > 0, query):
+        return receipt.id
+    raise errors.JailError(
+        "no run has kept changes in this folder; name one from `pyjail log --changed`,"
+        " or give --sandbox NAME"
+    )
+
+
+def _locate(changes: Changes, paths: list[str]) -> list[str] | None:
+    """As with git, paths start from the current folder, if that is in the workspace."""
+    here = current_folder()
+    start = here if within(here, contents.workspace_of(changes)) else ""
+    if "" in paths:  # an unset shell variable must not select everything
+        raise click.UsageError("a PATH is empty; write `.` for the whole folder")
+    return [os.path.join(start, path) for path in paths] or None
+
+
+def _source(run: str | None, sandbox: str | None, changes: Changes) -> dict[str, object]:
+    return {"run": run, "sandbox": sandbox, "workspace": contents.workspace_of(changes)}
+
+
+def _report(done: Applied, source: str) -> None:
+    say(f"applied {text.plural(len(done.applied), 'change')} from {source}")
+    if done.held_back:
+        names = ", ".join(change.path for change in done.held_back[:_MOST_NAMES])
+        rest = len(done.held_back) - _MOST_NAMES
+        more = f" and {rest} more (--json lists them)" if rest > 0 else ""
+        say(f"held back what would run on the host unasked: {names}{more}; --force writes it")

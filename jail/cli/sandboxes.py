@@ -1,0 +1,141 @@
+"""`pyjail sandbox`: managing named sandboxes. None of this starts a jail."""
+
+from __future__ import annotations
+
+import click
+
+from jail import text
+from jail.cli import receipt_text
+from jail.cli.output import print_json, say
+from jail.text import printable
+from jail.workspace import catalog
+from jail.workspace.store import Store
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+@click.group(no_args_is_help=False)
+def sandbox() -> None:
+    """Manage named sandboxes.
+
+    \b
+    Examples:
+      pyjail exec --sandbox task -- make      make one, or carry on in it
+      pyjail sandbox snapshot task built
+      pyjail sandbox rollback task built
+      pyjail diff --sandbox task
+    """
+
+
+@sandbox.command("list")
+@click.argument("name", required=False)
+@_json_option
+def list_command(name: str | None, as_json: bool) -> None:
+    """List the sandboxes, or with NAME that one's snapshots.
+
+    \b
+    Examples:
+      pyjail sandbox list
+      pyjail sandbox list task --json
+    """
+    if name is None:
+        _list_sandboxes(as_json)
+        return
+    with Store.borrow(name) as store:
+        snapshots = store.snapshots()
+    if as_json:
+        print_json([made.to_dict() for made in snapshots])
+    elif snapshots:
+        rows = [(s.id, receipt_text.moment(s.time), printable(s.label or "-")) for s in snapshots]
+        click.echo("\n".join(receipt_text.table([("SNAPSHOT", "TAKEN", "LABEL"), *rows])))
+    else:
+        say(f"the sandbox {name} has no snapshot; `pyjail sandbox snapshot {name}` takes one")
+
+
+def _list_sandboxes(as_json: bool) -> None:
+    found = catalog.summaries()
+    if as_json:
+        print_json([summary.to_dict() for summary in found])
+    elif found:
+        heading = ("NAME", "SAVED", "SNAPSHOTS", "SIZE", "WORKSPACE")
+        click.echo("\n".join(receipt_text.table([heading, *map(_row, found)])))
+    else:
+        say("there is no sandbox; `pyjail exec --sandbox NAME -- COMMAND` makes one")
+
+
+def _row(found: catalog.Summary) -> tuple[str, ...]:
+    if not found.workspace:
+        return found.name, "-", "-", "-", "(cannot be read)"
+    saved, size = receipt_text.moment(found.saved), text.size(found.size)
+    return found.name, saved, str(found.snapshots), size, printable(found.workspace)
+
+
+@sandbox.command()
+@click.argument("name")
+@click.argument("label", required=False)
+@_json_option
+def snapshot(name: str, label: str | None, as_json: bool) -> None:
+    """Store a sandbox's files as they are now, and print the snapshot's id.
+
+    \b
+    Example:
+      pyjail sandbox snapshot task tests-pass
+    """
+    with Store.open(name) as store:
+        made = store.snapshot(None, label)
+    print_json(made.to_dict()) if as_json else click.echo(made.id)
+
+
+@sandbox.command()
+@click.argument("name")
+@click.argument("label", required=False)
+@_json_option
+def rollback(name: str, label: str | None, as_json: bool) -> None:
+    """Put a sandbox's files back as they were at a snapshot.
+
+    LABEL is a label or an id. The default is the latest snapshot.
+
+    \b
+    Example:
+      pyjail sandbox rollback task tests-pass
+    """
+    with Store.open(name) as store:
+        taken = store.snapshots()
+        if label is None and not taken:
+            raise click.UsageError(f"the sandbox {name} has no snapshot to go back to")
+        store.restore(None, taken[-1] if label is None else label)
+        reached = store.last_snapshot
+    if as_json:
+        print_json({"name": name, "snapshot": reached})
+    else:
+        say(f"rolled {name} back to {label or reached}")
+
+
+@sandbox.command()
+@click.argument("name")
+@click.argument("new")
+@_json_option
+def fork(name: str, new: str, as_json: bool) -> None:
+    """Make the sandbox NEW, with the files, snapshots and policy of NAME.
+
+    \b
+    Example:
+      pyjail sandbox fork task attempt-2
+    """
+    with Store.open(name) as store:
+        store.fork(None, new).close()
+    print_json({"name": new, "parent": name}) if as_json else say(f"forked {name} as {new}")
+
+
+@sandbox.command()
+@click.argument("name")
+@_json_option
+def rm(name: str, as_json: bool) -> None:
+    """Delete a sandbox, with its files and snapshots. Its forks lose nothing.
+
+    \b
+    Example:
+      pyjail sandbox rm task
+    """
+    catalog.remove(name)
+    print_json({"name": name}) if as_json else say(f"removed {name}")

@@ -1,0 +1,86 @@
+"""The named sandboxes as they lie on the shelf: their state files, and a list of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from jail import errors, text
+from jail.receipt import Entry
+from jail.workspace import pack, shelf
+
+STATE = "state.json"
+
+
+class Summary(Entry):
+    """A line of `pyjail sandbox list`. `size` includes what is shared with forks."""
+
+    name: str
+    workspace: str
+    created: float
+    saved: float
+    snapshots: int
+    size: int
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise errors.JailError(
+            f"cannot {action}: {error.strerror or error}; check {text.printable(shelf.path(''))},"
+            " or set PYJAIL_HOME to a folder with room"
+        ) from error
+
+
+def share(name: str, source: str, target: str) -> None:
+    try:
+        os.link(f"{source}/{name}", f"{target}/{name}")
+    except OSError:  # not every filesystem has hard links
+        shutil.copy(f"{source}/{name}", target)
+
+
+def read_state(name: str) -> dict[str, Any]:
+    with open(path := f"{shelf.path(name)}/{STATE}", "rb") as file:
+        return pack.decode(file.read(), path)
+
+
+def write_state(folder: int, state: dict[str, Any], *, durable: bool) -> None:
+    fd = os.open(STATE + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=folder)
+    with open(fd, "wb") as file:
+        file.write(pack.encode(state))
+        file.flush()
+        if durable:
+            os.fsync(fd)
+    os.rename(STATE + ".part", STATE, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def exists(name: str) -> bool:
+    shelf.check_name(name)
+    return os.path.isdir(shelf.path(name))
+
+
+def remove(name: str) -> None:
+    """Delete a sandbox that nobody holds, even a damaged one. Its forks lose nothing."""
+    with explained("remove the sandbox"), contextlib.ExitStack() as stack:
+        stack.callback((slot := shelf.hold(name)).release)
+        slot.rename(None)
+
+
+def summaries() -> list[Summary]:
+    """The named sandboxes, in use or not. One that cannot be read has an empty workspace."""
+    found = []
+    for name in shelf.names():
+        try:
+            state = read_state(name)
+            size = sum(entry.stat().st_size for entry in os.scandir(shelf.path(name)))
+        except (OSError, errors.JailError):
+            found.append(Summary(name, "", 0.0, 0.0, 0, 0))
+        else:
+            times = state["created"], state["saved"]
+            found.append(Summary(name, state["workspace"], *times, len(state["snapshots"]), size))
+    return found

@@ -1,0 +1,5 @@
+from tests.review.conftest import cli, seeded
+
+__all__ = ["cli", "seeded"]
+
+RISKY = "echo ZWNobyBoaQ== | base64 -d | sh"  # it prints "hi"

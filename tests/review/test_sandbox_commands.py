@@ -1,0 +1,93 @@
+import json
+import os
+
+import pytest
+
+import jail
+from jail.cli import exec_command
+from tests.support import pyjail
+
+
+def call(line, *flags, **options):
+    return pyjail("exec", "--sandbox", "task", *flags, "--", "sh", "-c", line, **options)
+
+
+@pytest.mark.core
+def test_a_sandbox_through_the_command_line(seeded, cli):
+    first = call("echo 1 > state", "--memory", "300M", "--allow-host", "example.com")
+    assert "1 file changed" in first.stderr and "pyjail diff --sandbox task" in first.stderr
+    made = cli("sandbox", "snapshot", "task", "one").strip()
+    second = call("cat ../state; echo 2 > ../state", "--timeout", "5m", cwd=seeded / "src")
+    assert second.stdout == "1\n"
+    receipt = json.loads(cli("show", "--json"))
+    assert (receipt["sandbox"], receipt["snapshot"]) == ("task", made)
+    assert (receipt["policy"]["memory"], receipt["policy"]["timeout"]) == (300 << 20, 300)
+    assert "-1\n+2\n" in cli("diff", "--sandbox", "task", "--since", "one")
+    assert "--sandbox task" in cli("diff", receipt["id"], status=125)
+
+    cli("sandbox", "fork", "task", "twin")
+    cli("sandbox", "rollback", "task", "one")
+    assert "+1\n" in cli("diff", "--sandbox", "task")
+    assert [s["name"] for s in json.loads(cli("sandbox", "list", "--json"))] == ["task", "twin"]
+    assert made in cli("sandbox", "list", "twin")
+    cli("sandbox", "rm", "task")
+    assert "task" not in cli("sandbox", "list").replace(str(seeded), "")
+    assert not (seeded / "state").exists()
+    cli("apply", "--sandbox", "twin")
+    assert (seeded / "state").read_text() == "2\n"
+
+
+def test_a_second_apply_carries_on_from_the_first(seeded, cli):
+    for line in ("echo 1 > a; echo 1 > b; echo x > numbers", "echo 2 > a; rm b; seq 30 > numbers"):
+        with jail.Sandbox("task") as box:
+            box.run(line, shell=True, check=True)
+        assert "applied 3 changes" in cli("apply", "--sandbox", "task")
+    assert (seeded / "a").read_text() == "2\n" and not (seeded / "b").exists()
+    assert (seeded / "numbers").read_text().startswith("1\n2\n")
+    assert "no changes" in cli("diff", "--sandbox", "task")
+
+
+def test_what_was_held_back_can_be_forced_later(seeded, cli):
+    with jail.Sandbox("task") as box:
+        box.write_file(".envrc", "x")
+    assert "held back" in cli("apply", "--sandbox", "task")
+    cli("apply", "--sandbox", "task", "--force")
+    assert (seeded / ".envrc").exists()
+
+
+def test_a_busy_sandbox_can_be_read_but_not_changed(seeded, cli, state):
+    with jail.Sandbox("task") as box:
+        box.write_file("a", "saved\n")
+        box.snapshot()
+        assert "+saved" in cli("diff", "--sandbox", "task")
+        for words in ("apply --sandbox task", "sandbox rm task", "sandbox rollback task"):
+            assert "in use" in cli(*words.split(), status=125)
+        refused = call("true")
+        assert refused.returncode == 125 and "in use" in refused.stderr
+        assert os.listdir(state / "sandboxes") == ["task"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "sandbox",
+        "sandbox rm x",
+        "sandbox rm ..",
+        "sandbox fork x y",
+        "diff --sandbox x",
+        "sandbox list x",
+        "diff --since x",
+        "gc --older-than soon",
+        "replay",
+        "replay 00",
+    ],
+)
+def test_mistakes_take_one_line(seeded, cli, words):
+    assert "Traceback" not in cli(*words.split(), status=125)
+
+
+def test_a_slow_copy_shows_progress(seeded, cli, monkeypatch):
+    monkeypatch.setattr(exec_command, "_PROGRESS_AFTER", 0)
+    monkeypatch.setattr(exec_command, "execute", lambda *_: 0)
+    assert "copying the workspace: 1 file" in cli("exec", "--sandbox", "a", "--", "true")
+    assert cli("exec", "--sandbox", "b", "--quiet", "--", "true") == ""
