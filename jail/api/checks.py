@@ -22,13 +22,16 @@ _NO_CGROUP = "for the kernel to enforce it, run under `systemd-run --user --scop
 
 _FORKS = """
 import os, time
-for _ in range(12):
-    os.fork() or (time.sleep(9), os._exit(0))
-time.sleep(9)
+try:
+    for _ in range(12):
+        os.fork() or (time.sleep(9), os._exit(0))
+    time.sleep(9)
+except BlockingIOError:
+    print("refused")
 """
 _SPIN = "import time\nwhile time.process_time() < {}: pass"
 # limit: a small amount, and bounded code that wants more
-_HOGS: dict[str, tuple[object, str]] = {
+_HOGS: dict[str, tuple[Any, str]] = {
     "memory": ("48M", "import time; hog = b'x' * (128 << 20); time.sleep(9)"),
     "processes": (4, _FORKS),
     "cpu_time": (0.1, _SPIN.format(9)),
@@ -59,7 +62,7 @@ def examine() -> Iterator[Check]:
         yield _from_error("system", FAILED, error)
         return
     yield Check("system", OK, f"Linux {os.uname().release}, {os.uname().machine}")
-    yield _try("state folder", FAILED, _state_folder)
+    yield _try("state folder", ABSENT, _state_folder)
     with tempfile.TemporaryDirectory(prefix="pyjail-doctor-") as scratch:
         yield from _runners(Path(scratch))
     yield _try("Landlock", ABSENT, _landlock)
@@ -177,6 +180,7 @@ class Trials:
         else:
             met = [event.target for event in receipt.events if event.kind == "limit"]
             held = name.removeprefix("max_") in (receipt.reason, *met)
+            held = held or done.stdout == b"refused\n"
         _expect(held, "the limit did not hold", done)
         return f"held, by {receipt.enforced[name]}"
 
@@ -197,7 +201,7 @@ def _state_folder() -> str:
             file.write(b"trial")
     except OSError as error:
         raise Broken(
-            f"cannot write {state_path()}: {error.strerror or error};"
+            f"cannot write {state_path()} ({error.strerror or error}), so nothing is stored;"
             " set PYJAIL_HOME to a folder that you can write"
         ) from None
     return state_path()

@@ -19,6 +19,7 @@ _KINDS |= {"ipc": "IPC", "uts": "UTS", "cgroup": "cgroup"}
 _ROOMY = 65536  # namespaces of one kind
 _EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")  # a mount on these hides nothing
 _DOCKER = " ".join(f"--security-opt {n}=unconfined" for n in ("seccomp", "apparmor", "systempaths"))
+_PODMAN = "--security-opt seccomp=unconfined --security-opt unmask=ALL"
 _NO_FLAG_OF_UNSHARE = 1
 _OLDEST_KERNEL = (5, 12)  # mount_setattr
 
@@ -80,8 +81,11 @@ def _is_filtered() -> bool:
 
 
 def _filter_cause(verdict: str) -> Cause:
+    why = f"a seccomp filter around pyjail {verdict}"
+    if os.path.exists("/run/.containerenv"):  # podman's allows namespaces, but not sethostname
+        return Cause(why, f"start the container with `{_PODMAN}`")
     return Cause(
-        f"a seccomp filter around pyjail {verdict}",
+        why,
         f"start a Docker container with `{_DOCKER}`, or give a systemd unit"
         " `RestrictNamespaces=no` and `SystemCallFilter=@mount`",
     )

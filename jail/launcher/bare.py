@@ -97,7 +97,7 @@ class BareJail(Jail):
 
 
 def _build(setup: Setup, name: str, version: int, layer: int) -> BareJail:
-    """Become the supervisor. It acts for the program, so it keeps no power that the program lacks."""
+    """Become the supervisor. It acts for the program, so it must have no greater powers."""
     process.prctl(process.PR_SET_NAME, b"pyjail-init")
     process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     os.setsid()

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from jail import errors
+from jail import errors, text
 from jail.host.cgroups import Places
 from jail.host.user import User
 from jail.kernel import landlock
@@ -15,7 +15,6 @@ from jail.launcher.spec import Job, Mount, pack_mounts
 from jail.plan import memo
 from jail.plan.model import Plan
 from jail.plan.seccomp import Filter
-from jail.policy import Policy
 from jail.receipt import Event
 from jail.runners.cell import GRACE, Cell, Line, is_readable
 from jail.runners.failures import Replan, SetupFailure, explain
@@ -24,7 +23,6 @@ from jail.runners.landlock.staging import Staging
 from jail.runners.launcher import Launcher
 from jail.runners.pool import fork_lock
 from jail.runners.terms import Terms, settle
-from jail.text import printable, size
 
 
 class Keeper(Launcher):
@@ -61,12 +59,12 @@ class LandlockCell(Cell):
         self._disk_was_full = False
         self.private = staging.path + "/"
 
-    def check_room(self, files: int, copied: int) -> None:
+    def check_room(self, files: int, size: int) -> None:
         disk = self.terms.setup.disk
-        if disk and copied >= disk:
+        if disk and size >= disk:
             raise errors.PolicyError(
-                f"cannot copy the workspace {printable(self._plan.workspace)}: it is larger than"
-                f" `disk` ({size(disk)}); raise --disk, --hide what is not needed, or use"
+                f"cannot copy the workspace {text.printable(self._plan.workspace)}: it is larger"
+                f" than `disk` ({text.size(disk)}); raise --disk, --hide what is not needed, or use"
                 " --workspace-mode read-only or empty"
             )
 
@@ -80,13 +78,14 @@ class LandlockCell(Cell):
         for name, place in (("HOME", staging.home), ("TMPDIR", staging.tmp)):
             if name not in plan.forced_env:
                 env[name.encode()] = os.fsencode(place)
+        # In a jail /etc/gitconfig is absent. Here it is unreadable, which git takes as fatal.
+        env.setdefault(b"GIT_CONFIG_NOSYSTEM", b"1")
         super().start(job._replace(cwd=cwd, env=env), fds, timeout)
 
     def is_disk_full(self, emit: Callable[[Event], None], deleted: int = 0) -> bool:
         limit = self.terms.setup.disk
         if limit and not self._disk_was_full:
-            used = self._staging.used()
-            if used is None or used + deleted >= limit:
+            if self._staging.holds(limit - deleted):
                 self._disk_was_full = True
                 emit(Event(time.time(), "limit", "disk", False))
         return self._disk_was_full
@@ -159,13 +158,14 @@ def open_cell(plan: Plan, fill: Callable[[Line], None] | None) -> Cell:
 def _clear(keeper: Keeper | None, staging: Staging) -> None:
     if keeper:
         keeper.end_run()
-        keeper.reap() or keeper.disown()
+        if not keeper.reap():
+            keeper.disown()
     staging.remove()
 
 
 def _terms(plan: Plan, filtering: Filter, user: User, places: Places) -> Terms:
     """As in a jail, but for the limits that there depend on a tmpfs or a user namespace."""
-    policy: Policy = plan.policy
+    policy = plan.policy
     by_watchdog = {"disk"} if policy.disk else set()
     if policy.processes and "processes" not in places:
         by_watchdog.add("processes")

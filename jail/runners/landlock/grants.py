@@ -71,18 +71,12 @@ def rules(plan: Plan) -> list[Mount]:
             wanted.append(Mount("view", mount.target, mount.target))
     if plan.workspace_mode == "copy":  # for absolute paths, such as a venv's on PATH
         wanted.append(Mount("view", plan.workspace, plan.workspace))
-    holes = _holes(plan)
-    return [rule for mount in wanted for rule in _around(mount, holes)]
+    holes = _Holes(plan)
+    return [rule for mount in wanted for rule in holes.around(mount)]
 
 
 def _is_grant(mount: Mount) -> bool:
     return mount.kind in ("bind", "view") or (mount.kind == "folder" and mount.source == "read")
-
-
-def _holes(plan: Plan) -> list[str]:
-    masked = [m.target for m in plan.late if m.source == "masked"]
-    table = plan.host_mounts.by_point.values()
-    return masked + [mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS]
 
 
 def _check_writable(plan: Plan) -> None:
@@ -97,26 +91,39 @@ def _check_writable(plan: Plan) -> None:
                 )
 
 
-def _around(mount: Mount, holes: list[str]) -> Iterator[Mount]:
-    """Grant a folder that has holes in it entry by entry."""
-    path = mount.source
-    if path in holes:
-        return
-    holes = [hole for hole in holes if within(hole, path)]
-    if not holes:
-        yield mount
-        return
-    if not any(map(os.path.isdir, holes)):  # the right to list reaches all the way down
-        yield Mount("folder", path, path, identity=mount.identity)
-    try:
-        with os.scandir(path) as listing:
-            entries = [(entry.path, entry.stat(follow_symlinks=False)) for entry in listing]
-    except OSError:
-        return
-    for entry, status in entries:
-        if stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode):
-            identity = status.st_dev, status.st_ino
-            yield from _around(Mount("view", entry, entry, identity=identity), holes)
+class _Holes:
+    """Masked paths and the kernel's filesystems, which no grant may cover."""
+
+    def __init__(self, plan: Plan) -> None:
+        table = plan.host_mounts.by_point.values()
+        self._paths = {mount.target for mount in plan.late if mount.source == "masked"}
+        self._paths |= {mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS}
+        # Each folder above a hole, and whether it may be listed: that right is inherited.
+        self._above: dict[str, bool] = {}
+        for path in self._paths:
+            is_file = not os.path.isdir(path)
+            while path := path.rpartition("/")[0]:
+                self._above[path] = is_file and self._above.get(path, True)
+
+    def around(self, mount: Mount) -> Iterator[Mount]:
+        """A folder with holes in it is granted entry by entry."""
+        path = mount.source
+        if path in self._paths and mount.kind != "device":  # a container mounts those one by one
+            return
+        if path not in self._above:
+            yield mount
+            return
+        if self._above[path]:
+            yield Mount("folder", path, path, identity=mount.identity)
+        try:
+            with os.scandir(path) as listing:
+                entries = [(entry.path, entry.stat(follow_symlinks=False)) for entry in listing]
+        except OSError:
+            return
+        for entry, status in entries:
+            if stat.S_ISDIR(status.st_mode) or stat.S_ISREG(status.st_mode):
+                identity = status.st_dev, status.st_ino
+                yield from self.around(Mount("view", entry, entry, identity=identity))
 
 
 def _cannot(what: str, fix: str) -> Exception:

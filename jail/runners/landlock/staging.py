@@ -49,14 +49,14 @@ class Staging:
         for path, lock in leftovers:
             _remove(path, lock)
 
-    def used(self) -> int | None:
-        """Bytes, or None for a tree that is too tangled to measure."""
+    def holds(self, size: int) -> bool:
+        """Whether there are that many bytes. A tree too tangled to measure counts as full."""
         total = 0
         stack = [(os.dup(self._lock), [os.path.basename(place) for place in self.places])]
         try:
-            while stack:
+            while stack and total < size:
                 if len(stack) > _MAX_OPEN:
-                    return None
+                    return True
                 parent, names = stack[-1]
                 name, found = names.pop(), []
                 with suppress(OSError), _entered(parent, name) as fd:  # it may have just gone
@@ -71,7 +71,7 @@ class Staging:
         finally:
             for fd, _ in stack:
                 os.close(fd)
-        return total
+        return total >= size
 
     def remove(self) -> None:
         _remove(self.path, self._lock)
@@ -114,8 +114,7 @@ def _entries(folder: int) -> Iterator[tuple[str, os.stat_result]]:
 @contextmanager
 def _entered(parent: int, name: str, *, restore: bool = True) -> Iterator[int]:
     """Open up a folder that the program has locked, or it could hide its files there."""
-    fd = _reach(parent, name)
-    with _opened(fd):
+    with _opened(_reach(parent, name)) as fd:
         needed = stat.S_IRUSR | stat.S_IXUSR if restore else stat.S_IRWXU
         with _widened(fd, needed, restore=restore):
             yield fd

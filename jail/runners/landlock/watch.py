@@ -32,6 +32,8 @@ class LandlockWatchdog(Watchdog):
         if "processes" in self._watched:
             # The rlimit does not bind root, and gives way as the user's other processes end.
             if sum(task.threads for task in tree) > (self._setup.processes or 0):
+                if not self._was_full:
+                    emit(Event(time.time(), "limit", "processes", False))
                 return "signaled"
         if "disk" in self._watched and (start := time.monotonic()) >= self._next_measure:
             is_full = self._cell.is_disk_full(emit, _in_deleted_files(tree, self._cell.private))
