@@ -103,7 +103,7 @@ class Tools:
         with _told_to_the_model():
             await in_thread(lambda: self._sandbox.rollback(snapshot))
         self._cells.forget()
-        return _answer(b"", ["rolled back: processes have ended, and Python's variables are gone"])
+        return _answer(b"", ["rolled back: processes ended, and Python's variables are gone"])
 
 
 def serve(sandbox: Sandbox, approves: bool) -> None:
@@ -111,9 +111,8 @@ def serve(sandbox: Sandbox, approves: bool) -> None:
     server = MCPServer("pyjail", instructions=_INSTRUCTIONS, log_level="WARNING")
     tools = Tools(sandbox, approves)
     reading = (tools.read_file, tools.diff)
-    for tool in (
-        tools.run_shell, tools.run_python, tools.write_file, *reading, tools.snapshot, tools.rollback
-    ):  # fmt: skip
+    writing = (tools.run_shell, tools.run_python, tools.write_file, tools.snapshot, tools.rollback)
+    for tool in (*writing, *reading):
         hints = ToolAnnotations(read_only_hint=tool in reading)
         server.add_tool(tool, description=inspect.getdoc(tool), annotations=hints)
     server.run("stdio")
