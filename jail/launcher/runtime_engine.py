@@ -1,4 +1,4 @@
-"""PID 1 of a podman or docker container: a jail's supervisor, within walls that the engine built."""
+"""PID 1 of a podman or docker container: a jail's supervisor, within the engine's walls."""
 
 from __future__ import annotations
 

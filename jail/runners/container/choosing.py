@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 
 from jail import errors
 from jail.host.survey import within
+from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import LAYER, Mount
+from jail.plan.memo import NO_EXTRAS, make_plan
 from jail.policy import Policy
 from jail.runners.container import nested
 from jail.runners.container.inside import CannotStart
@@ -30,28 +32,19 @@ _MAX_REMEMBERED = 256
 _failed: dict[tuple[str, int, Policy], tuple[float, str]] = {}
 
 
-def preferred(policy: Policy) -> str | None:
-    """The runtime that would be tried first. Nothing is run."""
-    wanted = [name for name in _wanted(policy) if name != "runsc" or policy.audit != "full"]
-    return next((name for name in wanted if _find(name, "")), None)
+def preferred(plan: Plan, *, in_sandbox: bool) -> str:
+    """The runtime that would be tried first. Nothing is run. Raises as a run would if none fits."""
+    return next(iter(_candidates(plan, in_sandbox=in_sandbox)[0]))
 
 
 def adapt(plan: Plan) -> Plan:
-    usable, _ = _candidates(plan, in_sandbox=False)
-    return plan if next(iter(usable)) in nested.RUNTIMES else _with_copy(plan)
+    return plan if preferred(plan, in_sandbox=False) in nested.RUNTIMES else _with_copy(plan)
 
 
 def open_cell(plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool) -> Cell:
-    def attempt(name: str, binary: str) -> Cell:
-        if name in nested.RUNTIMES:
-            return nested.open_cell(name, binary, plan, fill, deny_setid)
-        if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
-            raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
-        from jail.runners.container import engine
-
-        return engine.open_cell(name, binary, plan, fill, deny_setid)
-
-    return _first_to_start(plan, attempt, in_sandbox=False)
+    return _first_to_start(
+        plan, lambda name, binary: _open(name, binary, plan, fill, deny_setid), in_sandbox=False
+    )
 
 
 def cell_in(jail: LastingJail, plan: Plan) -> Cell:
@@ -62,22 +55,36 @@ def cell_in(jail: LastingJail, plan: Plan) -> Cell:
 
 def probe() -> list[tuple[str, bool, str]]:
     """For each runtime: whether a container of it starts, and its path or else the fix."""
-    from jail.plan.memo import NO_EXTRAS, make_plan
+    return [(name, *_try(name)) for name in RUNTIMES]
 
-    found = []
-    for name in RUNTIMES:
-        binary = _find(name, "")
-        if binary is None:
-            found.append((name, False, f"not installed; {_install([name])}"))
-            continue
-        policy = Policy(runner="container", runtime=name, workspace="/")
-        try:
-            open_cell(adapt(make_plan(policy, "/", NO_EXTRAS)), None, False).close()
-            found.append((name, True, binary))
-        except (errors.JailError, Replan) as error:
-            _, why = _failed.get(_key(name, policy), (0, str(error)))
-            found.append((name, False, printable(f"{why}; {_advice(name, why)}")))
-    return found
+
+def _try(name: str) -> tuple[bool, str]:
+    if (binary := _find(name, "")) is None:
+        return False, f"not installed; {_install([name])}"
+    policy = Policy(runner="container", runtime=name)
+    try:
+        plan = make_plan(policy, "/", NO_EXTRAS)  # which has an empty workspace
+        if objection := _objection(name, plan, False):
+            return False, printable(f"{objection}; use another runtime")
+        _open(name, binary, plan, None, False).close()
+    except Replan as again:
+        return False, str(again.error)
+    except (CannotStart, errors.JailError) as error:
+        why = str(error).removesuffix("; run `pyjail doctor`")
+        return False, printable(f"{why}; {_advice(name, why)}")
+    return True, binary
+
+
+def _open(
+    name: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+) -> Cell:
+    if name in nested.RUNTIMES:
+        return nested.open_cell(name, binary, plan, fill, deny_setid)
+    if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
+        raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
+    from jail.runners.container import engine
+
+    return engine.open_cell(name, binary, plan, fill, deny_setid)
 
 
 def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandbox: bool) -> Cell:
@@ -133,6 +140,8 @@ def _wanted(policy: Policy) -> list[str]:
 
 def _find(name: str, workspace: str) -> str | None:
     """A program in the workspace is untrusted, even if PATH leads there, as a venv's does."""
+    if any(within(workspace, tree) for tree in SYSTEM_TREES):
+        workspace = ""
     for folder in filter(os.path.isabs, os.get_exec_path()):
         if (path := shutil.which(name, path=folder)) is not None:
             real = os.path.realpath(path)

@@ -100,7 +100,7 @@ def _name(stage: staging.Stage) -> str:
 
 
 def _init(in_image: bool) -> list[str]:
-    """An image need not have a Python or even a libc, so there the host's loader runs the host's."""
+    """An image need not have a Python or a libc, so there the host's loader runs the host's."""
     command = [inside.python(), *inside.command("runtime_engine")]
     if not in_image:
         return command

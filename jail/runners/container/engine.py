@@ -120,7 +120,9 @@ class Container:
     def bound(self, kind: int, path: str) -> socket.socket:
         """A socket at `path` in the container. On the host, the stage's own mode guards it."""
         made = socket.socket(socket.AF_UNIX, kind)
-        short = f"/proc/self/fd/{self.stage.lock}/root{path}"  # an address has room for 107 bytes
+        folder, name = os.path.split(path)
+        staged = os.path.basename(self.stage.binds[folder].source)
+        short = f"/proc/self/fd/{self.stage.lock}/{staged}/{name}"  # an address has only 107 bytes
         made.bind(short)
         os.chmod(short, 0o666)
         return made

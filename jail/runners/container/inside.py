@@ -9,8 +9,11 @@ import marshal
 import os
 import struct
 import sys
+from collections.abc import Sequence
+from types import CodeType
 
 from jail.host.survey import within
+from jail.kernel import libc
 from jail.launcher.runtime_spec import OURS
 from jail.plan import seccomp
 from jail.plan.seccomp import bpf, rules
@@ -48,7 +51,7 @@ def code() -> dict[str, bytes]:
 
     Mounting the package instead would fail where only its owner may read it.
     """
-    modules = {"__init__": compile("", "jail", "exec"), "record": _compiled("record")}
+    modules = {"record": _compiled("record"), "__init__": compile("", "jail", "exec")}
     for folder in ("kernel", "launcher"):
         names = [name[:-3] for name in os.listdir(f"{_PACKAGE}/{folder}") if name.endswith(".py")]
         modules |= {f"{folder}/{name}": _compiled(f"{folder}/{name}") for name in names}
@@ -56,7 +59,7 @@ def code() -> dict[str, bytes]:
     return {f"{OURS}/jail/{n}.pyc": header + marshal.dumps(body) for n, body in modules.items()}
 
 
-def _compiled(name: str) -> object:
+def _compiled(name: str) -> CodeType | None:
     return importlib.machinery.SourceFileLoader(name, f"{_PACKAGE}/{name}.py").get_code(name)
 
 
@@ -69,7 +72,13 @@ def underneath(policy: Policy) -> bytes:
     """A profile of the user's own comes on top of `strict`, not in its place."""
     if policy.seccomp in seccomp.BUILTIN:
         return b""
-    return unattended(seccomp.load("strict", deny_setid=False)).program
+    # The profile's own guard will watch over this call, once its listener has been made.
+    allow_seccomp = [
+        (bpf.LOAD, 0, 0, bpf.NUMBER),
+        (bpf.JEQ, 0, 1, libc.NUMBERS["seccomp"]),
+        (bpf.RETURN, 0, 0, rules.ALLOW),
+    ]
+    return _pack(allow_seccomp) + unattended(seccomp.load("strict", deny_setid=False)).program
 
 
 def unattended(filtering: seccomp.Filter) -> seccomp.Filter:
@@ -82,8 +91,11 @@ def unattended(filtering: seccomp.Filter) -> seccomp.Filter:
     for number, errno in filtering.errnos.items():
         program += [(bpf.JEQ, 0, 1, number), (bpf.RETURN, 0, 0, rules.ERRNO | errno)]
     program.append((bpf.RETURN, 0, 0, rules.ERRNO | filtering.default_errno))
-    packed = b"".join(struct.pack("HBBI", *instruction) for instruction in program)
-    return filtering._replace(program=packed, notify=False, errnos={})
+    return filtering._replace(program=_pack(program), notify=False, errnos={})
+
+
+def _pack(program: Sequence[tuple[int, ...]]) -> bytes:
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 
 
 @functools.cache
@@ -112,4 +124,5 @@ def last_words(output: bytes) -> str:
     """The line of a runtime's output that most likely says what went wrong."""
     lines = [line.strip() for line in output.decode(errors="replace").splitlines() if line.strip()]
     telling = [line for line in lines if "error" in line.lower()]
-    return (telling or lines or ["it ended without a word"])[-1][:300]
+    line = (telling or lines or ["it ended without a word"])[-1]
+    return line if len(line) <= 300 else f"{line[:150]} ... {line[-150:]}"

@@ -47,11 +47,9 @@ def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
         return None
     if runtime == "runsc" and (policy.processes or _GVISOR_THREADS) < _GVISOR_THREADS:
         return f"in a sandbox, gVisor's threads need --processes {_GVISOR_THREADS} or more"
-    if any(
-        mount.writable and mount.kind != "private" and within(path, mount.target)
-        for mount in plan.late
-        for path in (inside.python(), sys.base_prefix)
-    ) or within(inside.python(), plan.workspace):
+    written = [plan.workspace, *(m.target for m in plan.late if m.kind == "bind" and m.writable)]
+    pythons = inside.python(), os.path.realpath(sys.base_prefix)
+    if any(within(path, folder) for path in pythons for folder in written):
         return "an earlier call could have altered the Python that runs the container's init"
     return None
 

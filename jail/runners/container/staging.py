@@ -8,6 +8,7 @@ bind would leave the host's sockets and FIFOs alive.
 from __future__ import annotations
 
 import fcntl
+import ipaddress
 import os
 import shutil
 import stat
@@ -30,6 +31,7 @@ HOSTS_PYTHON = f"{OURS}/host"  # in an image: the host's Python and its librarie
 MAX_COPIED_FILES = 100_000
 MAX_COPIED_BYTES = 1 << 30
 _ENGINES_OWN = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")  # unless we mount ours
+_TOOLS = os.path.dirname(TOOLS_SOCKET)
 _NEW = 60  # seconds in which a stage may not have been locked yet
 
 
@@ -40,13 +42,28 @@ def objection(plan: Plan) -> str | None:
         return 'in an image, it cannot report the calls that audit = "full" records'
     if caller.ids[0] == 0 and plan.writes_host:
         return "it would have to run the program as root to let it write root's files"
+    if any(_needs_route(host.name) for host in plan.policy.allow_hosts):
+        return "it cannot route an IP address in allow_hosts to the gateway"
+    by_target = {mount.target: mount for mount in mounts}
     for mount in mounts:
+        around = enclosing(by_target, mount.target)
+        if around and around.kind in ("bind", "system") and not _is_staged(around):
+            on_host = around.source + mount.target[len(around.target) :]
+            if mount.kind != "link" and not os.path.lexists(on_host):
+                return f"it would have to make {on_host} on the host, as a mount point"
         for path in (mount.target, mount.source if mount.identity else ""):
             if not path.isprintable() or set(path) & set(',:"'):
                 return f"it cannot mount {path}, because of a character in its name"
         if _is_in_copy(mount, plan):
             return f"it cannot mount {mount.target} inside a copy of the workspace"
     return None
+
+
+def _needs_route(name: str) -> bool:
+    try:
+        return not ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
 
 
 def _wanted(plan: Plan) -> list[Mount]:
@@ -95,7 +112,7 @@ class Stage:
             )
         for path, data in inside.code().items():
             self._write(path, data, 0o644)
-        for folder in (OURS, os.path.dirname(TOOLS_SOCKET)):
+        for folder in (OURS, _TOOLS):
             mounts.setdefault(folder, Mount("folder", folder))
         if plan.policy.image:
             # The image must not get its own code into init by way of the loader.
@@ -104,11 +121,23 @@ class Stage:
             mounts |= {mount.target: mount for mount in shown}
         for target in sorted(mounts):
             self._place(mounts[target], mounts)
+        for index, target in enumerate(sorted(self.binds, reverse=True)):
+            if _is_staged(mounts[target]):
+                self._set_aside(target, f"{self.path}/{index}")
+
+    def _set_aside(self, target: str, place: str) -> None:
+        """While the engine mounts on the staged root, it covers any source that lies in there."""
+        os.rename(self.root + target, place)
+        self.binds[target] = Mount("bind", target, place)
+        if os.path.isdir(place):
+            self._make_folder(target)
+        else:
+            self._write(target, b"", 0o444)
 
     def top_level(self) -> tuple[list[Mount], dict[str, str]]:
         """Binds and links that rebuild the staged root, for an engine that needs an image."""
         paths = sorted(
-            {f"/{name}" for name in os.listdir(self.root)} - {*self.binds, *self.private}
+            {f"/{name}" for name in os.listdir(self.root)} - {"/dev", *self.binds, *self.private}
         )
         links = {p: os.readlink(self.root + p) for p in paths if os.path.islink(self.root + p)}
         return [Mount("bind", p, self.root + p) for p in paths if p not in links], links
@@ -126,7 +155,7 @@ class Stage:
             self.private[target] = mount
         elif not _is_staged(mount):
             self.binds[target] = mount
-        elif not (around and _is_staged(around)) or target in _ENGINES_OWN:
+        elif not (around and _is_staged(around)) or target in (*_ENGINES_OWN, _TOOLS):
             self.binds[target] = Mount("bind", target, self.root + target)
 
         if mount.kind in ("view", "bind") and not mount.writable:

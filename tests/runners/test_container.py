@@ -1,0 +1,283 @@
+"""What is particular to containers. test_contract.py has what they share with the other runners."""
+
+import fcntl
+import http.server
+import os
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import threading
+import uuid
+
+import psutil
+import pytest
+
+import jail
+from jail.runners import container
+from tests.runners.conftest import Runner
+from tests.support import IN_GUEST, IS_ROOT, PYJAIL, bare, eventually, pyjail, python
+
+RISKY = "echo ZWNobyBoaQ== | base64 -d | sh"
+DOCKER = pytest.param("docker", marks=pytest.mark.docker)
+CRUN = pytest.param("crun", marks=pytest.mark.docker)
+
+pytestmark = pytest.mark.usefixtures("ws")
+
+
+def events(done, kind):
+    return [event.target for event in done.receipt.events if event.kind == kind]
+
+
+@pytest.fixture
+def only(tmp_path, monkeypatch):
+    """Leave these runtimes on PATH: a real one by its name, and a broken one as `name=script`."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    real = {name: shutil.which(name) for name in ("sh", "base64", "runsc", "runc", "podman")}
+
+    def install(*names, **broken):
+        for name in ("sh", "base64", *names):
+            (folder / name).symlink_to(real[name])
+        for name, script in broken.items():
+            (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+            (folder / name).chmod(0o755)
+        monkeypatch.setenv("PATH", str(folder))
+        return jail.Policy(env=["PATH=/usr/bin:/bin"], labels={"test": uuid.uuid4().hex})
+
+    return install
+
+
+@pytest.mark.core
+def test_risky_code_moves_to_gvisor_by_itself():
+    done = jail.run(f"{RISKY}; ls -d /usr; uname -r", shell=True, capture_output=True, text=True)
+    said, listed, kernel = done.stdout.split()
+    assert (said, listed) == ("hi", "/usr")
+    assert kernel != os.uname().release
+    assert (done.receipt.runner, done.receipt.runtime) == ("container", "runsc")
+    assert events(done, "approval") == ["escalate"]
+
+
+def test_the_command_line_says_why_and_to_what():
+    done = pyjail("exec", "--", "sh", "-c", RISKY)
+    assert (done.returncode, done.stdout) == (0, "hi\n")
+    [line] = done.stderr.splitlines()
+    assert line.startswith("pyjail: risk ")
+    assert "runsc" in line
+
+
+def test_with_no_runtime_risky_code_is_refused(only):
+    policy = only(runc="echo 'error: out of order' >&2; exit 1")
+    with pytest.raises(jail.RefusedError) as caught:
+        jail.run(RISKY, shell=True, policy=policy)
+    for part in ("runc: error: out of order", "apt install runsc", "--runner jail"):
+        assert part in str(caught.value)
+    assert (caught.value.receipt.reason, caught.value.receipt.returncode) == ("refused", None)
+
+
+def test_a_broken_runtime_gives_way_to_the_next_and_is_remembered(only, ws, outside):
+    (ws / "file").write_text("old\n")
+    policy = only("runc", runsc="exit 0", podman=f'echo "$*" >>{outside}/tried; exit 125')
+    for _ in range(2):
+        done = jail.run(f"{RISKY} >>file", shell=True, policy=policy)
+        assert (done.returncode, done.receipt.runtime) == (0, "runc")
+        assert done.changes.read_file("file") == b"old\nhi\n"
+    assert (outside / "tried").read_text().count(" run ") == 1
+
+
+def test_a_runtime_in_the_workspace_is_never_run(ws, outside, monkeypatch):
+    (ws / "podman").write_text(f"#!/bin/sh\n: >{outside}/ran\n")
+    (ws / "podman").chmod(0o755)
+    monkeypatch.setenv("PATH", str(ws))
+    with pytest.raises(jail.UnavailableError, match="not installed: podman"):
+        Runner("podman").run(["/bin/true"])
+    assert not (outside / "ran").exists()
+
+
+def test_the_doctor_tries_each_runtime(only):
+    only("runsc", podman="echo 'Error: no storage' >&2; exit 125")
+    found = {name: (works, detail) for name, works, detail in container.probe()}
+    assert [name for name in found if found[name][0]] == ["runsc"]
+    assert found["podman"][1].startswith("Error: no storage; ")
+    assert "apt install docker.io" in found["docker"][1]
+
+
+@pytest.mark.parametrize("runtime", ["runsc", "runc"])
+def test_a_runtime_that_dies_is_not_taken_for_the_program(runtime):
+    policy = Runner(runtime).policy()
+    with jail.Popen(["sleep", "300"], policy=policy) as child:
+        for process in psutil.Process(child.pid).children():
+            process.send_signal(signal.SIGKILL)
+    assert (child.returncode, child.receipt.reason) == (-signal.SIGKILL, "error")
+
+
+def test_gvisor_leaves_a_shared_pipe_blocking():
+    read, write = os.pipe()
+    jail.run(["echo", "hi"], stdout=write, policy=Runner("runsc").policy())
+    assert not fcntl.fcntl(write, fcntl.F_GETFL) & os.O_NONBLOCK
+    assert os.read(read, 10) == b"hi\n"
+    os.close(read)
+    os.close(write)
+
+
+STANDING = """
+import ctypes, os
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+print(*(int(status[name], 16) for name in ("CapEff", "CapBnd", "NoNewPrivs")), os.getuid() > 0)
+print(ctypes.CDLL(None).ptrace(0, 0, 0, 0), repr(open("/proc/keys").read()))
+print(os.access("/proc/sys/kernel/hostname", os.W_OK), os.access("/.pyjail/jail", os.W_OK))
+"""
+
+
+@pytest.mark.parametrize("runtime", ["runc", "podman", DOCKER, CRUN])
+def test_on_a_shared_kernel_the_filter_is_strict_and_the_audit_full(runtime):
+    done = Runner(runtime).run(python(STANDING), keys={"audit": "full"})
+    assert (done.stdout, done.stderr) == ("0 0 1 True\n-1 ''\nFalse False\n", "")
+    assert "ptrace" in events(done, "syscall")
+    assert "/proc/keys" in events(done, "open")
+
+
+def test_a_users_profile_comes_on_top_of_strict(outside):
+    profile = outside / "profile.json"
+    profile.write_text(
+        '{"defaultAction": "SCMP_ACT_ALLOW",'
+        ' "syscalls": [{"names": ["getpriority"], "action": "SCMP_ACT_ERRNO"}]}'
+    )
+    code = "import ctypes; c = ctypes.CDLL(None); print(c.getpriority(0, 0), c.ptrace(0, 0, 0, 0))"
+    assert bare(python(code)).stdout.split()[1] == "0"
+    assert Runner("runc").run(python(code), keys={"seccomp": profile}).stdout == "-1 -1\n"
+
+
+def test_gvisor_refuses_a_full_audit():
+    with pytest.raises(jail.UnavailableError, match='audit = "full"'):
+        Runner("runsc").run("true", keys={"audit": "full"})
+
+
+@pytest.mark.parametrize("runtime", ["runsc", "runc", *([] if IS_ROOT else ["podman"])])
+def test_a_write_grant_reaches_the_host_without_setid_bits(runtime, outside):
+    script = f"cd {outside}; echo made >file; chmod 755 file; chmod 6755 file"
+    done = Runner(runtime).run(script, keys={"write": [outside]})
+    assert "not permitted" in done.stderr
+    status = (outside / "file").stat()
+    assert (stat.S_IMODE(status.st_mode), status.st_uid) == (0o755, os.geteuid())
+
+
+def test_an_engine_refuses_what_it_cannot_mount(ws, outside):
+    for path in (ws / "real", outside / "fake"):
+        path.touch()
+    with pytest.raises(jail.UnavailableError, match="inside a copy of the workspace"):
+        Runner("podman").run("true", keys={"substitute": {"real": outside / "fake"}})
+
+
+@pytest.mark.parametrize("runtime", ["runsc", "podman"])
+def test_a_read_grant_keeps_its_masks_and_shows_no_live_socket(runtime, outside):
+    for name in ("open", "hidden"):
+        (outside / name).write_text(name)
+    code = f"""import os, socket; os.chdir({str(outside)!r}); print(open("open").read())
+print(open("hidden").read(), socket.socket(socket.AF_UNIX).connect_ex("s") == 0)"""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(outside / "s"))
+        server.listen()
+        assert bare(python(code)).stdout == "open\nhidden True\n"
+        keys = {"read": [outside], "hide": [str(outside / "hidden")]}
+        done = Runner(runtime).run(python(code), keys=keys)
+    assert (done.stdout, done.stderr) == ("open\n False\n", "")
+
+
+class Hello(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b"hello\n")
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def port():
+    with http.server.HTTPServer(("127.0.0.1", 0), Hello) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.parametrize("runtime", ["runsc", "runc", "podman", DOCKER])
+def test_the_gateway_serves_a_container(runtime, port):
+    keys = {
+        "allow_hosts": [f"api.test:{port}"],
+        "resolve": {"api.test": "127.0.0.1"},
+        "tools": {"greet": {"mock": "greeted"}},
+    }
+    script = f"curl -s api.test:{port}; curl -s --noproxy '*' other.test:{port} || echo no; greet"
+    done = Runner(runtime).run(script, keys=keys)
+    assert (done.stdout.split(), done.stderr) == (["hello", "no", "greeted"], "")
+    assert events(done, "tool") == ["greet"]
+
+
+@pytest.mark.parametrize("runtime", ["runsc", "podman"])
+def test_the_hosts_network_and_its_tools(runtime, port):
+    keys = {"network": "host", "tools": {"greet": {"mock": "greeted"}}}
+    done = Runner(runtime).run(f"curl -s 127.0.0.1:{port}; greet", keys=keys)
+    assert (done.stdout.split(), done.stderr) == (["hello", "greeted"], "")
+
+
+@pytest.mark.parametrize("audit, runtimes", [("receipt", {"runsc"}), ("full", {"crun", "runc"})])
+def test_an_escalated_call_shares_its_sandboxs_files(audit, runtimes, ws):
+    options = {"shell": True, "capture_output": True, "text": True}
+    with jail.Sandbox(policy=jail.Policy(audit=audit)) as box:
+        box.run("echo one >file; echo two >/tmp/file", **options)
+        for _ in range(2):
+            done = box.run(f"{RISKY} >>file; cat /tmp/file; exit 3", **options)
+            assert (done.returncode, done.stdout, done.stderr) == (3, "two\n", "")
+            assert done.receipt.runtime in runtimes
+        after = box.run("cat file", **options)
+        assert (after.stdout, after.receipt.runner) == ("one\nhi\nhi\n", "jail")
+    assert not (ws / "file").exists()
+
+
+@pytest.fixture
+def image(engine, outside):
+    """A shell and its libraries, with no Python."""
+    name, root = f"localhost/pyjail-test-{uuid.uuid4().hex}", outside / "image"
+    libraries = [word for word in bare(["ldd", "/bin/sh"]).stdout.split() if word.startswith("/")]
+    for source, target in [("/bin/sh", "/own/sh"), *zip(libraries, libraries, strict=True)]:
+        (root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, root / target[1:])
+    archive = shutil.make_archive(str(root), "tar", root)
+    changes = ["--change", "ENV PATH=/own", "--change", "ENV FROM=image"]
+    subprocess.run([engine, "import", *changes, archive, name], check=True, capture_output=True)
+    yield name
+    subprocess.run([engine, "rmi", name], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("engine", ["podman", DOCKER])
+def test_an_image_takes_the_place_of_the_hosts_files(engine, image, ws):
+    (ws / "in").write_text("given\n")
+    script = 'read line <in; echo "$line $FROM" >out; test -e /usr/bin || kill -USR1 $$'
+    done = Runner(engine).run(["sh", "-c", script], keys={"image": image})
+    assert (done.returncode, done.stderr) == (-signal.SIGUSR1, "")
+    assert done.changes.read_file("out") == b"given image\n"
+
+
+def test_a_missing_image_is_not_pulled():
+    with pytest.raises(jail.UnavailableError, match=r"podman: .*image not known"):
+        Runner("podman").run(["true"], keys={"image": "localhost/pyjail-no-such-image"})
+
+
+@pytest.mark.parametrize("engine", ["podman", DOCKER])
+def test_the_keeper_removes_what_a_killed_caller_leaves(engine, state):
+    command = [*PYJAIL, "exec", *Runner(engine).flags, "--", "sh", "-c", "echo; sleep 300"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as caller:
+        try:
+            caller.stdout.readline()
+            [stage] = (state / "containers").iterdir()
+            listing = [engine, "ps", "--all", "--quiet", f"--filter=name={stage.name}"]
+            assert bare(listing).stdout
+        finally:
+            caller.kill()
+    eventually(lambda: not stage.exists())
+    assert bare(listing).stdout == ""
+    if not IN_GUEST:
+        assert bare(["find", "/sys/fs/cgroup", "-name", stage.name]).stdout == ""
