@@ -18,7 +18,7 @@ from jail.plan.view import PlanView
 from jail.policy import Policy
 from jail.receipt import Assessment
 from jail.record import Record
-from jail.runners import choice
+from jail.runners import choice, container
 from jail.workspace import catalog
 from jail.workspace.store import Store
 
@@ -52,7 +52,8 @@ def forecast(
     runtime = obstacle = None
     try:
         plan = plan if sandbox else choice.adapt(plan, runner)
-        runtime = _runtime(policy) if runner == "container" else None
+        if runner == "container":
+            runtime = container.preferred(plan, in_sandbox=sandbox is not None)
     except errors.JailError as error:
         obstacle = str(error)
     verdict = decision.verdict(policy, risk or Assessment())
@@ -75,11 +76,3 @@ def _view(plan: Plan, store: Store | None) -> Iterator[PlanView]:
     with contextlib.closing(Residence(store, policy, single=True)) as home:
         home.open()
         yield PlanView(plan, home.jail.disk)
-
-
-def _runtime(policy: Policy) -> str:
-    from jail.runners import container
-
-    if (found := container.preferred(policy)) is None:
-        raise errors.UnavailableError("no container runtime is installed; see `pyjail doctor`")
-    return found

@@ -120,11 +120,12 @@ class Residence(Venue):
         _open.add(self)
         self._view = PlanView(plan, self.jail.disk)
         self.snapshot = self.store.last_snapshot
-        if self.gateway:
-            self.session, self._counted = (
-                self.gateway.attach(self.jail.make_socket, self.emit),
-                (0, 0, 0.0),
-            )
+        self._counted = (0, 0, 0.0)
+        try:
+            self.session = self.gateway and self.gateway.attach(self.jail.make_socket, self.emit)
+        except BaseException:
+            self.jail.close()  # or a later call would find it alive, and with no keeper
+            raise
         if not self.single:
             self.jail.refill()
         threading.Thread(

@@ -115,6 +115,14 @@ def test_the_question_names_the_program_that_would_run(seeded):
     assert asked[0].target == "rm x"
 
 
+def test_an_approved_command_still_escalates_and_so_does_its_replay(seeded, cli):
+    keys = {"runner": "auto", "runtime": "runsc", "confirm_at": 40}
+    done = jailed(RISKY, keys=keys, approve=lambda request: True)
+    assert (done.stdout, done.receipt.runner) == ("hi\n", "container")
+    assert decisions(done.receipt) == [("confirm", True, "callback"), ("escalate", True, None)]
+    assert json.loads(cli("replay", "--yes", "--json"))["differences"] == []
+
+
 def test_refuse_at_asks_nobody(seeded):
     with pytest.raises(jail.RefusedError, match="refuse_at is 50") as raised:
         jailed(RISKY, keys={"confirm_at": 40, "refuse_at": 50}, approve=pytest.fail)
