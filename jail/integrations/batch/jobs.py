@@ -137,9 +137,10 @@ def _words(kind: str, value: object) -> list[str]:
         if kind == "argv":
             raise BadLine('"argv" must be a list of strings; for one command line, use "shell"')
         raise BadLine(f'"{kind}" must be a string')
-    if any(b"\0" in _encoded(f'"{kind}"', word) for word in words):
+    encoded = [_encoded(f'"{kind}"', word) for word in words]
+    if any(b"\0" in word for word in encoded):
         raise BadLine(f'"{kind}" holds a NUL; pass such data in "stdin" or "files"')
-    return words
+    return list(map(os.fsdecode, encoded))  # so that they arrive as UTF-8 in any locale
 
 
 def _encoded(what: str, value: str) -> bytes:
