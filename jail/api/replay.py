@@ -175,7 +175,11 @@ class Replay:
         for number in (1, 2):
             name, kind = attachments.STREAMS[number], self._kinds[number]
             if kind in ("data", "terminal") and (before := _recorded(was.id, name)) is not None:
-                after = b"".join(run.streams.captured.get(number, ()))
+                after = (
+                    run.streams.captured[number].getvalue()
+                    if number in run.streams.captured
+                    else b""
+                )
                 if kind == "terminal":  # which ends lines its own way
                     before, after = (data.replace(b"\r", b"") for data in (before, after))
                 self._differ(name, os.fsdecode(before), os.fsdecode(after))

@@ -122,7 +122,8 @@ class Residence(Venue):
         self.snapshot = self.store.last_snapshot
         self._counted = (0, 0, 0.0)
         try:
-            self.session = self.gateway and self.gateway.attach(self.jail.make_socket, self.emit)
+            if self.gateway:
+                self.session = self.gateway.attach(self.jail.make_socket, self.emit)
         except BaseException:
             self.jail.close()  # or a later call would find it alive, and with no keeper
             raise

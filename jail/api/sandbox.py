@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
-from jail.api.arguments import Path, fill_closed_streams
+from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
 from jail.api.residence import Residence
 from jail.api.venue import checked
+from jail.host.platform import fill_closed_streams
 from jail.host.survey import within
 from jail.plan.memo import current_folder
 from jail.plan.workspace import DELETED_FOLDER

@@ -15,6 +15,7 @@ from jail import errors
 from jail.audit import folders, reader, slots
 from jail.audit.decoding import Unreadable, from_line
 from jail.audit.slots import Slot
+from jail.kernel import handles
 from jail.receipt import Receipt
 
 _KILL_WAIT_MS = 5000
@@ -79,11 +80,11 @@ def kill(prefix: str) -> Receipt:
 
 def _kill(slot: Slot, pid: int) -> None:
     # Take the handle first and check second, so that the pid cannot change hands in between.
-    handle = os.pidfd_open(pid)
+    handle = handles.pidfd_open(pid)
     try:
         if not _is_original(slot):
             raise ProcessLookupError
-        signal.pidfd_send_signal(handle, signal.SIGKILL)
+        handles.pidfd_send_signal(handle, signal.SIGKILL)
         waiter = select.poll()
         waiter.register(handle, select.POLLIN)
         waiter.poll(_KILL_WAIT_MS)

@@ -14,7 +14,7 @@ import os
 import select
 import time
 
-from jail.kernel import process
+from jail.kernel import handles, process
 from jail.launcher import wire
 from jail.launcher.steps import live_as, report_failure, step
 from jail.launcher.supervisor import Supervisor, children, signal_all
@@ -60,7 +60,9 @@ class Lasting:
 
     def run(self) -> None:
         jail = self._jail
-        wire.report(self._channel, "ready", fds=[os.pidfd_open(1), jail.root.layer, jail.root.disk])
+        wire.report(
+            self._channel, "ready", fds=[handles.pidfd_open(1), jail.root.layer, jail.root.disk]
+        )
         signals = process.child_signals()
         poll = select.poll()
         for fd in (self._channel.fileno(), jail.outside.caller, signals):
