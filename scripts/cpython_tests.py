@@ -26,9 +26,12 @@ import jail
 CLASSES = ("ProcessTestCase", "RunFuncTestCase", "ContextManagerTests")
 TARGET = 0.9
 LIBRARY = ("tempfile", "shutil", "pathlib", "fcntl", "pty", "resource")
-# Three tests first set a `trusted.` attribute, which takes a capability that no jail has. Outside
-# they pass for root alone.
-NEEDS_ROOT = "skipped: no non-broken extended attribute support"
+# Tests that skip themselves so pass for root alone, and nobody is root in a jail. (The first kind
+# begin by setting a `trusted.` attribute.)
+NEEDS_ROOT = {
+    "skipped: no non-broken extended attribute support",
+    "skipped: test needs root privilege",
+}
 
 # It runs in and out of the jail, where neither this file nor pyjail need be visible.
 REPORTER = """
@@ -65,9 +68,9 @@ def library() -> bool:
     passed = [name for name, outcome in outside.items() if outcome == "passed"]
     lost = {name: inside.get(name, "not run") for name in passed if inside.get(name) != "passed"}
     for name, outcome in lost.items():
-        print(f"{name}: {outcome}{' (it needs root)' if outcome == NEEDS_ROOT else ''}")
+        print(f"{name}: {outcome}{' (it needs root)' if outcome in NEEDS_ROOT else ''}")
     print(f"{len(passed) - len(lost)} of the {len(passed)} tests that pass outside pass inside")
-    excused = {NEEDS_ROOT} if os.geteuid() == 0 else set()
+    excused = NEEDS_ROOT if os.geteuid() == 0 else set()
     return bool(passed) and set(lost.values()) <= excused
 
 

@@ -12,6 +12,7 @@ from jail.api.call import Call
 from jail.api.decision import Request
 from jail.api.streams import DEVNULL, PIPE, STDOUT
 from jail.api.venue import absolute
+from jail.host.platform import fill_closed_streams
 from jail.policy import Policy
 from jail.receipt import Event
 
@@ -93,13 +94,6 @@ def parse(args: Any, options: dict[str, Any], *, attended: bool, python: bool = 
         get("approve"),
         get("on_event"),
     )
-
-
-def fill_closed_streams() -> None:
-    """Or a descriptor of pyjail's would take that number, and be handed to a program."""
-    while (null := os.open("/dev/null", os.O_RDWR)) <= 2:
-        pass
-    os.close(null)
 
 
 def _check(options: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -20,16 +21,16 @@ class Background:
     def __init__(self, run: Run) -> None:
         """Starts it, in this thread, so that a failure to start is raised here."""
         self.run = run
-        self.done = threading.Event()
-        self._listeners: list[Callable[[], object]] = []
+        self.done = False
+        self._listeners: set[Callable[[], object]] = set()
         self._serving = threading.Lock()
-        self.has_thread = True
+        self._has_thread = True
         run.start()
         try:
             _live.add(self)
             threading.Thread(target=self._serve, name="pyjail-run", daemon=True).start()
         except RuntimeError:  # as in an exit handler, from Python 3.12 on
-            self.has_thread = False
+            self._has_thread = False
         except BaseException:
             run.cell.kill("interrupted")
             self._serve()
@@ -37,15 +38,31 @@ class Background:
 
     def wait(self, timeout: float | None) -> bool:
         """Whether it is done. Without a thread, whoever waits serves the run."""
-        if self.has_thread:
-            return self.done.wait(timeout)
-        self._serve(None if timeout is None else max(timeout, _ONE_TURN))
-        return self.done.is_set()
+        if not self._has_thread:
+            self._serve(None if timeout is None else max(timeout, _ONE_TURN))
+        elif not self.done and (timeout is None or timeout > 0):
+            self._sleep(timeout)
+        return self.done
+
+    def _sleep(self, timeout: float | None) -> None:
+        """On a lock of its own: a KeyboardInterrupt can leave that of a shared Event held."""
+        gate = threading.Lock()
+        gate.acquire()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # for the second time
+                gate.release()
+
+        try:
+            self.when_done(wake)
+            gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        finally:
+            self._listeners.discard(wake)
 
     def when_done(self, listener: Callable[[], object]) -> None:
         """It is called at least once, from any thread."""
-        self._listeners.append(listener)
-        if self.done.is_set():
+        self._listeners.add(listener)
+        if self.done:
             listener()
 
     def returncode(self) -> int:
@@ -60,7 +77,7 @@ class Background:
             raise with_receipt(error, self.run)
 
     def _serve(self, timeout: float | None = None) -> None:
-        if self.done.is_set() or not self._serving.acquire(timeout=timeout or -1):
+        if self.done or not self._serving.acquire(timeout=timeout or -1):
             return
         over = True
         try:
@@ -71,9 +88,10 @@ class Background:
             self._serving.release()
             if over:
                 _live.discard(self)
-                self.done.set()
-                while self._listeners:
-                    self._listeners.pop()()
+                self.done = True
+                listeners, self._listeners = self._listeners, set()
+                for listener in listeners.copy():  # a waiter may still be taking its own out
+                    listener()
 
 
 @atexit.register
@@ -90,8 +108,7 @@ def _disown_all() -> None:
     while _live:
         background = _live.pop()
         background.run.cell.disown()
-        background.done = threading.Event()  # the thread that would have set it is not here
-        background.done.set()
+        background.done = True  # the thread that would have set it is not here
 
 
 os.register_at_fork(after_in_child=_disown_all)

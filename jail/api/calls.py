@@ -51,7 +51,7 @@ def run_in(
     assert run.receipt is not None and run.receipt.returncode is not None
 
     outputs: list[Any] = [
-        b"".join(streams.captured[n]) if n in streams.captured else None for n in (1, 2)
+        streams.captured[n].getvalue() if n in streams.captured else None for n in (1, 2)
     ]
     streams.captured.clear()
     if not in_time:

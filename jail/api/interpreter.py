@@ -13,9 +13,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
-from jail.api.arguments import Path, fill_closed_streams
+from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.venue import Venue
+from jail.host.platform import fill_closed_streams
 from jail.host.state import home
 from jail.host.survey import within
 from jail.plan.environment import THREAD_POOLS

@@ -57,11 +57,12 @@ class Popen(subprocess.Popen[AnyStr]):
     def _open(self, venue: Venue, args: Command, options: dict[str, Any]) -> None:
         self.args, self.returncode = args, None
         self.stdin = self.stdout = self.stderr = None
-        self._text = text = TextMode.take(options)
-        self.text_mode = text is not None
+        text = TextMode.take(options)
+        self._text: TextMode | None = text
+        self.text_mode: bool = text is not None
         self.encoding: str | None = text.encoding if text else None
         self.errors: str | None = text.errors if text else None
-        self.pipesize = options.get("pipesize") or -1
+        self.pipesize: int = options.get("pipesize") or -1
         self._unsent: memoryview | None = None
         self._results: tuple[Any, Any] | None = None
         given = [options.pop(name, None) for name in ("stdin", "stdout", "stderr")]
@@ -95,12 +96,12 @@ class Popen(subprocess.Popen[AnyStr]):
     @property
     def receipt(self) -> Receipt | None:
         """None until the run has ended."""
-        return self._run.receipt if self._background.done.is_set() else None
+        return self._run.receipt if self._background.done else None
 
     @property
     def changes(self) -> Changes | None:
         """None until the run has ended."""
-        return self._run.changes if self._background.done.is_set() else None
+        return self._run.changes if self._background.done else None
 
     def poll(self) -> int | None:
         return self.wait() if self._background.wait(0) else None
@@ -190,7 +191,8 @@ class Popen(subprocess.Popen[AnyStr]):
             return data
         if isinstance(file, io.TextIOWrapper) and not file.closed:
             # An earlier `readline` may have decoded ahead, so the rest goes the same way.
-            vars(file.buffer)["read"] = lambda: data
+            buffer: Any = file.buffer
+            buffer.read = lambda: data
             with contextlib.suppress(UnicodeDecodeError):
                 return file.read()
         return self._text.decode(data, was_cut=was_cut(self._run))

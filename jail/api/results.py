@@ -5,6 +5,8 @@ from __future__ import annotations
 import subprocess
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+import jail.exceptions  # noqa: F401 (now, since a caller that is out of descriptors cannot)
+
 if TYPE_CHECKING:
     from jail.api.run import Run
     from jail.receipt import Receipt

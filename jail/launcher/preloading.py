@@ -25,13 +25,15 @@ _LOADED_ONCE = ("ctypes", "_ctypes", "importlib", *sys.builtin_module_names)
 
 def preload(workspace: str, *modules: str) -> None:
     """Import `modules` as the user's own Python would, but never from the workspace."""
+    if sys.hexversion < 0x030B0000:  # 3.10 gets this far, and would fail in each call
+        raise StepError("use this Python", 0, "")
     if not os.statvfs("/proc/self/exe").f_flag & os.ST_RDONLY:  # see `main._restart_as`
         raise StepError("use a Python that is started through another program", 0, "")
     with open("/proc/self/environ", "rb") as file:
         env = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
     _forget_our_imports()
     if sys.version_info >= (3, 13):
-        modules = ("linecache", *modules)  # as its `-c` does
+        __import__("linecache").clearcache()  # where its `-c` has put our own first lines
     sys.argv[:] = ["-c"]
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
     before = _open_descriptors()
@@ -105,8 +107,10 @@ def _check_safe_to_fork(name: str) -> None:
             problem = "it leaves a thread running, which a forked jail would lose"
             raise StepError(f"{name}: {problem}", 0, "preload")
         time.sleep(0.01)
-    with open("/proc/self/maps", "rb") as maps:
-        if any(line.split()[1] in (b"rw-s", b"rwxs") for line in maps):
+    with open(
+        "/proc/self/smaps", "rb"
+    ) as maps:  # "sh" also marks what mprotect could make writable
+        if any(line.startswith(b"VmFlags:") and b" sh " in line for line in maps):
             problem = "it maps shared memory, through which one call could reach the next"
             raise StepError(f"{name}: {problem}", 0, "preload")
 

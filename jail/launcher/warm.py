@@ -137,7 +137,11 @@ def _guarded(argv: list[str]) -> int:
     source, filename = _load_code(argv) if argv[1] == "-c" else _load_file(argv, names)
     _discount_our_frames()
     try:
-        exec(compile(source, filename, "exec", dont_inherit=True), names)
+        code = compile(source, filename, "exec", dont_inherit=True)
+        if argv[1] == "-c" and sys.version_info >= (3, 13):  # which shows its lines in tracebacks
+            lines = [line + "\n" for line in argv[2].splitlines()]
+            sys.modules["linecache"].cache[filename] = len(argv[2]), None, lines, filename
+        exec(code, names)
     except BaseException as error:
         if argv[1] != "-c":
             _flush(report=False)  # for a file, CPython puts the output before the traceback
@@ -151,9 +155,6 @@ def _guarded(argv: list[str]) -> int:
 
 def _load_code(argv: list[str]) -> tuple[str | bytes, str]:
     sys.argv[:] = ["-c", *argv[3:]]
-    if sys.version_info >= (3, 13):  # which shows these lines in tracebacks
-        lines = [line + "\n" for line in argv[2].splitlines()]
-        sys.modules["linecache"].cache["<string>"] = len(argv[2]), None, lines, "<string>"
     if not sys.flags.safe_path:
         sys.path.insert(0, "")
     return argv[2] + "\n", "<string>"
@@ -171,8 +172,8 @@ def _load_file(argv: list[str], names: dict[str, Any]) -> tuple[str | bytes, str
 
 def _discount_our_frames() -> None:
     """The program may recurse as deeply as it could with nothing beneath it."""
-    frame: FrameType | None = sys._getframe()
-    depth = 0
+    frame: FrameType | None = sys._getframe(1)
+    depth = int(sys.version_info < (3, 12))  # until then, `exec` itself counted
     while frame:
         depth, frame = depth + 1, frame.f_back
     sys.setrecursionlimit(sys.getrecursionlimit() + depth)
@@ -290,5 +291,8 @@ def _flush(*, report: bool) -> bool:
         except Exception as error:
             flushed = False
             if report and stream is sys.stdout:
-                _complain(f"Exception ignored in: {stream!r}\n{type(error).__name__}: {error}")
+                where = (
+                    "on flushing sys.stdout:" if sys.version_info >= (3, 13) else f"in: {stream!r}"
+                )
+                _complain(f"Exception ignored {where}\n{type(error).__name__}: {error}")
     return flushed

@@ -104,7 +104,14 @@ def outcome(done):
 
 
 def cold(venv, *args, env=ENV):
-    return outcome(bare([venv.python, *args], capture_output=False, env=env, **CAPTURE))
+    return outcome(
+        bare(
+            ["env", "--default-signal", venv.python, *args],
+            capture_output=False,
+            env=env,
+            **CAPTURE,
+        )
+    )
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

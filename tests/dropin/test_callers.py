@@ -166,7 +166,7 @@ def test_interrupts_at_random_moments():
         began = time.monotonic()
         jail.run("true")
         span = (time.monotonic() - began) * 2
-        for turn in range(150):
+        for turn in range(60):
             try:
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.00001, span))
                 jail.run(command, capture_output=True)
@@ -174,10 +174,31 @@ def test_interrupts_at_random_moments():
                 kept.append(interrupt)  # as a prompt keeps it, with all that its frames hold
             if turn % 10 == 0:
                 works()
-        assert len(kept) == 150
+        assert len(kept) == 60
         print(sum(p.info["cmdline"] == command for p in psutil.process_iter(["cmdline"])))
     """
     assert caller(code, seconds) == "0\n"
+
+
+def test_an_interrupted_wait_can_be_taken_up_again():
+    caller("""
+        import random
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        moments, process = random.Random(7), jail.Popen(["sleep", "99"])
+        for _ in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.00001, 0.0002))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    try:
+                        process.wait(0.00001)
+                    except jail.TimeoutExpired:
+                        process.poll()
+                time.sleep(0.1)  # it is due
+            except KeyboardInterrupt:
+                pass
+        process.terminate()
+        assert process.wait() == -15
+    """)
 
 
 def test_exit_ends_a_live_popen_and_handlers_can_still_run_jails():

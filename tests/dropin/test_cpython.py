@@ -7,6 +7,7 @@ import pytest
 from tests.support import PROJECT, bare
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("suite", ["subprocess", "library"])
 def test_cpythons_own_tests(suite):
     done = bare([sys.executable, PROJECT / "scripts/cpython_tests.py", suite], input="")

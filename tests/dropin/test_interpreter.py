@@ -118,7 +118,8 @@ def test_it_is_confined_as_any_run_is(warm, ws, outside):
         import os
         fields = ("Uid", "Gid", "Groups", "Cap", "NoNewPrivs", "Seccomp", "SigBlk", "SigIgn")
         print([line for line in open("/proc/self/status") if line.startswith(fields)])
-        print(open("/proc/self/limits").read(), sorted(os.listdir("/")), os.listdir("/proc/self/fd"))
+        print(open("/proc/self/limits").read())
+        print(sorted(os.listdir("/")), os.listdir("/proc/self/fd"))
         print(os.access("/proc/1/environ", os.R_OK), os.getpid())
     """
     assert said(warm, code) == jail.check_output(python(code), text=True, policy=PLAIN).strip()
@@ -199,6 +200,7 @@ def test_numpy_and_pandas_are_preloaded_and_every_call_is_seeded_anew():
         ("import os; os._exit(0)", "Python ended during the import"),
         ("import _thread, time; _thread.start_new_thread(time.sleep, (9,))", "leaves a thread"),
         ("import mmap; shared = mmap.mmap(-1, 1)", "shared memory"),
+        ("import mmap; shared = mmap.mmap(-1, 1, prot=mmap.PROT_READ)", "shared memory"),
     ],
 )
 def test_a_preload_that_cannot_serve(venv, source, words):
@@ -309,3 +311,8 @@ def test_a_call_that_escalates_starts_cold():
     with jail.Interpreter(["json"], policy=jail.Policy(escalate_at=0)) as warm:
         done = warm.run(code, capture_output=True)
     assert (done.stdout, done.receipt.runner) == (b"False\n", "container")
+
+
+def test_condas_python_which_lacks_the_calls_for_pidfds():
+    with jail.Interpreter(python=os.environ["PYJAIL_TEST_CONDA"] + "/bin/python") as warm:
+        assert said(warm, "print(1)") == "1"

@@ -52,6 +52,8 @@ def test_mypy(ws):
     (ws / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {PROJECT}\nfollow_imports = silent\ncache_dir = /dev/null\n"
     )
-    said = bare([sys.executable, "-m", "mypy", "sample.py"]).stdout
-    refused = {lines[int(number) - 1] for number in re.findall(r"sample.py:(\d+): error", said)}
-    assert refused == set(WRONG)
+    done = bare([sys.executable, "-m", "mypy", "sample.py"])
+    refused = {
+        lines[int(number) - 1] for number in re.findall(r"sample.py:(\d+): error", done.stdout)
+    }
+    assert refused == set(WRONG), done.stderr
