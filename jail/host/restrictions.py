@@ -19,6 +19,7 @@ _KINDS |= {"ipc": "IPC", "uts": "UTS", "cgroup": "cgroup"}
 _ROOMY = 65536  # namespaces of one kind
 _EMPTY_IN_PROC = ("/proc/sys/fs/binfmt_misc", "/proc/fs/nfsd")  # a mount on these hides nothing
 _DOCKER = " ".join(f"--security-opt {n}=unconfined" for n in ("seccomp", "apparmor", "systempaths"))
+# podman's filter allows namespaces, but not sethostname.
 _PODMAN = "--security-opt seccomp=unconfined --security-opt unmask=ALL"
 _NO_FLAG_OF_UNSHARE = 1
 _OLDEST_KERNEL = (5, 12)  # mount_setattr
@@ -43,7 +44,7 @@ def require_platform() -> None:
 
 
 def explain(what: str, code: int, step: str) -> str:
-    """One line, for a `step` ("namespaces" or "proc") that failed with errno `code`."""
+    """One line, for a `step` ("namespaces", "proc" or "root") that failed with errno `code`."""
     cause = diagnose(code, step)
     return printable(f"cannot {what}: {cause.why}; {cause.fix}{FALLBACK}")
 
@@ -52,6 +53,8 @@ def diagnose(code: int, step: str) -> Cause:
     """Most causes give the same errno, so look for each in the order that the kernel meets them."""
     if code == errno.ENOSPC:
         return _filter() or _limit()
+    if step == "root":
+        return _bare_root()
     if step == "proc":
         found = _masked_proc() or _apparmor()
     else:
@@ -80,15 +83,29 @@ def _is_filtered() -> bool:
     return user.status_field("Seccomp") == "2"
 
 
+def _in_podman() -> bool:
+    return os.path.exists("/run/.containerenv")
+
+
 def _filter_cause(verdict: str) -> Cause:
     why = f"a seccomp filter around pyjail {verdict}"
-    if os.path.exists("/run/.containerenv"):  # podman's allows namespaces, but not sethostname
+    if _in_podman():
         return Cause(why, f"start the container with `{_PODMAN}`")
     return Cause(
         why,
         f"start a Docker container with `{_DOCKER}`, or give a systemd unit"
         " `RestrictNamespaces=no` and `SystemCallFilter=@mount`",
     )
+
+
+def _bare_root() -> Cause:
+    """Root in a container. This is found out first, so name the next obstacle along with it."""
+    why = "this host gives it no pids cgroup and no other uid"
+    fix = "run pyjail as an ordinary user, or pass --processes none"
+    further = _filter() or _masked_proc()
+    if further is None:
+        return Cause(why, fix)
+    return Cause(f"{why}, and {further.why}", f"{fix}, and {further.fix}")
 
 
 def _kernel() -> Cause | None:
@@ -161,8 +178,10 @@ def _masked_proc() -> Cause | None:
         return None
     return Cause(
         f"parts of this /proc are masked, such as {covered[0]}",
-        "start the container with `--security-opt unmask=ALL` (podman) or"
-        " `--security-opt systempaths=unconfined` (Docker)",
+        f"start the container with `{_PODMAN}`"
+        if _in_podman()
+        else "start a Docker container with `--security-opt systempaths=unconfined`, or give a"
+        " systemd unit `ProtectKernelTunables=no` and `ProtectKernelLogs=no`",
     )
 
 

@@ -17,7 +17,7 @@ import os
 import resource
 import select
 
-from jail.kernel import landlock, process
+from jail.kernel import handles, landlock, process
 from jail.launcher import bare_tree, boot, cgroup, program, wire
 from jail.launcher.bare_calls import Calls
 from jail.launcher.bare_files import Files
@@ -48,7 +48,7 @@ def keep(channel: wire.Socket) -> None:
         return
     _, values, version, served = order
     setup, name = Setup(*values), f"{cgroup.prefix()}{os.getpid()}-1"
-    line, layer, own = wire.adopt(fds[0]), fds[1], os.pidfd_open(os.getpid())
+    line, layer, own = wire.adopt(fds[0]), fds[1], handles.pidfd_open(os.getpid())
 
     def supervise() -> None:
         channel.close()
@@ -61,7 +61,7 @@ def keep(channel: wire.Socket) -> None:
     line.close()
     try:
         poll = select.poll()
-        for fd in (boot.CALLER_FD, channel.fileno(), os.pidfd_open(pid)):
+        for fd in (boot.CALLER_FD, channel.fileno(), handles.pidfd_open(pid)):
             poll.register(fd, select.POLLIN)
         poll.poll()
     finally:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import _signal
 import os
+import time
 
+from jail.kernel import handles
 from jail.record import Record
 
 TYPE_CHECKING = False
@@ -46,12 +48,12 @@ def send(tasks: Iterable[Task], number: int) -> int:
     reached = 0
     for task in tasks:
         try:
-            pidfd = os.pidfd_open(task.pid)
+            pidfd = handles.pidfd_open(task.pid)
         except OSError:
             continue
         try:
             if (now := look_up(task.pid)) and now.born == task.born:
-                _signal.pidfd_send_signal(pidfd, number)
+                handles.pidfd_send_signal(pidfd, number)
                 reached += 1
         except ProcessLookupError:
             pass
@@ -63,11 +65,14 @@ def send(tasks: Iterable[Task], number: int) -> int:
 def kill_all(reap: Callable[[], bool]) -> None:
     """`reap` collects the dead and says whether a child is left. Each round reaches deeper.
 
-    It never sleeps, or a program that keeps forking and exiting would always be a step ahead.
+    It rests only while nothing changes, or a program that keeps forking and exiting would always
+    be a step ahead.
     """
     own_group = os.getpgrp()
+    children: list[int] = []
     while reap():
-        for pid in _children():  # not yet reaped, so the pid is still theirs
+        before, children = children, _children()
+        for pid in children:  # not yet reaped, so the pid is still theirs
             os.kill(pid, _signal.SIGKILL)
             # A group's members are all of one session, and every session down here is the run's.
             if (group := os.getpgid(pid)) != own_group:
@@ -75,7 +80,8 @@ def kill_all(reap: Callable[[], bool]) -> None:
                     os.killpg(group, _signal.SIGKILL)
                 except ProcessLookupError:
                     pass
-        os.sched_yield()
+        if children == before:
+            time.sleep(0.0005)
 
 
 def _children() -> list[int]:

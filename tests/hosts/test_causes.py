@@ -32,7 +32,11 @@ CAUSES = {
     ),
     "network sysctl": (restricted.limited("net", 0), "the sysctl", "-w user.max_net_namespaces="),
     "used up": (restricted.limited("user", 1), "user namespaces is used up", "fewer jails"),
-    "masked": (restricted.masked_proc(), "parts of this /proc are masked", "unmask=ALL"),
+    "masked": (
+        restricted.masked_proc(),
+        "parts of this /proc are masked",
+        "systempaths=unconfined",
+    ),
     "chroot": (restricted.chrooted(), "pyjail runs in a chroot", "pivot_root"),
 }
 
@@ -178,7 +182,7 @@ def test_in_a_default_podman_container(podman, ws):
     command = "--receipt", "receipt", "--", "cat", "/proc/self/status"
     for flags, options, runner in [
         ([], ["--fallback", "landlock"], "landlock"),
-        (fix, [], "jail"),
+        (fix, ["--processes", "none"] if IS_ROOT else [], "jail"),
     ]:
         done = run(podman(*flags), "exec", *options, *command)
         assert "CapEff:\t0000000000000000" in done.stdout, done.stderr

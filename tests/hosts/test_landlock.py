@@ -168,6 +168,11 @@ def test_sigio_cannot_be_aimed_at_a_host_process(ws, bystander, any_abi):
     eventually(lambda: psutil.Process(bystander).status() == psutil.STATUS_ZOMBIE)
 
 
+def test_no_process_can_be_attached_to(ws):
+    child = "import subprocess; p = subprocess.Popen(['sleep', '1'], stdout=-3, stderr=-3)"
+    assert_only_works_outside([f"{child}; c(libc.ptrace(0x4206, p.pid, 0, 0)); p.kill()"])
+
+
 def test_programs_can_signal_each_other(ws, any_abi):
     done = run("sleep 300 & kill $!; wait $!; echo $?; timeout 0.1 sleep 300; echo $?")
     assert done.stdout == "143\n124\n"

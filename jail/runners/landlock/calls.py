@@ -30,6 +30,7 @@ F_SETOWN, F_SETOWN_EX, F_SETLEASE = 8, 15, 1024
 FIOSETOWN, SIOCSPGRP = 0x8901, 0x8902
 FALLOC_FL_PUNCH_HOLE = 2
 O_ACCMODE = 3
+PTRACE_ATTACH, PTRACE_SEIZE = 16, 0x4206
 PRIO_PROCESS, IOPRIO_WHO_PROCESS = 0, 1
 _IOCTL_TYPE, _TERMINAL_IOCTLS, _SOCKET_IOCTLS = 0xFF00, 0x5400, 0x8900
 
@@ -86,6 +87,9 @@ ALWAYS: Rules = [
     # The host's System V objects and message queues.
     ("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl", _deny()),
     ("mq_open mq_unlink", _deny()),
+    # A tracer can hold its own parent back from dying. It may still trace what it starts.
+    ("ptrace", _deny(_is(0, PTRACE_ATTACH))),
+    ("ptrace", _deny(_is(0, PTRACE_SEIZE))),
     # The limits and priorities of the user's other processes. 0 stands for the caller itself.
     ("setpriority", _deny(Condition(0, "NE", PRIO_PROCESS, U32))),
     ("ioprio_set", _deny(Condition(0, "NE", IOPRIO_WHO_PROCESS, U32))),
