@@ -45,6 +45,7 @@ def popen(word: str) -> Result:
     streams: dict[str, Any] = {"stdin": jail.DEVNULL, "stdout": jail.PIPE, "text": True}
     with jail.Popen(_script(word), shell=True, policy=_POLICY, **streams) as process:
         output = process.communicate()[0]
+    assert process.changes is not None
     return process.returncode, output, process.changes.read_file
 
 

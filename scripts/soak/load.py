@@ -127,7 +127,7 @@ def _crowd(count: int, report: Report) -> None:
             stack.enter_context(jail.Popen(script, shell=True, policy=policy, bufsize=0, **pipes))
             for _ in range(count)
         ]
-        greetings = [process.stdout.readline() for process in crowd]
+        greetings = [process.stdout and process.stdout.readline() for process in crowd]
         for number, process in enumerate(crowd):
             word = b"%d\n" % number
             found = greetings[number], process.communicate(word, PATIENCE)[0], process.returncode

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import signal
 import subprocess
 import sys
 
@@ -78,6 +79,17 @@ def test_every_job_has_one_result_though_a_worker_is_killed(cluster, ws):
         return [p for p in psutil.Process(survivor.pid).children() if "warm" in p.cmdline()]
 
     eventually(lambda: not warm_launchers())
+
+
+def test_ctrl_c_ends_the_jobs_on_the_workers(cluster):
+    cluster.add_worker()
+    seconds = unique_seconds()
+    with running("-", "--scheduler", cluster.scheduler_address) as process:
+        send(process, *({"id": n, "argv": ["sleep", seconds]} for n in range(3)))
+        eventually(lambda: sleepers(seconds))
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), process.stdout.read()) == (130, "")
+    eventually(lambda: not cluster.scheduler.tasks and not sleepers(seconds))
 
 
 def test_a_lost_scheduler_ends_the_batch_and_a_missing_one_starts_none(cluster, monkeypatch):
