@@ -16,7 +16,7 @@ import os
 import select
 from struct import pack, unpack_from
 
-from jail.kernel import landlock, libc, mount, process, seccomp
+from jail.kernel import handles, landlock, libc, mount, process, seccomp
 from jail.launcher import identity, wire
 from jail.launcher.runtime_spec import BUNDLE, PRIVATE, SOCKET, Launch
 from jail.launcher.steps import StepError, live_as, step
@@ -147,7 +147,9 @@ def _spawn(launch: Launch, console: int, log: int, caller: wire.Socket) -> int:
         os.setsid()
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-        streams = console if launch.own_kernel else os.open("/dev/null", os.O_RDONLY), log, log
+        # gVisor takes any one of the three, at random, to be the container's terminal.
+        null = os.open("/dev/null", os.O_RDONLY)
+        streams = [console] * 3 if launch.own_kernel else [null, log, log]
         for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, 3) for fd in streams]):
             os.dup2(fd, number)
         process.close_all_but([0, 1, 2, caller.fileno()])
@@ -162,7 +164,7 @@ def _spawn(launch: Launch, console: int, log: int, caller: wire.Socket) -> int:
         pid = os.fork()
         if pid == 0:
             live_as(become_runtime, caller)
-        return os.pidfd_open(pid)
+        return handles.pidfd_open(pid)
 
 
 def _accept(listener: wire.Socket, runtime: int) -> wire.Socket:

@@ -35,10 +35,6 @@ def connect() -> wire.Socket:
 
 
 def main() -> None:
-    real = process.call  # STOPGAP: gVisor refuses close_range's usual upper bound
-    process.call = lambda n, *a: real(
-        n, *(0x7FFFFFFF if v == 0xFFFFFFFF else v for v in a)
-    )  # STOPGAP
     channel = connect()
     live_as(lambda: Init(channel).run(), channel)
 

@@ -121,6 +121,15 @@ def test_gvisor_leaves_a_shared_pipe_blocking():
     os.close(write)
 
 
+def test_gvisor_always_gets_the_terminal():
+    """It picks one of the runtime's three streams at random, so a single try proves little."""
+    master, slave = os.openpty()
+    for _ in range(4):
+        assert jail.call(["test", "-t", "1"], stdout=slave, policy=Runner("runsc").policy()) == 0
+    os.close(master)
+    os.close(slave)
+
+
 STANDING = """
 import ctypes, os
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))

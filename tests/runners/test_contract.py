@@ -26,7 +26,11 @@ def test_streams_arguments_status_and_receipt(runner, ws):
     done = runner.run(
         ["bash", "-c", script, "bash", *ODD_ARGUMENTS],
         keys={"workspace": ws, "env": ["GIVEN=yes"], "rlimits": {"nofile": 200}},
-        input=data, text=False, cwd=ws / "sub", umask=0o27, pass_fds=[write],
+        input=data,
+        text=False,
+        cwd=ws / "sub",
+        umask=0o27,
+        pass_fds=[write],
     )
     os.close(write)
     with open(read) as extra:

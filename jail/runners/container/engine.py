@@ -20,15 +20,17 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from jail.host import user
+from jail.kernel import handles
 from jail.launcher import wire
 from jail.launcher.runtime_spec import SOCKET, Engagement
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
 from jail.plan import seccomp
-from jail.runners.cell import Cell, Line, is_readable
+from jail.runners.cell import Cell, Line
 from jail.runners.container import commands, inside, keeper
 from jail.runners.container.staging import Stage
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.terms import Terms, settle
+from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job
@@ -90,7 +92,7 @@ class Container:
         self._held = ExitStack()
         self._owner = os.getpid()
         self._keeper: subprocess.Popen[bytes] | None = None
-        self._log = self._hold(os.memfd_create("pyjail-engine"))
+        self._log = self._hold(handles.memfd_create("pyjail-engine"))
         self.stage = Stage()
         self._hold(self.stage.lock)
 
@@ -129,7 +131,7 @@ class Container:
 
     def _keep(self, run: list[str], remove: list[str], engine: str) -> int:
         """Returns a pidfd of the keeper."""
-        own = self._hold(os.pidfd_open(os.getpid()))
+        own = self._hold(handles.pidfd_open(os.getpid()))
         self._keeper = process = subprocess.Popen(
             [sys.executable, "-I", "-S", keeper.__file__],
             stdin=subprocess.PIPE,
@@ -144,7 +146,7 @@ class Container:
         task = {"run": run, "remove": remove, "stage": self.stage.path, "cgroups": cgroups}
         process.stdin.write(json.dumps(task | {"caller": own}).encode() + b"\n")
         process.stdin.flush()
-        return self._hold(os.pidfd_open(process.pid))
+        return self._hold(handles.pidfd_open(process.pid))
 
     def _await(self, wanted: int, ended: int) -> None:
         poll = select.poll()

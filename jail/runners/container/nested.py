@@ -15,15 +15,17 @@ from typing import TYPE_CHECKING
 
 from jail import errors
 from jail.host.survey import within
+from jail.kernel import handles
 from jail.launcher import wire
 from jail.launcher.runtime_spec import Confinement, Launch
 from jail.plan import seccomp
 from jail.policy import needs_gateway
 from jail.receipt import Event
 from jail.runners import pool
-from jail.runners.cell import Cell, Line, is_readable
+from jail.runners.cell import Cell, Line
 from jail.runners.container import bundle, inside
 from jail.runners.failures import SetupFailure, expect
+from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job
@@ -36,6 +38,7 @@ RUNTIMES = ("runsc", "crun", "runc")
 # gVisor holds the program to its process limit, and needs host threads of its own to do so.
 _GVISOR_THREADS = 256
 _GVISOR_THREADS_PER_PROCESS = 16
+_MAX_PIDS = 1 << 22
 
 
 def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
@@ -62,7 +65,7 @@ def open_cell(
         policy = inside.hardened(policy)
     elif policy.processes:
         threads = _GVISOR_THREADS + policy.processes * _GVISOR_THREADS_PER_PROCESS
-        policy = policy.replace(processes=threads)
+        policy = policy.replace(processes=min(threads, _MAX_PIDS))
     try:
         around = plan._replace(policy=policy)
         cell = pool.shared.open(around, NestedCell, fill, kind="runtime", deny_setid=deny_setid)
@@ -98,9 +101,10 @@ class NestedCell(Cell):
             launch = self._launch(runtime, binary, plan, deny_setid)
             # gVisor takes a terminal only as it starts, so there is one ready in any case.
             self._console = [self._hold(fd) for fd in super().open_terminal(False)]
-            log = self._hold(os.memfd_create("pyjail-runtime"))
+            log = self._hold(handles.memfd_create("pyjail-runtime"))
             wire.order(self._program, "boot", launch._values(), fds=[log, self._console[1]])
             init = self._await_init(log)
+            self._read_console()  # the runtime's warnings are not the program's output
             self._program.close()
             self._program = init
             if self.terms.watched and not self.terms.setup.lasting:
@@ -150,9 +154,11 @@ class NestedCell(Cell):
         try:
             return wire.adopt(expect(self._program, "started").fds[0])
         except SetupFailure as failure:
-            master = self._console[0]
-            on_console = os.read(master, 4096) if is_readable(master) else b""
-            raise inside.failed(failure, os.pread(log, 1 << 16, 0) + on_console) from None
+            raise inside.failed(failure, os.pread(log, 1 << 16, 0) + self._read_console()) from None
+
+    def _read_console(self) -> bytes:
+        master = self._console[0]
+        return os.read(master, 1 << 16) if is_readable(master) else b""
 
     def fileno(self) -> int:
         return self._both.fileno()
@@ -165,7 +171,7 @@ class NestedCell(Cell):
         self._tell("terminal", [n for n, fd in zip(job.fds, fds, strict=True) if fd == self._slave])
         with ExitStack() as stack:
             if self.runtime == "runsc":
-                fds = [_reopened(fd, stack) for fd in fds]
+                fds = [_for_gvisor(fd, stack) for fd in fds]
             super().start(job, fds, timeout)
 
     def await_exec(self) -> None:
@@ -203,11 +209,12 @@ class NestedCell(Cell):
         """`status` is the driver's. Without word from init, the runtime itself has failed."""
         if self._ending:
             status, cpu, largest = self._ending
-        elif status != -signal.SIGKILL:
-            reason = reason or "error"
-        super()._conclude(status, reason, cpu, peak, largest if self._ending else 0)
+        else:
+            reason, largest = reason or ("" if status == -signal.SIGKILL else "error"), 0
+        super()._conclude(status, reason, cpu, peak, largest)
         if self._discounting and self.outcome:
-            self.outcome = self._discounting.discount(self.outcome, cpu if self._ending else 0)
+            known = cpu if self._ending else 0
+            self.outcome = self._discounting.discount(self.outcome, known, largest)
 
     def _tell(self, *message: object) -> None:
         with self._lock:
@@ -239,15 +246,19 @@ def _needs_jails_network(plan: Plan, terms: Terms) -> bool:
     return terms.setup.lasting or terms.setup.host_network or needs_gateway(plan.policy)
 
 
-def _reopened(fd: int, stack: ExitStack) -> int:
+def _for_gvisor(fd: int, stack: ExitStack) -> int:
     """gVisor makes a pipe non-blocking, which would trouble whoever else shares its descriptor."""
-    if not stat.S_ISFIFO(os.fstat(fd).st_mode):
+    path = f"/proc/self/fd/{fd}"
+    if not os.readlink(path).startswith("pipe:"):
         return fd
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     try:
-        own = os.open(f"/proc/self/fd/{fd}", flags & os.O_ACCMODE | os.O_NONBLOCK)
+        own = os.open(path, flags & os.O_ACCMODE | os.O_NONBLOCK)
+        stack.callback(os.close, own)
+        # It also takes the pipe for a stranger's, so that `> /dev/stdout` would be refused.
+        bit = stat.S_IROTH if flags & os.O_ACCMODE == os.O_RDONLY else stat.S_IWOTH
+        os.fchmod(own, stat.S_IMODE(os.fstat(own).st_mode) | bit)
     except OSError:
         return fd  # another user's
-    stack.callback(os.close, own)
     fcntl.fcntl(own, fcntl.F_SETFL, flags)
     return own

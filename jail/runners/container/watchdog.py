@@ -14,19 +14,24 @@ class RuntimeWatchdog(Watchdog):
     def __init__(self, cell: Cell) -> None:
         super().__init__(cell)
         limits, files = self._setup, self._on_disk()
-        self._setup = limits._replace(memory=0, cpus=None)  # with no room, it counts exactly
-        self.look(lambda event: None)
-        self._cpu_before, self._memory_before = self.cpu_time, max(self.peak_memory - files, 0)
+        # With no room, it counts exactly. With plenty, it takes the cheap sum, which is larger.
+        exact, self._peak_before = (max(self._peak(n) - files, 0) for n in (0, limits.memory))
+        self._cpu_before = self.cpu_time
         self._setup = limits._replace(
-            memory=limits.memory and limits.memory + self._memory_before,
+            memory=limits.memory and limits.memory + exact,
             cpu_time=limits.cpu_time and limits.cpu_time + self._cpu_before,
         )
 
-    def discount(self, outcome: Outcome, reported: float) -> Outcome:
-        """`reported` is CPU time that is known to be the program's."""
+    def _peak(self, limit: int | None) -> int:
+        self._setup, self.peak_memory = self._setup._replace(memory=limit, cpus=None), 0
+        self.look(lambda event: None)
+        return self.peak_memory
+
+    def discount(self, outcome: Outcome, cpu_time: float, largest: int) -> Outcome:
+        """`cpu_time` and `largest` are known to be the program's."""
         return outcome._replace(
-            cpu_time=max(self.cpu_time - self._cpu_before, reported),
-            peak_memory=max(outcome.peak_memory - self._memory_before, 0) or outcome.peak_memory,
+            cpu_time=max(self.cpu_time - self._cpu_before, cpu_time),
+            peak_memory=max(outcome.peak_memory - self._peak_before, largest),
         )
 
 
