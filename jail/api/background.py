@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from jail.api.results import with_receipt
 from jail.api.run import Run
-from jail.runners.cell import GRACE
+from jail.runners.waiting import GRACE
 
 _ONE_TURN = 0.001  # seconds
 _live: set[Background] = set()

@@ -22,11 +22,11 @@ from jail.host.survey import within
 from jail.plan.environment import THREAD_POOLS
 from jail.plan.model import Plan
 from jail.policy import Policy
-from jail.runners.cell import GRACE
 from jail.runners.choice import may_fall_back
 from jail.runners.failures import SetupFailure, explain
 from jail.runners.launcher import Warm
 from jail.runners.pool import Pool, reap
+from jail.runners.waiting import GRACE
 from jail.text import printable
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jail.receipt import Receipt
 
 _warned: set[str] = set()
+_last_look: list[tuple[str, int]] = []
 
 
 def warn_once(topic: str, message: str, say: Callable[[str], None] | None) -> None:
@@ -87,7 +88,7 @@ class Trail:
                     writer.finish(receipt)
             if self._level != "off" and receipt.changes:
                 schedule.note_written(changes.stored_size(receipt.id))
-            if self._level != "off" and schedule.due():
+            if self._level != "off" and _is_time_to_look(receipt) and schedule.due():
                 sweep()
         except OSError as error:
             self._warn(error)
@@ -97,6 +98,15 @@ class Trail:
 
     def _warn(self, error: OSError) -> None:
         warn_once(state_path(), f"receipts are not being stored {_problem(error)}", self._call.say)
+
+
+def _is_time_to_look(receipt: Receipt) -> bool:
+    """Asking whether a sweep is due costs as much as storing a receipt."""
+    key = state_path(), int(receipt.started)
+    if _last_look == [key] and not receipt.changes:
+        return False
+    _last_look[:] = [key]
+    return True
 
 
 def _problem(error: OSError) -> str:

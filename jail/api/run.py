@@ -17,8 +17,9 @@ from jail.audit.writer import new_id
 from jail.plan.model import describe
 from jail.policy import redacted
 from jail.receipt import FORMAT, Assessment, Receipt, Usage
-from jail.runners.cell import GRACE, Outcome
+from jail.runners.cell import Outcome
 from jail.runners.failures import SetupFailure, explain
+from jail.runners.waiting import GRACE
 from jail.workspace import changes as kept_changes
 
 TYPE_CHECKING = False

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import _socket
 import fcntl
+import io
 import os
 import select
 import stat
 
 from jail.api.relay import Relay
+from jail.kernel import handles
 from jail.launcher.wire import MAX_FDS
 
 TYPE_CHECKING = False
@@ -28,7 +30,6 @@ PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`. Here PIPE means that w
 MAX_COPIED_INPUT = 64 << 20
 _MAX_PEEKED = 4 << 20  # more than the risk score reads
 _NULL_DEVICE = os.makedev(1, 3)
-_ALL_SEALS = fcntl.F_SEAL_SEAL | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
 
 
 class Streams:
@@ -40,7 +41,7 @@ class Streams:
         self.feed = feed
         self.relays: list[Relay] = []
         self.terminal: Terminal | None = None
-        self.captured: dict[int, list[bytes]] = {}
+        self.captured: dict[int, io.BytesIO] = {}
         self.overflowed = False
         self.log_error: OSError | None = None
         self.given: dict[int, int] = {}  # the program's number: our descriptor
@@ -53,7 +54,7 @@ class Streams:
         self._other_user = False
         if len(self._extra) > MAX_FDS - 3:
             raise ValueError(f"pass_fds takes at most {MAX_FDS - 3} descriptors")
-        kinds = [_refuse_folder(fd) for fd in self._extra]
+        kinds = [_status(fd).st_mode for fd in self._extra]
         self.passes_files = any(stat.S_ISREG(kind) for kind in kinds)  # which it could chmod
 
     def known_input(self) -> bytes | None:
@@ -78,7 +79,8 @@ class Streams:
                 self._collect(number) if number else self._send(self.feed or b"")
             elif fd == STDOUT:
                 self.given |= {2: self.given[1]} if 1 in self.given else {}
-            elif fd != DEVNULL and (status := _status(fd)):
+            elif fd != DEVNULL:
+                status = _status(fd)
                 identity = status.st_dev, status.st_ino
                 if number == 2 and identity in seen and not logs:  # keeps their order
                     self.given[2] = self.given[seen[identity]]
@@ -129,7 +131,7 @@ class Streams:
         if not 0 < status.st_size <= MAX_COPIED_INPUT or _access(fd) == os.O_WRONLY:
             self._through_pipe(number, fd, outward=False)
             return
-        copy = os.memfd_create("input", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        copy = handles.memfd_create("input", sealable=True)
         self._copies.append((copy, self._hold(fd)))
         done, start = 0, os.lseek(fd, 0, os.SEEK_CUR)
         while done < status.st_size and (data := os.pread(fd, 1 << 20, done)):
@@ -137,7 +139,7 @@ class Streams:
                 tap(data[max(start - done, 0) :])
             done += os.write(copy, data)
         os.lseek(copy, start, os.SEEK_SET)
-        fcntl.fcntl(copy, fcntl.F_ADD_SEALS, _ALL_SEALS)
+        fcntl.fcntl(copy, handles.F_ADD_SEALS, handles.ALL_SEALS)
         self.given[number] = copy
 
     def _hold(self, fd: int) -> int:
@@ -169,15 +171,14 @@ class Streams:
         relay.step()
 
     def _collect(self, number: int) -> None:
-        pieces, log = self.captured.setdefault(number, []), self._tap(number)
+        buffer, log = self.captured.setdefault(number, io.BytesIO()), self._tap(number)
 
         def keep(data: bytes) -> None:
             if self._room is not None:
                 self.overflowed |= len(data) > self._room
                 data = data[: self._room]
                 self._room -= len(data)
-            if data:
-                pieces.append(data)
+            buffer.write(data)
             if log:
                 log(data)
 
@@ -234,24 +235,14 @@ class Streams:
             os.close(self._held.pop())
 
 
-def _status(fd: int) -> os.stat_result | None:
-    try:
-        _refuse_folder(fd)
-        return os.fstat(fd)
-    except OSError:
-        if fd > 2:
-            raise
-        return None  # the caller runs with that stream closed
-
-
-def _refuse_folder(fd: int) -> int:
-    kind = os.fstat(fd).st_mode
-    if stat.S_ISDIR(kind) or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+def _status(fd: int) -> os.stat_result:
+    status = os.fstat(fd)
+    if stat.S_ISDIR(status.st_mode) or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
         raise ValueError(
             f"descriptor {fd} is a directory or a bare path, which would lead out of the jail;"
             " grant the path with Policy(read=...) or Policy(write=...)"
         )
-    return kind
+    return status
 
 
 def _is_file(fd: int) -> bool:

@@ -13,7 +13,7 @@ import os
 import termios
 
 from jail.api.relay import Relay
-from jail.runners.cell import is_readable
+from jail.runners.waiting import is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
+    platform.fill_closed_streams()
     # `exec -- COMMAND` has no options to parse, and loading click would double its time.
     if sys.argv[1:3] == ["exec", "--"] and sys.argv[3:] and platform.is_supported():
         from jail.cli.execute import plain

@@ -25,13 +25,18 @@ _FOR_THE_PROGRAM = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.S
 
 
 def plain(command: list[str]) -> NoReturn:
-    """With the default policy. The launcher is forked first, and loads its half meanwhile."""
+    """With the default policy. The order of the imports lets the jail be built meanwhile."""
     status = FAILED
     try:
+        from jail.runners.launcher import Launcher
+
+        launcher = Launcher(fork=True)
+        from jail.plan.memo import make_plan
+        from jail.policy import Policy
         from jail.runners import pool
 
-        jails = pool.Pool(keep_spares=False)
-        jails.start(fork=True)
+        jails = pool.Pool(keep_spares=False, launcher=launcher)
+        jails.prepare(make_plan(Policy(), None))
         from jail.api.call import Call
         from jail.api.venue import Venue
 

@@ -37,6 +37,17 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def invoke(self, ctx: click.Context) -> object:
+        """Left to itself, click would turn a reader that has gone into status 1."""
+        try:
+            status = super().invoke(ctx)
+            if sys.stdout:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+            return 128 + signal.SIGPIPE
+        return status
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
@@ -60,7 +71,7 @@ def pyjail(context: click.Context) -> None:
       pyjail apply                       take the changes
       pyjail doctor                      see what works on this host
     """
-    if context.invoked_subcommand != "exec":  # which does this itself
+    if context.invoked_subcommand not in ("exec", "doctor"):  # one does it, one changes nothing
         from jail.workspace.changes import recover
 
         for line in recover():
@@ -70,16 +81,12 @@ def pyjail(context: click.Context) -> None:
 def run() -> NoReturn:
     try:
         status = pyjail.main(sys.argv[1:] or ["--help"], "pyjail", standalone_mode=False)
-        sys.stdout and sys.stdout.flush()
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "pyjail"
         say(f"{error.format_message().rstrip('.')}; see `{command} --help`")
         status = FAILED
     except (click.Abort, KeyboardInterrupt):
         status = 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
-        status = 128 + signal.SIGPIPE
     except (errors.JailError, click.ClickException, OSError) as error:
         say(str(error))
         status = FAILED

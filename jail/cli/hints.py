@@ -112,7 +112,7 @@ def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
     elif run.changes and receipt.sandbox:
         yield f"{count} changed, in the sandbox: {review}"
     elif is_stored(run.changes):
-        yield f"{count} changed, off the host: {review}; --sandbox NAME carries them to the next call"
+        yield f"{count} changed: {review}; --sandbox NAME carries them to the next call"
     elif run.changes:
         yield f"{count} changed, and the changes were not kept"
 

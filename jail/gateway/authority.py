@@ -14,6 +14,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from jail.kernel import handles
+
 _LIFE = timedelta(days=8)
 _RENEW_EVERY = 24 * 3600  # so every gateway starts with at least a week to go
 _CACHED_HOSTS = 128
@@ -72,7 +74,7 @@ class Authority:
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 0
         # `ssl` loads keys only from a path, and this one never touches a disk.
-        with open(os.memfd_create("pyjail-certificate"), "wb", buffering=0) as memory:
+        with open(handles.memfd_create("pyjail-certificate"), "wb", buffering=0) as memory:
             memory.write(self.issue(host))
             context.load_cert_chain(f"/proc/self/fd/{memory.fileno()}")
         return context

@@ -27,13 +27,23 @@ def _call(address: str, words: bytes, data: bytes) -> int:
     sock = _socket.socket(_socket.AF_INET if port else _socket.AF_UNIX)
     sock.connect((host, int(port)) if port else address)
     sock.sendall(REQUEST.pack(len(words), len(data)) + words + data)
-    with open(sock.fileno(), "rb", closefd=False) as reply:
-        status, output, errors = REPLY.unpack(reply.read(REPLY.size))
-        for descriptor, length in ((1, output), (2, errors)):
-            if length:
-                with open(descriptor, "wb", closefd=False) as stream:
-                    stream.write(reply.read(length))
+    status, output, errors = REPLY.unpack(_receive(sock, REPLY.size))
+    for descriptor, length in ((1, output), (2, errors)):
+        if length:
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(_receive(sock, length))
     return int(status)
+
+
+def _receive(sock: _socket.socket, length: int) -> bytes:
+    """With recv, because read does not wait under older gVisor."""
+    data = bytearray()
+    while len(data) < length:
+        piece = sock.recv(min(length - len(data), 1 << 16))
+        if not piece:
+            break
+        data += piece
+    return bytes(data)
 
 
 def main() -> int:

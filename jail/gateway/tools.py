@@ -19,6 +19,7 @@ from jail.gateway.rates import Window
 from jail.gateway.refusal import Refusal, malformed
 from jail.gateway.streams import Stream
 from jail.gateway.tool_client import MAX_INPUT, REFUSED, REPLY, REQUEST
+from jail.kernel import handles
 from jail.policy.network import Tool
 from jail.text import printable
 
@@ -192,7 +193,7 @@ def _run_function(name: str, function: Callable[..., Any], words: list[str], dat
 
 
 async def _run_command(argv: Sequence[str], data: bytes) -> Result:
-    with open(os.memfd_create("pyjail-tool-input"), "w+b") as stdin:
+    with open(handles.memfd_create("pyjail-tool-input"), "w+b") as stdin:
         stdin.write(data)
         stdin.seek(0)
         pipe = subprocess.PIPE

@@ -1,4 +1,4 @@
-"""Whether this is a system that pyjail can run on at all. Safe to import anywhere."""
+"""What pyjail needs of any process that it runs in. Safe to import anywhere."""
 
 import os
 import sys
@@ -14,3 +14,12 @@ def require() -> None:
         from jail.host.restrictions import require_platform
 
         require_platform()
+
+
+def fill_closed_streams() -> None:
+    """Or a descriptor of pyjail's would take that number, and be handed to a program."""
+    for fd in (0, 1, 2):
+        try:
+            os.get_inheritable(fd)
+        except OSError:
+            os.open(os.devnull, os.O_RDWR)  # takes the lowest free number, which is this one

@@ -32,3 +32,22 @@ def state_folder(name: str) -> str:
     path = os.path.join(root, name)
     os.makedirs(path, 0o700, exist_ok=True)
     return path
+
+
+_resolved: dict[tuple[str, int, int], str] = {}
+
+
+def real_state_path() -> str:
+    """Without symlinks, for masking. It is made if it is missing: only what exists can be masked."""
+    path = state_path()
+    try:
+        if not os.path.isdir(path):
+            state_folder("cache")
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)  # nothing can be stored there either
+    key = path, status.st_ino, status.st_ctime_ns
+    if (real := _resolved.get(key)) is None:
+        _resolved.clear()
+        real = _resolved[key] = os.path.realpath(path)
+    return real

@@ -46,14 +46,14 @@ class Ruleset:
     def __init__(self, version: int, scopes: int) -> None:
         self._known = (1 << max(n for since, n in _RIGHTS_SINCE.items() if since <= version)) - 1
         request = pack("3Q", self._known, 0, scopes if version >= SCOPES_SINCE else 0)
-        self.fd = call("landlock_create_ruleset", request, len(request))
+        self.fd = call("landlock_create_ruleset", request, len(request), 0)
 
     def allow(self, beneath: int, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(beneath).st_mode):
             rights &= _ON_FILES
         if rights & self._known:
             rule = pack("=Qi", rights & self._known, beneath)
-            call("landlock_add_rule", self.fd, _RULE_PATH_BENEATH, rule)
+            call("landlock_add_rule", self.fd, _RULE_PATH_BENEATH, rule, 0)
 
     def enforce(self) -> None:
-        call("landlock_restrict_self", self.fd)
+        call("landlock_restrict_self", self.fd, 0)

@@ -6,11 +6,13 @@ import ctypes
 import os
 
 _SHARED = {
+    "pidfd_send_signal": 424,
     "open_tree": 428,
     "move_mount": 429,
     "fsopen": 430,
     "fsconfig": 431,
     "fsmount": 432,
+    "pidfd_open": 434,
     "close_range": 436,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
@@ -20,6 +22,7 @@ _SHARED = {
 _BY_MACHINE = {  # name: (x86_64, aarch64)
     "capset": (126, 91),
     "clone": (56, 220),
+    "memfd_create": (319, 279),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
@@ -36,13 +39,11 @@ NUMBERS = _SHARED | {name: numbers[_COLUMN] for name, numbers in _BY_MACHINE.ite
 library = ctypes.PyDLL(None, use_errno=True)
 _syscall = library.syscall
 _syscall.restype = ctypes.c_long
-_syscall.argtypes = (ctypes.c_void_p,) * 7
-_UNUSED = (0,) * 6
 
 
-def call(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char]) -> int:
-    """Make a system call. Unused arguments are zero, which several calls insist on."""
-    result: int = _syscall(NUMBERS[name], *args, *_UNUSED[len(args) :])
+def call(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
+    """Make a system call. Numbers travel as C ints; None is a zero of full width."""
+    result: int = _syscall(NUMBERS[name], *args)
     if result < 0:
         code = ctypes.get_errno()
         raise OSError(code, os.strerror(code), name)

@@ -35,10 +35,10 @@ def new(filesystem: str, attributes: int, **options: str | int | None) -> int:
     try:
         for key, value in options.items():
             if value is None:
-                call("fsconfig", context, FSCONFIG_SET_FLAG, key.encode())
+                call("fsconfig", context, FSCONFIG_SET_FLAG, key.encode(), 0, 0)
             else:
-                call("fsconfig", context, FSCONFIG_SET_STRING, key.encode(), str(value).encode())
-        call("fsconfig", context, FSCONFIG_CMD_CREATE)
+                call("fsconfig", context, FSCONFIG_SET_STRING, key.encode(), str(value).encode(), 0)
+        call("fsconfig", context, FSCONFIG_CMD_CREATE, 0, 0, 0)
         return call("fsmount", context, FSMOUNT_CLOEXEC, attributes)
     finally:
         os.close(context)

@@ -38,7 +38,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 
 def fork_into(namespaces: int) -> int:
     """Like `os.fork`, into new namespaces. Only for a process with one thread."""
-    return call("clone", namespaces | SIGCHLD)
+    return call("clone", namespaces | SIGCHLD, 0, 0, 0, 0)
 
 
 def unshare(namespaces: int) -> None:
@@ -50,7 +50,7 @@ def setns(namespace: int) -> None:
 
 
 def prctl(option: int, *args: int | bytes) -> None:
-    call("prctl", option, *args)
+    call("prctl", option, *args, *[0] * (4 - len(args)))  # several options insist on the zeros
 
 
 def set_capabilities(mask: int, *, inheritable: bool = False) -> None:
@@ -84,9 +84,9 @@ def close_all_but(keep: Iterable[int]) -> None:
     first = 0
     for fd in sorted(keep):
         if fd > first:
-            call("close_range", first, fd - 1)
+            call("close_range", first, fd - 1, 0)
         first = fd + 1
-    call("close_range", first, 0xFFFFFFFF)
+    call("close_range", first, 0x7FFFFFFF, 0)  # gVisor refuses a larger bound
 
 
 def child_signals() -> int:
@@ -98,5 +98,5 @@ def peek(pid: int, start: int, size: int) -> bytes:
     """Up to `size` bytes of another process's memory: fewer if a mapping ends first."""
     buffer = ctypes.create_string_buffer(size)
     local, remote = pack("PN", ctypes.addressof(buffer), size), pack("PN", start, size)
-    count = call("process_vm_readv", pid, local, 1, remote, 1)
+    count = call("process_vm_readv", pid, local, 1, remote, 1, None)
     return buffer.raw[:count]

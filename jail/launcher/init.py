@@ -41,8 +41,7 @@ class Jail:
         """Carry out an order that is about the jail, not about one program."""
         match order:
             case "mount", mounts:
-                self.root.add(unpack_mounts(mounts))
-                self.root.seal()
+                self.mount(mounts, complete=True)
                 wire.report(channel, "mounted")
             case "socket", family, kind:
                 # On a socket of its own, since the gateway asks from another thread.
@@ -54,6 +53,11 @@ class Jail:
                 except OSError as error:
                     report_failure(answer, error)
                 answer.close()
+
+    def mount(self, mounts: list[tuple[Any, ...]], *, complete: bool) -> None:
+        self.root.add(unpack_mounts(mounts))
+        if complete:
+            self.root.seal()
 
     def _make_socket(self, family: int, kind: int) -> wire.Socket:
         made = _socket.socket(family, kind, _socket.IPPROTO_TCP if kind == _socket.SOCK_RAW else 0)
@@ -75,29 +79,20 @@ class Jail:
         return master, slave
 
 
-def build(outside: Outside, template: Template, channel: wire.Socket, name: str) -> Jail | None:
-    """Build a jail around this process, which was forked into a new PID namespace."""
+def build(outside: Outside, template: Template, setup: Setup, name: str) -> Jail:
+    """Build a jail around this process, which was forked into a new PID namespace.
+
+    Its root holds the system's files alone. `Jail.mount` adds the plan's, before any job arrives.
+    """
     process.prctl(process.PR_SET_NAME, b"pyjail-init")
     os.setsid()  # or kill(0) from the jail would reach the launcher
-    order, _ = wire.take_order(channel)
-    if order[0] == "closed":
-        return None
-    _, values, mounts, complete = order
-    setup = Setup(*values)
-
     with step("create the namespaces", "namespaces"):
         process.unshare(process.CLONE_NEWIPC | process.CLONE_NEWUTS)
         _socket.sethostname("pyjail")
         if not setup.host_network:
             process.unshare(process.CLONE_NEWNET)
             _raise_loopback()
-    group = Group(name, setup)
-    root = Root(outside, template, setup)
-    root.add(unpack_mounts(mounts))
-    if complete:
-        root.seal()
-
-    jail = Jail(outside, setup, group, root)
+    jail = Jail(outside, setup, Group(name, setup), Root(outside, template, setup))
     if setup.lasting:
         with step("create a user namespace", "namespaces"):
             jail.users = identity.shared_namespace(outside.proc, setup.user, setup.host_user)

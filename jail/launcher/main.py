@@ -12,7 +12,7 @@ from jail.kernel import landlock, mount, process
 from jail.launcher import boot, cgroup, init, lasting, wire
 from jail.launcher.outside import Outside, leave_the_host
 from jail.launcher.root import Template
-from jail.launcher.spec import unpack_mounts
+from jail.launcher.spec import Setup, unpack_mounts
 from jail.launcher.steps import StepError, live_as, report_failure, step
 from jail.launcher.supervisor import Supervisor
 
@@ -30,6 +30,8 @@ def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
 
 def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ...]) -> None:
     os.chdir("/")
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     if rights == "bare":  # the landlock runner, which makes no namespace
         from jail.launcher import bare
 
@@ -144,11 +146,16 @@ class Launcher:
 
     def _be_init(self, template: Template, channel: wire.Socket, name: str) -> None:
         self._channel.close()
-        jail = init.build(self._outside, template, channel, name)
-        if jail and jail.setup.lasting:
+        order, _ = wire.take_order(channel)
+        if order[0] == "closed":
+            return
+        _, setup, mounts, complete = order
+        jail = init.build(self._outside, template, Setup(*setup), name)
+        if jail.setup.lasting:
+            jail.mount(mounts, complete=complete)
             lasting.Lasting(jail, channel).run()
-        elif jail:
-            Supervisor(jail, channel).run()
+        else:
+            Supervisor(jail, channel, lambda: jail.mount(mounts, complete=complete)).run()
 
     def _reap(self, flags: int) -> None:
         while self._jails:

@@ -44,7 +44,8 @@ def preload(workspace: str, *modules: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     libc.library.fflush(None)
-    program.run_python = warm.Preloaded(env, _open_descriptors() - before, _take_handlers()).run
+    preloaded = warm.Preloaded(env, _open_descriptors() - before, _take_handlers())
+    program.run_python, program.rehearse_python = preloaded.run, preloaded.rehearse
 
 
 def _forget_our_imports() -> None:

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from jail.launcher.init import Jail
 
 run_python: Callable[[Job, wire.Socket], None] | None = None  # set in a warm launcher
+rehearse_python: Callable[[], None] | None = None
+
+_SAMPLE = {b"VARIABLE_%d" % n: b"x" * 8 * n for n in range(12)}
+_REHEARSAL = Job([b"/dev/null/"], b"/dev/null/", _SAMPLE, ".", 0o077, {}, (0,))
 
 
 def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
@@ -57,6 +61,7 @@ def wait_and_run(
     ruleset: Ruleset | None,
 ) -> None:
     _start_afresh([caller.fileno(), supervisor.fileno(), *([ruleset.fd] if ruleset else [])])
+    _rehearse()
     # A user's profile may deny what the steps below need, so it has to come last.
     if filtering and filtering["builtin"]:
         _load_filter(filtering, supervisor, close=True)
@@ -92,6 +97,28 @@ def _start_afresh(keep: list[int]) -> None:
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+
+def _rehearse() -> None:
+    """Walk through a job that cannot start.
+
+    After a fork, the first touch of each page costs a copy, and a job touches about a hundred.
+    Paying for them now takes a third of a millisecond off the call.
+    """
+    near, far = wire.pair()
+    wire.order(near, "job", _REHEARSAL._values(), fds=[0])
+    order, fds = wire.take_order(far)
+    try:
+        _set_up(job := Job(*order[1]), fds)
+        resource.setrlimit(resource.RLIMIT_CORE, resource.getrlimit(resource.RLIMIT_CORE))
+        if rehearse_python:
+            rehearse_python()
+        else:
+            _execute(job)
+    except StepError:
+        pass
+    near.close()
+    far.close()
 
 
 def _load_filter(filtering: dict[str, Any], supervisor: wire.Socket, *, close: bool) -> None:

@@ -207,6 +207,7 @@ class Root(Tree):
         top = mount.clone("top", at=stage)
         mount.attach(top, mount.AT_FDCWD, "/")
         super().__init__(top, stage, setup.host_user)
+        self._hand_over("top", stage)  # some tools distrust a folder whose owner is a stranger
         for name, tree in trees:
             os.mkdir(name, dir_fd=top)
             mount.attach(tree, top, name)

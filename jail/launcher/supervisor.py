@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import _signal
 import os
+import resource
 import select
 import time
 
-from jail.kernel import process
+from jail.kernel import handles, process
 from jail.launcher import program, runtime, wire
 from jail.launcher.events import Events
 from jail.launcher.steps import live_as, step
@@ -24,8 +25,9 @@ TICK = 0.1  # seconds between looks at the counters, and only while a job runs
 class Supervisor:
     """As init, it ends the whole jail with the program. In a sandbox, only this call."""
 
-    def __init__(self, jail: Jail, channel: wire.Socket) -> None:
-        self._jail, self._channel = jail, channel
+    def __init__(self, jail: Jail, channel: wire.Socket, *meanwhile: Callable[[], None]) -> None:
+        """`meanwhile` is the rest of the set-up, done while the program confines itself."""
+        self._jail, self._channel, self._meanwhile = jail, channel, list(meanwhile)
         self._events = Events(channel, jail.setup.seccomp)
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[int], None]] = {}
@@ -33,20 +35,19 @@ class Supervisor:
         self._next_tick: float | None = None  # None until the job starts
         self._status: int | None = None
         self._reason = ""
-        self._cpu_time = 0.0
-        self._largest = 0
         self._counted = {"oom": 0, "refused": 0}
         self._disk_was_full = False
-        self._has_caller = True
+        self._has_caller = self._has_children = True
 
     def run(self) -> None:
         self._fork_program()
         self._watch(self._channel.fileno(), self._obey)
         self._watch(self._jail.outside.caller, self._abandoned)
         self._watch(process.child_signals(), self._reap)
+        self._rehearse()
         while self._status is None:
             self._turn()
-        if self._reason or not self._jail.setup.lasting:
+        if self._has_children and (self._reason or not self._jail.setup.lasting):
             self._kill_all()
         self._report()
         # Whoever lets go of the jail last pays for taking it down, and that should not be the
@@ -54,6 +55,13 @@ class Supervisor:
         self._deadline = self._next_tick = None
         while self._has_caller or self._collect(os.WNOHANG):
             self._turn()
+
+    def _rehearse(self) -> None:
+        """Touch now the pages that the ending will touch: see `program._rehearse`."""
+        self._collect(os.WNOHANG)
+        self._jail.group.count("peak")
+        self._jail.group.count("oom")
+        repr((_used(), os.fstatvfs(self._jail.root.layer).f_bavail))
 
     def _fork_program(self) -> None:
         with step("start the program's process", "namespaces"):
@@ -65,8 +73,14 @@ class Supervisor:
             live_as(lambda: self._be_program(theirs, handover), theirs)
         theirs.close()
         handover.close()
+        if self._meanwhile:
+            self._meanwhile.pop()()
         self._watch(self._handover.fileno(), self._take_listener)
-        fds = [os.pidfd_open(os.getpid()), self._jail.root.layer, os.pidfd_open(self._pid)]
+        fds = [
+            handles.pidfd_open(os.getpid()),
+            self._jail.root.layer,
+            handles.pidfd_open(self._pid),
+        ]
         wire.report(self._channel, "ready", fds=[*fds, for_caller.fileno()])
         for_caller.close()
 
@@ -189,7 +203,7 @@ class Supervisor:
         if jail.group.count("oom") > self._counted["oom"]:
             return "memory"
         limit = jail.setup.cpu_time
-        if limit and max(jail.group.cpu_time(), self._cpu_time) >= limit:
+        if limit and max(jail.group.cpu_time(), _used()[0]) >= limit:
             return "cpu_time"
         return ""
 
@@ -200,13 +214,13 @@ class Supervisor:
 
     def _reap(self, signals: int) -> None:
         os.read(signals, 4096)
-        self._collect(os.WNOHANG | os.WUNTRACED)
+        self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)
 
     def _collect(self, flags: int) -> bool:
         """Reap children. Return whether any is left."""
         while True:
             try:
-                pid, status, usage = os.wait4(-1, flags)
+                pid, status = os.waitpid(-1, flags)
             except ChildProcessError:
                 return False
             if pid == 0:
@@ -215,8 +229,6 @@ class Supervisor:
                 if pid == self._pid:
                     self._tell("stopped", os.WSTOPSIG(status))
                 continue
-            self._cpu_time += usage.ru_utime + usage.ru_stime
-            self._largest = max(self._largest, usage.ru_maxrss * 1024)
             if pid == self._pid and self._status is None:
                 self._status = os.waitstatus_to_exitcode(status)
 
@@ -232,17 +244,27 @@ class Supervisor:
             time.sleep(0.001)
 
     def _report(self) -> None:
-        exceeded = self._look_at_limits()
+        ending = self._ending()
         self._events.flush(wait=True)
-        cpu_time = self._cpu_time
+        self._tell("exit", *ending)
+
+    def _ending(self) -> tuple[object, ...]:
+        exceeded = self._look_at_limits()
+        cpu_time, largest = _used()
         peak = 0 if self._jail.setup.lasting else self._jail.group.count("peak")
-        self._tell("exit", self._status, self._reason or exceeded, cpu_time, peak, self._largest)
+        return self._status, self._reason or exceeded, cpu_time, peak, largest
 
     def _tell(self, *fields: object) -> None:
         try:
             wire.report(self._channel, *fields, wait=fields[0] == "exit")
         except OSError:
             pass  # the caller has gone, or has yet to read the last such report
+
+
+def _used() -> tuple[float, int]:
+    """Of the children that have been reaped: their CPU time, and the memory of the largest."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return round(usage.ru_utime + usage.ru_stime, 6), usage.ru_maxrss * 1024
 
 
 def signal_all(number: int) -> None:

@@ -16,19 +16,20 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import FrameType, ModuleType
 
 from jail.kernel import libc, process
+from jail.launcher.spec import Job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
-    from jail.launcher.spec import Job
     from jail.launcher.wire import Socket
 
 _FLUSH_FAILED = 120  # CPython's own status for it
 _READ_AT_START = (b"PYTHON", b"LC_", b"LANG", b"LD_")
 _SET_HERE = (b"PYTHONPATH", b"PYTHONUNBUFFERED", b"PYTHONIOENCODING", b"PYTHONDONTWRITEBYTECODE")
 _NOT_SOURCE = (b".pyc", b".pyz", b".zip")
+_REHEARSAL = "def f(x):\n    return [n for n in x if n]\nassert f([1]), ''\nprint(f('a'), 1)\n"
 _flush_c_streams = libc.library.fflush
 
 
@@ -55,6 +56,16 @@ class Preloaded:
         _renew_modules()
         sys.orig_argv = argv
         _exit(_guarded(argv), self._modules)
+
+    def rehearse(self) -> None:
+        """Touch the pages that any job will, while nobody waits. The streams lead nowhere yet."""
+        self._can_run(Job([b"", b"-c"], b"", self._env, "", 0, {}, ()))
+        self._restore_signals()
+        _open_streams()
+        _renew_modules()
+        exec(compile(_REHEARSAL, "<string>", "exec"), vars(sys.modules["__main__"]))
+        _flush(report=False)
+        _flush_c_streams(None)
 
     def _can_run(self, job: Job) -> bool:
         for name, value in job.env.items():

@@ -12,6 +12,8 @@ import marshal
 import os
 from struct import pack, unpack
 
+from jail.kernel import handles
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -55,7 +57,7 @@ def order(channel: Socket, *message: Any, fds: Sequence[int] = ()) -> None:
     if len(data) <= _MAX_MESSAGE:
         _send(channel, data, fds, 0)
         return
-    with open(os.memfd_create("order"), "wb") as file:
+    with open(handles.memfd_create("order"), "wb") as file:
         file.write(data)
         file.flush()
         _send(channel, _IN_FILE, [*fds, file.fileno()], 0)

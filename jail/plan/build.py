@@ -6,7 +6,7 @@ import os
 import stat
 
 from jail import errors
-from jail.host.state import state_folder, state_path
+from jail.host.state import real_state_path
 from jail.host.survey import Survey, within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
@@ -49,7 +49,7 @@ class Planner:
         self._policy, self._env, self._user = policy, env, user
         self.look = Survey()
         self._grants = Grants(self.look, table)
-        self._forbidden = (*masks.NEVER_SHOWN, _real_state_folder())
+        self._forbidden = (*masks.NEVER_SHOWN, real_state_path())
 
     def plan(
         self,
@@ -74,12 +74,16 @@ class Planner:
             mode, caveat = workspace.choose_mode(grants, policy, top, self._user)
 
         read, write = self._grant(top, mode)
+        if top in write:  # that grant has taken the workspace's place
+            mode, caveat = "direct", ""
         self.ground = ground = ground_for((top, *write))
         self._generate(extras)
         system = self._with_new_etc_files(ground.system)
         fixed, moved = self._uncovered(ground.fixed)
-        self._mask(top, mode, ground, (*read, *write), system + fixed)
-        late = grants.ordered(system + fixed)
+        as_usual = system is ground.system and fixed is ground.fixed
+        earlier = ground.by_target if as_usual else {m.target: m for m in system + fixed}
+        self._mask(top, mode, ground, (*read, *write), earlier)
+        late = grants.ordered(earlier)
 
         env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *ground.toolchains))
         env |= {"HOME": ground.home, "PWD": alias} | moved
@@ -96,7 +100,7 @@ class Planner:
             system=system,
             fixed=fixed,
             late=late,
-            preparable=mode != "copy" and _is_preparable(system + fixed, late),
+            preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, late),
             masked=frozenset(path[len(top) + 1 :] for path in inside),
             toolchains=ground.toolchains,
             host_mounts=grants.table,
@@ -202,10 +206,10 @@ class Planner:
         return (fixed if len(kept) == len(fixed) else tuple(kept)), moved
 
     def _mask(
-        self, top: str, mode: str, ground: Ground, named: tuple[str, ...], rest: tuple[Mount, ...]
+        self, top: str, mode: str, ground: Ground, named: tuple[str, ...], rest: dict[str, Mount]
     ) -> None:
-        credentials = (*ground.credentials, *masks.workspace_credentials(self.look, top))
-        paths = [path for path in credentials if path not in named]
+        paths = [*ground.credentials, *masks.workspace_credentials(self.look, top)]
+        paths = [path for path in paths if path not in named] if named else paths
         paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
         for secret in self._policy.secrets.values():
             paths += [self.look.resolve(secret.from_file)] if secret.from_file else []
@@ -218,20 +222,8 @@ def _bad_path(key: str, path: str, why: str) -> Exception:
     return errors.PolicyError(f"{key} {printable(path)}: {why}")
 
 
-def _real_state_folder() -> str:
-    """Made now if it is missing: only what exists can be masked."""
-    path = state_path()
-    if not os.path.isdir(path):
-        try:
-            state_folder("cache")
-        except OSError:
-            pass  # then nothing can be stored there either
-    return os.path.realpath(path)
-
-
-def _is_preparable(earlier: tuple[Mount, ...], late: tuple[Mount, ...]) -> bool:
+def _is_preparable(mounts: dict[str, Mount], late: tuple[Mount, ...]) -> bool:
     """An overlay remembers the folders it has looked through, and a mask can fall off a bind."""
-    mounts = {mount.target: mount for mount in earlier + late}
     for mount in late:
         around = enclosing(mounts, mount.target)
         if mount.data and around and around.kind == "system":

@@ -26,7 +26,7 @@ _POOLS_PER_PROGRAM = 4  # numpy, SciPy and OpenMP each start one, beside the pro
 def default(caller: Mapping[str, str], policy: Policy, shown: Sequence[str]) -> dict[str, str]:
     env = {"PATH": _DEFAULT_PATH, "PYTHONDONTWRITEBYTECODE": "1"}
     env |= {"USER": USER_NAME, "LOGNAME": USER_NAME}
-    env |= {name: value for name, value in caller.items() if name in _PASSED or name[:3] == "LC_"}
+    env |= {name: caller[name] for name in caller if name in _PASSED or name.startswith("LC_")}
     for name in toolchains.LOCATION_VARIABLES:
         place = caller.get(name)
         if place and any(within(place, path) or within(path, place) for path in shown):

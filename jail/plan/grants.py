@@ -10,7 +10,7 @@ from jail.launcher.spec import Mount
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Mapping
 
     from jail.host.mounts import Table
     from jail.host.survey import Survey
@@ -73,9 +73,9 @@ class Grants:
             kind = "folder" if stat.S_ISDIR(status.st_mode) else "file"
             self.add(Mount(kind, path, "masked", mode=0o444))
 
-    def ordered(self, earlier: Iterable[Mount]) -> tuple[Mount, ...]:
+    def ordered(self, earlier: dict[str, Mount]) -> tuple[Mount, ...]:
         """The mounts, parents first, with the links that the jail would not have anyway."""
-        everything = {mount.target: mount for mount in earlier} | self.mounts
+        everything = earlier | self.mounts
         for path, text in self.links.items():
             around = enclosing(everything, path)
             if path not in everything and not (around and around.kind in SHOWS_THE_HOST):

@@ -26,6 +26,7 @@ class Ground(Record):
     real_home: str
     system: tuple[Mount, ...]
     fixed: tuple[Mount, ...]
+    by_target: dict[str, Mount]  # both of those
     toolchains: tuple[str, ...]
     credentials: tuple[str, ...]  # real paths, which need not exist
     touched: tuple[str, ...]  # every path that the search for toolchains relied on
@@ -66,6 +67,8 @@ def survey_ground(
             watch.lstat(path, contents=True)
 
     system = system_mounts(watch, user.inside, home)
-    fixed = grants.ordered(system)
-    touched = (*found.shown, *found.links)
-    return Ground(watch, home, real_home, system, fixed, (*found.shown,), credentials, touched)
+    by_target = {mount.target: mount for mount in system}
+    fixed = grants.ordered(by_target)
+    by_target |= grants.mounts
+    shown, touched = (*found.shown,), (*found.shown, *found.links)
+    return Ground(watch, home, real_home, system, fixed, by_target, shown, credentials, touched)

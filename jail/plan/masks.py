@@ -97,10 +97,10 @@ def _matches(start: str, parts: list[str]) -> Iterator[str]:
             todo += [(e.path, index + 1) for e in entries if fnmatchcase(e.name, part)]
 
 
-def cover(grants: Grants, earlier: Iterable[Mount], copied: str, paths: Iterable[str]) -> None:
+def cover(grants: Grants, earlier: dict[str, Mount], copied: str, paths: Iterable[str]) -> None:
     """Mask those of `paths` that the jail would see. `copied` is a copied workspace, if any."""
-    mounts = {mount.target: mount for mount in earlier} | grants.mounts
-    shown = tuple(t for t, m in mounts.items() if m.kind in SHOWS_THE_HOST or t == copied)
+    mounts = earlier | grants.mounts
+    shown = tuple([t for t, m in mounts.items() if m.kind in SHOWS_THE_HOST or t == copied])
     for path in sorted({path for path in paths if path.startswith(shown)}):
         around = mounts.get(path) or enclosing(mounts, path)
         if around is None or around.target not in shown or not grants.look.lstat(path):

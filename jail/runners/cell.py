@@ -5,14 +5,15 @@ from __future__ import annotations
 import _signal
 import _thread
 import os
-import select
 import time
 
+from jail.kernel import handles
 from jail.launcher import wire
 from jail.plan import seccomp
 from jail.receipt import Event
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
+from jail.runners.waiting import GRACE, is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from jail.runners.terms import Terms
     from jail.runners.watchdog import Watchdog
 
-GRACE = 2.0  # seconds that a supervisor gets to end a run before we end the supervisor
 WATCHDOG_INTERVAL = 0.05
 
 
@@ -95,7 +95,7 @@ class Line:
         with self._lock:
             try:
                 if self._fds:
-                    _signal.pidfd_send_signal(pidfd, number)
+                    handles.pidfd_send_signal(pidfd, number)
             except ProcessLookupError:
                 pass
 
@@ -116,7 +116,8 @@ class Line:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_lock"):  # Ctrl-C can land before that
+            self.close()
 
 
 class Cell(Line):
@@ -247,10 +248,3 @@ class Cell(Line):
         super().close()
         if hasattr(self, "_program"):
             self._program.close()
-
-
-def is_readable(fd: int, seconds: float = 0) -> bool:
-    """A pidfd is readable once its process has ended."""
-    poll = select.poll()
-    poll.register(fd, select.POLLIN)
-    return bool(poll.poll(seconds * 1000))

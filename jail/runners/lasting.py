@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from jail.launcher import wire
-from jail.runners.cell import GRACE, Cell, Line, is_readable
+from jail.runners.cell import Cell, Line
 from jail.runners.failures import SetupFailure
 from jail.runners.pool import SPARES, fork_lock
 from jail.runners.terms import Terms
+from jail.runners.waiting import GRACE, is_readable
 
 Made = TypeVar("Made", bound=Cell)
 _ATTEMPTS = 4

@@ -10,11 +10,12 @@ import sys
 from jail import errors
 from jail.host import cgroups, mounts, user
 from jail.host.survey import within
+from jail.kernel import handles
 from jail.launcher import boot, wire
 from jail.launcher.spec import pack_mounts
 from jail.record import Record
-from jail.runners.cell import GRACE, is_readable
 from jail.runners.failures import SetupFailure, expect
+from jail.runners.waiting import GRACE, is_readable
 from jail.text import printable
 
 TYPE_CHECKING = False
@@ -42,21 +43,25 @@ class Launcher:
         self._system: tuple[Mount, ...] | None = None
         self._places: cgroups.Places | None = None
         self._channel, theirs = wire.pair()
-        self._log = os.memfd_create("pyjail-launcher")
-        own = os.pidfd_open(os.getpid())
-        # Lifted first, or placing one descriptor could overwrite another.
-        fds = [
-            fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10) for fd in (self._log, theirs.fileno(), own)
-        ]
-        places = {2: fds[0], boot.CHANNEL_FD: fds[1], boot.CALLER_FD: fds[2]}
         rights = "bare" if bare else "root" if self.user.privileged else "user"
+        opened: list[int] = []
         try:
+            opened.append(handles.memfd_create("pyjail-launcher"))
+            opened.append(handles.pidfd_open(os.getpid()))
+            # Lifted first, or placing one descriptor could overwrite another.
+            for fd in (opened[0], theirs.fileno(), opened[1]):
+                opened.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10))
+            places = dict(zip((2, boot.CHANNEL_FD, boot.CALLER_FD), opened[2:], strict=True))
             self.pid = _fork(places, rights) if fork else _spawn(places, rights)
+            self._log = opened.pop(0)  # its standard error
+        except BaseException:
+            self._channel.close()
+            raise
         finally:
             theirs.close()
-            for fd in (*fds, own):
+            for fd in opened:
                 os.close(fd)
-        self._pidfd = os.pidfd_open(self.pid)
+        self._pidfd = handles.pidfd_open(self.pid)
         if warm:
             env = {os.fsencode(name): os.fsencode(value) for name, value in warm.env.items()}
             self._order("become", warm.python, env, warm.workspace, warm.preload)
@@ -128,7 +133,7 @@ class Launcher:
         if not is_readable(self._pidfd, seconds):
             return False
         try:
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
+            os.waitid(handles.P_PIDFD, self._pidfd, os.WEXITED)
         except ChildProcessError:
             pass  # the caller's own code has waited for it
         self.disown()
@@ -147,7 +152,10 @@ def _spawn(places: dict[int, int], rights: str) -> int:
     actions += [(os.POSIX_SPAWN_OPEN, to, "/dev/null", os.O_RDWR, 0) for to in (0, 1)]
     try:
         # In a session of its own, or Ctrl-C on the caller's terminal would end it.
-        return os.posix_spawn(command[0], command, env, file_actions=actions, setsid=True)
+        try:
+            return os.posix_spawn(command[0], command, env, file_actions=actions, setsid=True)
+        except NotImplementedError:  # as in conda's Python. The launcher then sees to it.
+            return os.posix_spawn(command[0], command, env, file_actions=actions)
     except (OSError, ValueError) as error:
         raise errors.UnavailableError(
             f"cannot start the launcher with {printable(sys.executable)}: {error};"

@@ -11,10 +11,11 @@ from jail.host.user import UNPRIVILEGED_ID
 from jail.launcher.spec import pack_mounts
 from jail.plan import memo, seccomp, workspace
 from jail.record import Record
-from jail.runners.cell import GRACE, Line
+from jail.runners.cell import Line
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.launcher import Launcher
 from jail.runners.terms import settle
+from jail.runners.waiting import GRACE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,19 +55,27 @@ class Spare(Record):
 class Pool:
     """Safe from many threads. In a forked child it starts afresh."""
 
-    def __init__(self, warm: Warm | None = None, *, keep_spares: bool = True) -> None:
+    def __init__(
+        self,
+        warm: Warm | None = None,
+        *,
+        keep_spares: bool = True,
+        launcher: Launcher | None = None,
+    ) -> None:
         self._warm, self._keep_spares = warm, keep_spares
-        self._launcher: Launcher | None = None
+        self._launcher = launcher
         self._spares: list[Spare] = []
         self._terms: dict[tuple[object, ...], Terms] = {}
         self._unmappable: set[object] = set()  # what root cannot show as another user's
         self._last_late: tuple[Mount, ...] | None = None
+        if launcher:
+            _pools.append(self)
 
-    def start(self, *, fork: bool = False) -> Launcher:
+    def start(self) -> Launcher:
         with fork_lock:
             if self._launcher is None:
                 reap(0)
-                self._launcher = Launcher(self._warm, fork=fork)
+                self._launcher = Launcher(self._warm)
                 _pools.append(self)
             return self._launcher
 
@@ -97,6 +106,11 @@ class Pool:
             else:
                 break
         raise self._give_up(plan, launcher, failure)
+
+    def prepare(self, plan: Plan) -> None:
+        """Have a jail built for the run that is about to be asked for."""
+        with fork_lock:
+            self._spares.append(self._take(plan, "plain", False, plan.preparable)[1])
 
     def refill(self, plan: Plan, terms: Terms, *, unfilled: bool) -> None:
         """Call it when a run has ended: earlier, the building would compete with the run."""

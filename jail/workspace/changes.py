@@ -152,7 +152,8 @@ def render(
 def recover() -> list[str]:
     """Finish or undo any apply that was cut short. Returns lines to tell the user; never raises."""
     try:
-        if not os.listdir(state_path() + "/journal"):
+        folder = state_path() + "/journal"
+        if not (os.access(folder, os.F_OK) and os.listdir(folder)):
             return []
     except OSError:
         return []

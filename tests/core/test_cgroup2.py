@@ -33,9 +33,7 @@ def test_limits_are_written_to_a_cgroup_that_init_stays_out_of(ws):
         assert (group / "memory.swap.max").read_text() == "0\n"
         assert cgroup_of(psutil.Process(process.pid).ppid()) != group
         assert IS_ROOT or group.parent.stat().st_uid == os.geteuid()
-    assert set(process.receipt.enforced[key] for key in ("memory", "processes", "cpus")) == {
-        "cgroup2"
-    }
+    assert {process.receipt.enforced[key] for key in ("memory", "processes", "cpus")} == {"cgroup2"}
 
 
 @pytest.mark.guest_only
@@ -56,7 +54,9 @@ def test_a_cgroup_that_still_holds_processes(ws, company):
     """Alone in it, the caller steps into a child. A stranger in it is never moved."""
     jailed("true")  # switches the controllers on above
     own = cgroup_of("self")
-    group = (own if IS_ROOT else own.parent) / f"crowded-{os.urandom(4).hex()}"
+    group = (
+        own.parent if (own / "cgroup.type").exists() else own
+    ) / f"crowded-{os.urandom(4).hex()}"
     group.mkdir()
     script = f'echo $$ > {group}/cgroup.procs; {company} "$0" -c "$1"'
     reason, means = bare(["sh", "-c", script, sys.executable, REPORT]).stdout.split()

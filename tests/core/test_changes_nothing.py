@@ -79,7 +79,8 @@ def test_the_system_toolchains_and_read_grants_are_read_only(ws, outside):
     places = ["/", "/usr", "/etc", "/dev", sys.prefix, outside]
     code = (
         "import os, sys\n"
-        "for place in sys.argv[1:]: print(os.statvfs(place).f_flag & os.ST_RDONLY, os.access(place, 2))"
+        "for place in sys.argv[1:]:\n"
+        "    print(os.statvfs(place).f_flag & os.ST_RDONLY, os.access(place, 2))"
     )
     assert jailed(python(code, *places), keys={"read": [outside]}).stdout == "1 False\n" * len(
         places

@@ -84,7 +84,6 @@ def test_the_same_errors_in_python(ws):
         jail.run(["true"], policy={"memory": "1G"})
 
 
-@pytest.mark.guest
 def test_streams_are_the_programs_alone(ws):
     done = pyjail("exec", "--", "sh", "-c", "cat; echo err >&2; touch new", input="in")
     assert done.stdout == "in"
@@ -95,8 +94,8 @@ def test_streams_are_the_programs_alone(ws):
 def test_pipelines_and_redirections(ws):
     command = " ".join(PYJAIL) + " exec --"
     done = bare(
-        f"{command} yes | {command} head -n2; {command} sh -c 'echo a; echo b >&2; echo c' >log 2>&1;"
-        f"cat log; {command} echo closed <&-; {command} echo lost >/dev/full; echo $?"
+        f"{command} yes | {command} head -n2; {command} sh -c 'echo a; echo b >&2; echo c'"
+        f" >log 2>&1; cat log; {command} echo closed <&-; {command} echo lost >/dev/full; echo $?"
     )
     assert done.stdout.split() == ["y", "y", "a", "b", "c", "closed", "125"]
 

@@ -42,8 +42,7 @@ def test_background_processes_end_with_the_program(ws):
     assert (done.stdout, sleepers(seconds)) == ("started\n", [])
 
 
-@pytest.mark.guest
-@pytest.mark.parametrize("with_launcher", [False, True])
+@pytest.mark.parametrize("with_launcher", [False, pytest.param(True, marks=pytest.mark.guest)])
 def test_a_killed_caller_leaves_nothing(ws, with_launcher):
     (ws / ".env").write_text("masked")
     seconds, mounts = unique_seconds(), bare("cat /proc/self/mountinfo").stdout

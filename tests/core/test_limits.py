@@ -187,7 +187,7 @@ def test_four_endings_can_be_told_apart(ws):
 
 
 def test_root_that_cannot_be_held_to_a_process_limit_is_refused(ws):
-    """Under `unshare -r` the real root has no other uid, and the kernel ignores its RLIMIT_NPROC."""
+    """Under `unshare -r` the real root has no other uid, and RLIMIT_NPROC does not bind it."""
     code = (
         "import jail, jail.host.cgroups as c; c.find = lambda launcher: {}\n"
         "print(jail.run(['true']).returncode)"

@@ -27,7 +27,6 @@ def test_multiprocessing(ws, method):
 
 
 @pytest.mark.core
-@pytest.mark.guest
 def test_users_homes_names_threads_and_temporary_folders(ws, monkeypatch):
     monkeypatch.setenv("TMPDIR", "/stale")
     code = (

@@ -58,7 +58,6 @@ def test_from_the_root_the_workspace_is_empty_and_it_says_so():
     assert "empty" in done.stderr
 
 
-@pytest.mark.guest
 def test_each_run_sees_the_newest_files(ws):
     def run():
         return jailed("cat sub/file; cat extra; stat -c %a .", cwd=ws).stdout
@@ -90,7 +89,6 @@ def test_grants_and_masks_are_fresh_too(ws, outside):
         assert jailed(f"cat {outside}/file deep/key", keys=keys).stdout == text
 
 
-@pytest.mark.guest
 def test_a_mount_beneath_the_workspace(ws):
     done = with_own_mounts(
         "mkdir sub; mount -t tmpfs none sub; echo inner > sub/file\n"
@@ -135,7 +133,6 @@ def test_a_filesystem_without_id_mapping_still_serves(ws):
     assert done.stdout == "old\nold\nmore\nold\n"
 
 
-@pytest.mark.guest
 def test_renaming_an_existing_folder(ws):
     (ws / "old").mkdir()
     (ws / "old/file").touch()

@@ -17,7 +17,7 @@ WITNESS = """
 import prctl
 sets = prctl.cap_effective, prctl.cap_permitted, prctl.cap_inheritable, prctl.capbset
 names = [name for name in prctl.ALL_CAP_NAMES if name]
-print(prctl.get_no_new_privs(), *(sum(bool(getattr(held, name)) for name in names) for held in sets))
+print(prctl.get_no_new_privs(), *(sum(bool(getattr(held, n)) for n in names) for held in sets))
 """
 # Invalid arguments: errno tells "blocked" from "reached", and nothing can happen.
 CALL = """

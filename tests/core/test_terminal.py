@@ -134,6 +134,8 @@ def test_python_prompt(shell):
     shell.type("\x03")
     shell.expect("KeyboardInterrupt")
     shell.expect(">>> ")
+    shell.type("6 * 8\n")
+    shell.expect("48\r\n>>> ")
     shell.type("\x04")
     assert shell.status() == 0
 

@@ -7,6 +7,7 @@ import struct
 from typing import Any
 
 from jail import errors
+from jail.kernel import handles
 from jail.plan.seccomp.rules import ALLOW, KILL_THREAD, MACHINES, U64, Condition, Machine
 
 # Calls that some supported libseccomp does not know. From 424 on, all machines share one numbering.
@@ -93,7 +94,7 @@ def comparison(condition: Condition) -> list[tuple[int, int, int, int]]:
             context.add_arch(seccomp.Arch.X86_64)
             context.remove_arch(seccomp.Arch.NATIVE)
         context.add_rule(ALLOW, "read", test)
-        with open(os.memfd_create("bpf"), "w+b", buffering=0) as file:
+        with open(handles.memfd_create("bpf"), "w+b", buffering=0) as file:
             context.export_bpf(file)
             file.seek(0)
             return list(struct.iter_unpack("=HBBI", file.read()))

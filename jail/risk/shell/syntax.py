@@ -26,6 +26,7 @@ _STAND_INS = (
     (re.compile(r"""(<<-? ?['"]?\w++['"]?); """), r"\1 |"),
     (re.compile(r"(?m)(<<[^\n&<]{1,200}+)&$"), r"\1 "),
     (re.compile(r"` `"), "`.`"),
+    (re.compile(r"(?<=\$\(\()0(?=\$)"), "+"),  # $((0$mode & 022))
     (re.compile(r"\b10#\$"), "10+$"),
 )
 _SPLIT_WORD = re.compile(r"(?<=[^\s\\])\\\n(?=\S)")

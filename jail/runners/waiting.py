@@ -1,0 +1,12 @@
+"""Waiting for a helper, within bounds."""
+
+import select
+
+GRACE = 2.0  # seconds that a helper gets to end a run before we end the helper
+
+
+def is_readable(fd: int, seconds: float = 0) -> bool:
+    """A pidfd is readable once its process has ended."""
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(seconds * 1000))
