@@ -1,11 +1,16 @@
+import errno
 import json
 import shutil
 import subprocess
 
 import pytest
+from click.testing import CliRunner
 
 from jail.api import checks
+from jail.cli.doctor import doctor as doctor_command
+from jail.host import restrictions
 from jail.runners import terms
+from jail.runners.failures import SetupFailure, explain
 from tests.hosts import restricted
 from tests.support import PYJAIL, bare
 
@@ -62,3 +67,17 @@ def test_a_limit_that_does_not_hold_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(terms, "Setup", lambda **fields: setup(**fields | {"disk": None}))
     with pytest.raises(checks.Broken, match="did not hold"):
         checks.Trials("jail", tmp_path).limit("disk")
+
+
+def test_a_long_fix_is_printed_so_that_it_can_be_pasted(monkeypatch):
+    def refused(self):
+        failure = SetupFailure("create a user namespace", str(errno.EACCES), "namespaces")
+        raise explain(failure) from failure
+
+    cause = restrictions.Cause("AppArmor", "install it", restrictions.apparmor_recipe())
+    monkeypatch.setattr(restrictions, "diagnose", lambda code, step: cause)
+    monkeypatch.setattr(checks.Trials, "confines", refused)
+    monkeypatch.setenv("PATH", "")
+    shown = CliRunner().invoke(doctor_command).output
+    assert "AppArmor; run these lines; or use --fallback landlock\n" in shown
+    assert shown.count("\n".join(("", *cause.recipe, ""))) == 1

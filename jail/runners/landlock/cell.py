@@ -16,13 +16,14 @@ from jail.plan import memo
 from jail.plan.model import Plan
 from jail.plan.seccomp import Filter
 from jail.receipt import Event
-from jail.runners.cell import GRACE, Cell, Line, is_readable
+from jail.runners.cell import Cell, Line
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.landlock import calls, grants
 from jail.runners.landlock.staging import Staging
 from jail.runners.launcher import Launcher
 from jail.runners.pool import fork_lock
 from jail.runners.terms import Terms, settle
+from jail.runners.waiting import GRACE, is_readable
 
 
 class Keeper(Launcher):
