@@ -10,6 +10,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -19,9 +20,13 @@ _PATIENCE = 60.0
 
 def keep(run: list[str], remove: list[str], stage: str, cgroups: list[str], caller: int) -> None:
     """`caller` is a pidfd."""
+    child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     try:
         with subprocess.Popen(run, stdin=subprocess.DEVNULL) as engine:
-            select.select([sys.stdin.fileno(), caller, os.pidfd_open(engine.pid)], [], [])
+            select.select([sys.stdin.fileno(), caller, child_ended], [], [])
             if not _ends_well(engine, _GRACE):
                 _remove(remove)
                 if not _ends_well(engine, _GRACE):  # perhaps it was still making the container

@@ -39,6 +39,7 @@ RUNTIMES = ("runsc", "crun", "runc")
 _GVISOR_THREADS = 256
 _GVISOR_THREADS_PER_PROCESS = 16
 _MAX_PIDS = 1 << 22
+_MIN_PATIENCE = 20.0  # seconds to start in, even for a run with a shorter timeout
 
 
 def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
@@ -103,7 +104,7 @@ class NestedCell(Cell):
             self._console = [self._hold(fd) for fd in super().open_terminal(False)]
             log = self._hold(handles.memfd_create("pyjail-runtime"))
             wire.order(self._program, "boot", launch._values(), fds=[log, self._console[1]])
-            init = self._await_init(log)
+            init = self._await_init(log, plan.policy.timeout or inside.PATIENCE)
             self._read_console()  # the runtime's warnings are not the program's output
             self._program.close()
             self._program = init
@@ -148,9 +149,10 @@ class NestedCell(Cell):
             confinement=confinement._values(),
         )
 
-    def _await_init(self, log: int) -> wire.Socket:
-        if not is_readable(self._program.fileno(), inside.PATIENCE):
-            raise inside.CannotStart(f"it did not start within {inside.PATIENCE:g} s")
+    def _await_init(self, log: int, timeout: float) -> wire.Socket:
+        patience = min(max(timeout, _MIN_PATIENCE), inside.PATIENCE)
+        if not is_readable(self._program.fileno(), patience):
+            raise inside.CannotStart(f"it did not start within {patience:g} s")
         try:
             return wire.adopt(expect(self._program, "started").fds[0])
         except SetupFailure as failure:
