@@ -1,13 +1,25 @@
+import os
+
 import pytest
 
 import jail
 from tests.support import IN_GUEST
 
-RUNNERS = [
-    *("jail", "landlock", "runsc", "runc", "podman"),
+ON_THE_HOST = ["jail", "landlock", "runsc", "runc", "crun", "podman"]
+IN_THE_GUEST = [
     pytest.param("docker", marks=pytest.mark.docker),
-    pytest.param("crun", marks=pytest.mark.docker),
+    pytest.param("crun", marks=pytest.mark.docker, id="crun-cgroup2"),
 ]
+# A container takes seconds to start in the guest, so by default it runs only the part of the
+# contract in which a daemon or cgroup v2 matters most.
+USUAL_IN_THE_GUEST = ("test_streams_", "test_canaries_", "test_small_limits_")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.module.__name__.endswith("test_contract") and "runner" in metafunc.fixturenames:
+        usual = metafunc.function.__name__.startswith(USUAL_IN_THE_GUEST)
+        wanted = usual or os.environ.get("PYJAIL_TEST_WHOLE_CONTRACT")
+        metafunc.parametrize("runner", ON_THE_HOST + IN_THE_GUEST * bool(wanted), indirect=True)
 
 
 class Runner:
@@ -33,7 +45,7 @@ class Runner:
         return jail.run(command, policy=self.policy(**keys or {}), **options)
 
 
-@pytest.fixture(params=RUNNERS)
+@pytest.fixture
 def runner(request, ws):
     return Runner(request.param)
 

@@ -21,7 +21,6 @@ from tests.support import IN_GUEST, IS_ROOT, PYJAIL, bare, eventually, pyjail, p
 
 RISKY = "echo ZWNobyBoaQ== | base64 -d | sh"
 DOCKER = pytest.param("docker", marks=pytest.mark.docker)
-CRUN = pytest.param("crun", marks=pytest.mark.docker)
 
 pytestmark = pytest.mark.usefixtures("ws")
 
@@ -65,6 +64,13 @@ def test_the_command_line_says_why_and_to_what():
     [line] = done.stderr.splitlines()
     assert line.startswith("pyjail: risk ")
     assert "runsc" in line
+
+
+def test_an_escalated_interpreter_job_starts_cold():
+    code = 'import base64, sys; exec(base64.b64decode("cGFzcw==")); print("csv" in sys.modules)'
+    with jail.Interpreter(preload=["csv"]) as interpreter:
+        done = interpreter.run(code, capture_output=True, text=True)
+    assert (done.stdout, done.receipt.runtime) == ("False\n", "runsc")
 
 
 def test_with_no_runtime_risky_code_is_refused(only):
@@ -139,7 +145,7 @@ print(os.access("/proc/sys/kernel/hostname", os.W_OK), os.access("/.pyjail/jail"
 """
 
 
-@pytest.mark.parametrize("runtime", ["runc", "podman", DOCKER, CRUN])
+@pytest.mark.parametrize("runtime", ["runc", "crun", "podman", DOCKER])
 def test_on_a_shared_kernel_the_filter_is_strict_and_the_audit_full(runtime):
     done = Runner(runtime).run(python(STANDING), keys={"audit": "full"})
     assert (done.stdout, done.stderr) == ("0 0 1 True\n-1 ''\nFalse False\n", "")
@@ -170,6 +176,13 @@ def test_a_write_grant_reaches_the_host_without_setid_bits(runtime, outside):
     assert "not permitted" in done.stderr
     status = (outside / "file").stat()
     assert (stat.S_IMODE(status.st_mode), status.st_uid) == (0o755, os.geteuid())
+
+
+if IS_ROOT:
+
+    def test_an_engine_never_runs_the_program_as_root(outside):
+        with pytest.raises(jail.UnavailableError, match="as root"):
+            Runner("podman").run("true", keys={"write": [outside]})
 
 
 def test_an_engine_refuses_what_it_cannot_mount(ws, outside):
