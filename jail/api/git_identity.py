@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 
+from jail.kernel import handles
+
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"  # PATH may lead into the workspace, which is hostile
 _QUERY = ("config", "--global", "--includes", "-z", "--get-regexp", r"^user\.(name|email)$")
 
@@ -15,17 +17,18 @@ def git_config(workspace: str) -> bytes:
     if not (git := shutil.which("git", path=_SYSTEM_PATH)):
         return b""
     try:
-        found = subprocess.run(
-            [git, *_QUERY],
-            capture_output=True,
-            cwd=workspace if os.path.isdir(workspace) else "/",
-            stdin=subprocess.DEVNULL,
-            timeout=5,
-        )
+        # Descriptors of our own, because some Pythons leak theirs when they meet EMFILE.
+        with open(os.devnull, "r+b") as null, open(handles.memfd_create("git"), "r+b") as answer:
+            cwd = workspace if os.path.isdir(workspace) else "/"
+            subprocess.run(
+                [git, *_QUERY], stdin=null, stdout=answer, stderr=null, cwd=cwd, timeout=5
+            )
+            answer.seek(0)
+            found = answer.read()
     except (OSError, subprocess.SubprocessError):
         return b""
     lines = [b"[user]"]
-    for entry in filter(None, found.stdout.split(b"\0")):
+    for entry in filter(None, found.split(b"\0")):
         key, _, value = entry.partition(b"\n")
         value = value.replace(b"\\", b"\\\\").replace(b'"', b'\\"').replace(b"\n", b" ")
         lines.append(b'%s = "%s"' % (key.removeprefix(b"user."), value))

@@ -112,10 +112,18 @@ class Streams:
                 return True
         if number == 0 and stat.S_ISREG(status.st_mode):
             self._pass_input_file(number, fd, status)
-        elif not self._logs and _is_only_a_stream(fd, status):
-            self._pass_as_it_is(number, fd, status)
-        else:
+        elif self._logs or not _is_only_a_stream(fd, status):
             self._through_pipe(number, fd, outward=number > 0)
+        elif fd > 2 or self._other_user or not _is_pipe(status):
+            self._pass_as_it_is(number, fd, status)
+        # A pipe's owner can reopen its other end, and the caller's own are shared with the host:
+        # a program could add lines to the script that a shell is reading, or read others' output.
+        elif number:
+            self._through_pipe(number, fd, outward=True)
+        else:
+            from jail.api.lending import Loan
+
+            self.relays.append(Loan(self._hold(fd), self._pipe(0, outward=False)))
         return True
 
     def _pass_as_it_is(self, number: int, fd: int, status: os.stat_result) -> None:

@@ -38,7 +38,7 @@ _resolved: dict[tuple[str, int, int], str] = {}
 
 
 def real_state_path() -> str:
-    """Without symlinks, for masking. It is made if it is missing: only what exists can be masked."""
+    """Without symlinks, for masking. It is made now, since only what exists can be masked."""
     path = state_path()
     try:
         if not os.path.isdir(path):

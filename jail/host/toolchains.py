@@ -116,6 +116,8 @@ class Toolchains:
         prefix, name = os.path.split(folder)
         if name not in ("bin", "sbin", "shims", "condabin") or within(self._home, prefix):
             return False
+        if prefix == os.path.realpath(f"{self._home}/.local"):
+            return False  # it looks like a prefix, but `share` holds every program's data
         entries = set(names(prefix))
         if {"shims", "versions"} <= entries:  # pyenv and its kin
             self._show(prefix)

@@ -26,18 +26,19 @@ DEVICES = READ_FILE | READ_DIR | WRITE_FILE | TRUNCATE | IOCTL_DEV
 WRITE = (RESOLVE_UNIX - 1) & ~(MAKE_CHAR | MAKE_BLOCK)
 _ON_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
 
-_RIGHTS_SINCE = {1: 13, 2: 14, 3: 15, 5: 16, 9: 17}  # ABI version: how many rights it knows
+_RIGHTS_SINCE = {2: 14, 3: 15, 5: 16, 9: 17}  # ABI version: how many rights it knows
 SCOPES_SINCE = 6
 _CREATE_RULESET_VERSION = 1
 _RULE_PATH_BENEATH = 1
 
 
 def abi() -> int:
-    """The kernel's Landlock version, or 0 if it has none."""
+    """The kernel's Landlock version, or 0 if it has none that is of use."""
     try:
-        return call("landlock_create_ruleset", 0, 0, _CREATE_RULESET_VERSION)
+        version = call("landlock_create_ruleset", 0, 0, _CREATE_RULESET_VERSION)
     except OSError:
         return 0
+    return version if version > 1 else 0  # the first forbids every rename between folders
 
 
 class Ruleset:

@@ -29,6 +29,7 @@ _BY_MACHINE = {  # name: (x86_64, aarch64)
     "seccomp": (317, 277),
     "setns": (308, 268),
     "signalfd4": (289, 74),
+    "tee": (276, 77),
     "umount2": (166, 39),
     "unshare": (272, 97),
 }

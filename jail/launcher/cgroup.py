@@ -63,7 +63,7 @@ class Group:
         self._counters: dict[str, tuple[int, bytes]] = {}
         for version, parent, limits in setup.cgroups:
             with step(f"create a cgroup in {parent}", "cgroup"):
-                os.mkdir(f"{parent}/{name}")
+                os.mkdir(f"{parent}/{name}", 0o755)
                 folder = os.open(f"{parent}/{name}", os.O_PATH)
                 for limit in limits:
                     self._configure(folder, limit, version, setup)

@@ -28,6 +28,7 @@ _PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay"))
 _BYTES_PER_FILE = 1024  # empty files cost kernel memory too, so the disk limit caps their number
+_NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
 _MAX_TERMINALS = 256
 
 # These describe the host, not the jail. All of /proc is read-only as well.
@@ -218,7 +219,7 @@ class Root(Tree):
         files = setup.disk and max(setup.disk // _BYTES_PER_FILE, 1024)
         # A write through mmap may move a tmpfs file's access time and no other.
         flags = _PLAIN | mount.MOUNT_ATTR_STRICTATIME
-        self.disk = mount.new("tmpfs", flags, size=setup.disk or 0, nr_inodes=files or 0)
+        self.disk = mount.new("tmpfs", flags, size=setup.disk or _NO_LIMIT, nr_inodes=files or 0)
         mount.attach(self.disk, stage, "disk")
         self._private.add(os.fstat(self.disk).st_dev)
         os.mkdir(LAYER, dir_fd=self.disk)

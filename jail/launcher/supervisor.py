@@ -264,7 +264,9 @@ class Supervisor:
 def _used() -> tuple[float, int]:
     """Of the children that have been reaped: their CPU time, and the memory of the largest."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return round(usage.ru_utime + usage.ru_stime, 6), usage.ru_maxrss * 1024
+    # The resident size counts mapped files too, but those come in many pages to a fault.
+    largest = min(usage.ru_maxrss * 1024, usage.ru_minflt * resource.getpagesize())
+    return round(usage.ru_utime + usage.ru_stime, 6), largest
 
 
 def signal_all(number: int) -> None:

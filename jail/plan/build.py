@@ -83,6 +83,7 @@ class Planner:
         as_usual = system is ground.system and fixed is ground.fixed
         earlier = ground.by_target if as_usual else {m.target: m for m in system + fixed}
         self._mask(top, mode, ground, (*read, *write), earlier)
+        grants.pin()
         late = grants.ordered(earlier)
 
         env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *ground.toolchains))
@@ -124,6 +125,13 @@ class Planner:
         policy, grants = self._policy, self._grants
         read = [self._existing("read", path) for path in policy.read]
         write = [self._existing("write", path) for path in policy.write]
+        for key, paths in (
+            ("read", policy.read),
+            ("write", policy.write),
+            ("substitute", policy.substitute.values()),
+        ):
+            for path in paths:
+                self._check_not_steered(key, path, (top, *write))
         if mode != "empty" and (repository := workspace.git_metadata(self.look, top)):
             grants.read(repository)
         for path in read:
@@ -137,6 +145,15 @@ class Planner:
             self._check_place("substitute", target)
             grants.read(self._existing("substitute", source, links={}), target)
         return read, write
+
+    def _check_not_steered(self, key: str, path: str, untrusted: tuple[str, ...]) -> None:
+        """Whoever wrote the workspace must not get to choose what a grant means."""
+        links: dict[str, str] = {}
+        real = self.look.resolve(path, links)
+        for place in untrusted:
+            if not within(real, place) and any(within(link, place) for link in links):
+                why = f"a symlink in {printable(place)} leads to {printable(real)}"
+                raise _bad_path(key, path, f"{why}; if that is what you mean, name that path")
 
     def _parts_of_root(self) -> list[str]:
         return [f"/{name}" for name in self.look.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
@@ -208,13 +225,23 @@ class Planner:
     def _mask(
         self, top: str, mode: str, ground: Ground, named: tuple[str, ...], rest: dict[str, Mount]
     ) -> None:
-        paths = [*ground.credentials, *masks.workspace_credentials(self.look, top)]
+        paths = [*ground.credentials, *masks.workspace_credentials(self._grants, top)]
         paths = [path for path in paths if path not in named] if named else paths
         paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
         for secret in self._policy.secrets.values():
             paths += [self.look.resolve(secret.from_file)] if secret.from_file else []
         if top in paths:
             raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
+        for source in map(self.look.resolve, self._policy.substitute.values()):
+            # Masks go by place, and a substitute is shown in another.
+            if held := next(
+                (p for p in paths if p != source and within(p, source) and self.look.lstat(p)), None
+            ):
+                raise _bad_path(
+                    "substitute",
+                    source,
+                    f"it holds {printable(held)}, which is masked; use a smaller folder",
+                )
         masks.cover(self._grants, rest, top if mode == "copy" else "", paths)
 
 

@@ -27,6 +27,7 @@ class Grants:
         self.look, self.table = look, table
         self.mounts: dict[str, Mount] = {}
         self.links: dict[str, str] = {}
+        self.pieces: set[str] = set()  # folders that are put together, and their entries
 
     def resolve(self, path: str) -> str:
         """The real path. The symlinks on the way are made in the jail too, so both names work."""
@@ -59,7 +60,9 @@ class Grants:
             self.bind("system" if filesystem in _SAFE_TO_BIND else "view", source, target)
         else:  # an overlay cannot span mounts, so this folder is put together from its entries
             self.add(Mount("folder", target, "read"))
+            self.pieces.add(target)
             for name in self.look.names(source):
+                self.pieces.add(f"{target}/{name}")
                 self.read(f"{source}/{name}", f"{target}/{name}")
 
     def write(self, source: str) -> None:
@@ -72,6 +75,18 @@ class Grants:
         if status := self.look.lstat(path):
             kind = "folder" if stat.S_ISDIR(status.st_mode) else "file"
             self.add(Mount(kind, path, "masked", mode=0o444))
+
+    def pin(self) -> None:
+        """Make a mount point of each folder between a writable bind and a mount inside it.
+
+        A mount point cannot be renamed. Otherwise a program could move a read-only or masked path
+        aside, and put its own in its place or leave a secret out in the open for the next run.
+        """
+        for target in list(self.mounts):
+            around, folder = enclosing(self.mounts, target), os.path.dirname(target)
+            while around and around.kind == "bind" and around.writable and folder != around.target:
+                self.bind("bind", folder, folder, writable=True)
+                folder = os.path.dirname(folder)
 
     def ordered(self, earlier: dict[str, Mount]) -> tuple[Mount, ...]:
         """The mounts, parents first, with the links that the jail would not have anyway."""

@@ -44,13 +44,16 @@ def credential_paths(home: str) -> tuple[str, ...]:
     )
 
 
-def workspace_credentials(look: Survey, workspace: str) -> Iterator[str]:
+def workspace_credentials(grants: Grants, workspace: str) -> Iterator[str]:
+    look = grants.look
     for name in WORKSPACE_CREDENTIALS:
         status = look.lstat(path := f"{workspace}/{name}")
         if status and stat.S_ISLNK(status.st_mode):
             look.repeatable = False
-            status = look.lstat(path := os.path.realpath(path))
-        if status and stat.S_ISREG(status.st_mode):  # a folder of that name is a venv
+            status = look.lstat(real := os.path.realpath(path))
+            if status and stat.S_ISREG(status.st_mode) and real not in grants.mounts:
+                yield from (path, real)  # the link too, or removing it would unmask the next run
+        elif status and stat.S_ISREG(status.st_mode):  # a folder of that name is a venv
             yield path
 
 
@@ -99,16 +102,19 @@ def _matches(start: str, parts: list[str]) -> Iterator[str]:
 
 def cover(grants: Grants, earlier: dict[str, Mount], copied: str, paths: Iterable[str]) -> None:
     """Mask those of `paths` that the jail would see. `copied` is a copied workspace, if any."""
-    mounts = earlier | grants.mounts
-    shown = tuple([t for t, m in mounts.items() if m.kind in SHOWS_THE_HOST or t == copied])
+    mounts, whole = earlier | grants.mounts, {copied, *grants.pieces}
+    shown = tuple([t for t, m in mounts.items() if m.kind in SHOWS_THE_HOST or t in whole])
     for path in sorted({path for path in paths if path.startswith(shown)}):
         around = mounts.get(path) or enclosing(mounts, path)
         if around is None or around.target not in shown or not grants.look.lstat(path):
             continue
         if around.identity and around.source != around.target:
             continue  # a substitute is there, not the real thing
-        if around.kind == "bind" and around.writable:
-            _pin(grants, around.target, os.path.dirname(path))
+        if around.source == "masked":
+            continue
+        for piece in [piece for piece in grants.pieces if piece != path and within(piece, path)]:
+            mounts.pop(piece, None)
+            grants.mounts.pop(piece, None)
         grants.mask(path)
         mounts[path] = grants.mounts[path]
         if len(grants.mounts) > MAX_MASKS:
@@ -116,10 +122,3 @@ def cover(grants: Grants, earlier: dict[str, Mount], copied: str, paths: Iterabl
                 f"hide matches more than {MAX_MASKS} paths, such as {printable(path)};"
                 " hide the folders that hold them instead"
             )
-
-
-def _pin(grants: Grants, top: str, folder: str) -> None:
-    """A mount point cannot be renamed. Else one run could move a secret out from under the next."""
-    while folder != top and within(folder, top):
-        grants.bind("bind", folder, folder, writable=True)
-        folder = os.path.dirname(folder)

@@ -137,5 +137,6 @@ def git_metadata(look: Survey, workspace: str) -> str | None:
     except (OSError, ValueError):
         return None
     common, worktrees = os.path.split(os.path.dirname(own))
-    is_repository = worktrees == "worktrees" and look.lstat(f"{common}/objects")
+    # By name too: an archive unpacked in /tmp could otherwise pass /tmp off as its repository.
+    is_repository = worktrees == "worktrees" and common.endswith((".git", "/.bare"))
     return common if is_repository and not within(own, workspace) else None

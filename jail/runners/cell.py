@@ -55,6 +55,8 @@ class Line:
         with self._lock:
             try:
                 wire.order(self._channel, *message, fds=fds)
+            except (BrokenPipeError, ConnectionResetError):
+                pass  # a dying init closes its socket well before its pidfd says so
             except OSError:
                 if fds and self._fds and not is_readable(self._root):
                     raise  # otherwise the jail has gone, and its socket says so
@@ -140,7 +142,8 @@ class Cell(Line):
         self._program, self._program_fd = wire.adopt(fds.pop()), fds[2]
         self._fds += [fd for fd in fds if fd not in self._fds]
         self.pid = expect(self._program, "ready").pid
-        if is_readable(self._program_fd):
+        # In a sandbox, a waiting program can outlive its supervisor.
+        if is_readable(self._program_fd) or is_readable(self._root):
             raise SetupFailure()
 
     def open_terminal(self, controlling: bool) -> list[int]:

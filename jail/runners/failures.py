@@ -25,7 +25,7 @@ class SetupFailure(Exception):
         self.what, self.code, self.cause = what, int(code), cause
 
     def forbids_namespaces(self) -> bool:
-        return self.cause in ("namespaces", "proc") and self.code not in _SHORTAGES
+        return self.cause in ("namespaces", "proc", "root") and self.code not in _SHORTAGES
 
 
 class Replan(Exception):

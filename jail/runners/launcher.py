@@ -130,6 +130,8 @@ class Launcher:
         self._channel.close()
 
     def reap(self, seconds: float = 0) -> bool:
+        if self._pidfd < 0:
+            return True  # Ctrl-C came between an earlier call and its being noted
         if not is_readable(self._pidfd, seconds):
             return False
         try:
@@ -141,8 +143,10 @@ class Launcher:
 
     def disown(self) -> None:
         self._channel.close()
-        os.close(self._pidfd)
-        os.close(self._log)
+        pidfd, self._pidfd = self._pidfd, -1
+        if pidfd >= 0:
+            os.close(pidfd)
+            os.close(self._log)
 
 
 def _spawn(places: dict[int, int], rights: str) -> int:

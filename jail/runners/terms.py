@@ -5,6 +5,7 @@ from __future__ import annotations
 from jail import errors
 from jail.launcher.spec import Setup
 from jail.record import Record
+from jail.runners.failures import SetupFailure, explain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,10 +46,8 @@ def settle(
     rlimits = dict(policy.rlimits)
     if policy.processes and "processes" in watched:
         if user.exempt and host_user is None:
-            raise errors.UnavailableError(
-                "cannot hold root to a process limit: this host gives it no pids cgroup and no"
-                " other uid; run pyjail as an ordinary user, or pass --processes none"
-            )
+            failure = SetupFailure("hold root to a process limit", cause="root")
+            raise explain(failure) from failure
         # The kernel counts by user namespace, and each jail has its own.
         rlimits["nproc"] = min(policy.processes, rlimits.get("nproc") or policy.processes)
         enforced["processes"] = "rlimit"

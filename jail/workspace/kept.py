@@ -50,8 +50,20 @@ def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
 
 
 def _store(layer: Layer, edits: list[Edit], run_id: str) -> str:
-    state_folder("changes")
-    path = _path(run_id)
+    folder, path = state_folder("changes"), _path(run_id)
+    try:  # nameless until it is whole, so that a killed caller leaves nothing
+        fd = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+    except OSError:
+        return _store_by_rename(layer, edits, path)
+    with open(fd, "wb") as file:
+        _write(file, layer, edits)
+        file.flush()
+        # Only when given a descriptor does Python call linkat, which can follow this link.
+        os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd)
+    return path
+
+
+def _store_by_rename(layer: Layer, edits: list[Edit], path: str) -> str:
     try:
         with open(path + ".part", "wb", opener=functools.partial(os.open, mode=0o600)) as file:
             _write(file, layer, edits)

@@ -118,8 +118,8 @@ def new(*, to_be_named: bool) -> Slot:
         with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it
             os.mkdir(folder := path(_no_name()), 0o700)
             return Slot(folder)
-    except OSError:
-        if to_be_named:
+    except OSError as error:
+        if to_be_named or error.errno in (errno.EMFILE, errno.ENFILE):  # no folder would do better
             raise
         return Slot(tempfile.mkdtemp(prefix=".pyjail-"))
 

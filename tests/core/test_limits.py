@@ -75,7 +75,14 @@ def test_files_in_memory_count(means, sink):
     code = (
         f"import os, time\nf = {sink}\nfor _ in range(200): f.write(bytes(1 << 20))\ntime.sleep(30)"
     )
-    assert jailed(python(code), keys={"memory": "100M"}).receipt.reason == "memory"
+    assert jailed(python(code), keys={"memory": "100M", "disk": None}).receipt.reason == "memory"
+
+
+def test_a_mapped_file_does_not_count(means, ws):
+    (ws / "big").write_bytes(bytes(90 << 20))
+    code = "import mmap; f = open('big'); print(sum(mmap.mmap(f.fileno(), 0, prot=1)[::4096]))"
+    done = jailed(python(code), keys={"memory": "64M"})
+    assert (done.stdout, done.receipt.reason) == ("0\n", "exited")
 
 
 def test_memory_below_the_limit_is_left_alone(means):

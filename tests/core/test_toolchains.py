@@ -144,3 +144,12 @@ def test_the_workspace_and_the_command_cannot_choose_a_host_path(home, ws, monke
     for program in (python, ".venv/bin/python"):
         with pytest.raises(FileNotFoundError):
             jailed([program, "-V"])
+
+
+def test_user_installs_do_not_show_the_rest_of_dot_local(home, monkeypatch):
+    script(home / ".local/bin/tool", "ls ~/.local/lib/python3.11")
+    (home / ".local/lib/python3.11/site-packages").mkdir(parents=True)
+    (home / ".local/share").mkdir()
+    (home / ".local/share/history").write_text("canary")
+    on_path(monkeypatch, home / ".local/bin")
+    assert jailed("tool; cat ~/.local/share/history").stdout == "site-packages\n"
