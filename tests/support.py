@@ -58,4 +58,21 @@ def unique_seconds():
 def sleepers(seconds):
     """The live processes that run `sleep SECONDS`."""
     found = psutil.process_iter(["cmdline"])
-    return [process for process in found if (process.info["cmdline"] or [])[-2:] == ["sleep", seconds]]
+    return [
+        process for process in found if (process.info["cmdline"] or [])[-2:] == ["sleep", seconds]
+    ]
+
+
+def with_own_mounts(script, **options):
+    """Run a shell script that may mount, in a mount namespace that ends with it. $J runs pyjail."""
+    env = os.environ | {"J": f"{sys.executable} -m jail exec --runner jail"}
+    flags = "--mount" if IS_ROOT else "-Urm"
+    return bare(["unshare", flags, "sh", "-ec", script], env=env, **options)
+
+
+def cgroups_of(launcher):
+    """The cgroups that one launcher has made, in every hierarchy."""
+    from jail.host import cgroups
+
+    parents = {parent for _, parent in cgroups.find(os.getpid()).values()}
+    return [path for parent in parents for path in Path(parent).glob(f"pyjail-*-{launcher}-*")]

@@ -20,7 +20,8 @@ def draw(rows: list[Row]) -> str:
             colour = "#0b6bcb" if name == "pyjail" else "#a9b1ba"
             parts += [
                 f'<text x="{LABELS - 8}" y="{y}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="{LABELS}" y="{y - 13}" width="{length:.0f}" height="16" fill="{colour}"/>',
+                f'<rect x="{LABELS}" y="{y - 13}" width="{length:.0f}" height="16"',
+                f'  fill="{colour}"/>',
                 f'<text x="{LABELS + length + 6:.0f}" y="{y}">{times.p50 * 1e3:.1f} ms</text>',
             ]
     size = f'width="{WIDTH}" height="{y + LINE}"'

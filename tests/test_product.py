@@ -1,0 +1,143 @@
+"""The product as a whole: its installation, its public names, its help and its manual."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import click
+import pytest
+
+import jail
+from jail.cli.group import COMMANDS, pyjail
+from tests.support import PROJECT, bare
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PUBLIC = """
+    run Popen call check_call check_output getoutput getstatusoutput PIPE STDOUT DEVNULL
+    CompletedProcess SubprocessError CalledProcessError TimeoutExpired create_subprocess_exec
+    create_subprocess_shell Changes Interpreter Sandbox assess Assessment Receipt Event Policy
+    JailError PolicyError UnavailableError RefusedError ConflictError
+""".split()
+MEMBERS = {
+    "Sandbox": "open run Popen read_file write_file changes snapshot snapshots rollback fork ports"
+    " close name",
+    "Interpreter": "run run_file close",
+    "Changes": "read_file diff apply",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def test_only_the_agreed_names_are_public():
+    assert sorted(jail.__all__) == dir(jail) == sorted(PUBLIC)
+    assert all(hasattr(jail, name) for name in PUBLIC)
+    for name, members in MEMBERS.items():
+        assert {n for n in dir(getattr(jail, name)) if n[0] != "_"} == set(members.split())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_an_example_and_the_manual_has_the_command(name):
+    command = pyjail.get_command(click.Context(pyjail), name)
+    assert f"pyjail {name}" in command.help
+    assert f"`{name}" in (PROJECT / "docs/cli.md").read_text()
+
+
+def test_shell_completion():
+    script = (
+        'eval "$(_PYJAIL_COMPLETE=bash_source pyjail)"\n'
+        "complete_line() { COMP_WORDS=(pyjail $@); COMP_CWORD=$#; COMPREPLY=();"
+        ' _pyjail_completion pyjail; echo "${COMPREPLY[@]}"; }\n'
+        "complete_line doc; complete_line exec --mem"
+    )
+    assert bare(["bash", "-c", script], env=with_our_commands()).stdout == "doctor\n--memory\n"
+
+
+def with_our_commands():
+    return os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+
+
+EXAMPLES = [
+    pytest.param(runner, code, id=f"{page.stem}-{language}-{number}")
+    for page, language, runner in (
+        (PROJECT / "README.md", "python", [sys.executable, "-c"]),
+        (PROJECT / "docs/recipes.md", "python", [sys.executable, "-c"]),
+        (PROJECT / "docs/recipes.md", "sh", ["sh", "-ec"]),
+    )
+    for number, code in enumerate(blocks(page, language))
+]
+
+
+@pytest.mark.parametrize(("runner", "code"), EXAMPLES)
+def test_the_examples_run(ws, state, runner, code):
+    done = bare([*runner, code], env=with_our_commands(), stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_python_examples_parse(page):
+    for code in blocks(page, "python"):
+        compile(code, page.name, "exec", flags=0x2000)  # allows a top-level await
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_troubleshooting_headings_are_real_messages():
+    source = " ".join(path.read_text() for path in (PROJECT / "jail").rglob("*.py"))
+    source = source.replace("killed at", "killed at the").replace("ran into", "ran into the")
+    headings = re.findall(r"^### (.*)", (PROJECT / "docs/troubleshooting.md").read_text(), re.M)
+    assert headings
+    assert [heading for heading in headings if heading not in source] == []
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """A git repository of the project as it stands, committed or not."""
+    clone = tmp_path_factory.mktemp("repository")
+    for name in ("jail", "seccomp_profiles", "scripts"):
+        shutil.copytree(PROJECT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(PROJECT / name, clone)
+    git = "git -c user.name=Test -c user.email=test@example.com"
+    bare(f"git init -q && git add . && {git} commit -qm all", cwd=clone, check=True)
+    return clone
+
+
+def clean_environment():
+    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def test_the_demo_command(repository, state):
+    done = bare(["scripts/demo"], cwd=repository, env=clean_environment())
+    assert done.returncode == 0, done.stderr
+    assert "processes:  1\nnetwork:    lo\n" in done.stdout
+    assert not (repository / "hello.txt").exists()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(repository, ws, outside, monkeypatch, source):
+    monkeypatch.setenv("PYJAIL_HOME", str(outside / "state"))  # the profile must be found anew
+    pip, wanted = [sys.executable, "-m", "pip"], f"git+file://{repository}"
+    if source == "wheel":
+        bare([*pip, "wheel", "--no-deps", "-w", outside, repository], check=True)
+        (wanted,) = outside.glob("pyjail_linux-*-py3-none-any.whl")
+    venv = outside / "venv"
+    bare([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
+    install = ["install", "--only-binary", ":all:", "--no-compile", wanted]
+    bare([*pip, "--python", venv / "bin/python", *install], env=clean_environment(), check=True)
+    (ws / "script.py").write_text("import jail, os; print(os.getpid(), jail.__file__)")
+    command = [venv / "bin/pyjail", "exec", "--preset", "supervised", "--", "python", "script.py"]
+    done = bare(command, env=clean_environment() | {"PATH": f"{venv}/bin:/usr/bin:/bin"})
+    assert done.stdout.startswith(f"2 {venv}/lib/"), done.stderr
