@@ -45,6 +45,8 @@ class Run:
     cell: Cell
 
     def __init__(self, call: Call, venue: Venue, streams: Streams) -> None:
+        if streams.standard[0] >= 0 and os.isatty(streams.standard[0]):
+            call = call._replace(reads_terminal=True)
         self.call, self.streams = call, streams
         self.plan: Plan | None = None
         self.receipt: Receipt | None = None

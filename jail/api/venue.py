@@ -167,7 +167,10 @@ class Venue:
             plan = choice.adapt(plan, runner)
             mode = plan.workspace_mode
             fills = fill if mode == "copy" or self.furnish else None
-            stay = Stay(plan, choice.open_cell(self.pool, plan, runner, fills, deny_setid))
+            stay = Stay(
+                plan,
+                choice.open_cell(self.pool, plan, runner, fills, deny_setid, call.reads_terminal),
+            )
         except Replan as again:
             if tries == 0:
                 raise again.error from None

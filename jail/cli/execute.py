@@ -36,7 +36,7 @@ def plain(command: list[str]) -> NoReturn:
         from jail.runners import pool
 
         jails = pool.Pool(keep_spares=False, launcher=launcher)
-        jails.prepare(make_plan(Policy(), None))
+        jails.prepare(make_plan(Policy(), None), "terminal" if os.isatty(0) else "plain")
         from jail.api.call import Call
         from jail.api.venue import Venue
 

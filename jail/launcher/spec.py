@@ -54,6 +54,7 @@ class Setup(Record):
     seccomp: dict[str, Any]  # the fields of a `plan.seccomp.Filter`
     lasting: bool = False  # a sandbox's jail, which serves many calls
     runtime: bool = False  # its program is a container runtime, which does the confining
+    terminal: bool = False  # its program will read a terminal, which is opened ahead
 
 
 class Job(Record):

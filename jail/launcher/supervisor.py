@@ -40,6 +40,7 @@ class Supervisor:
         self._has_caller = self._has_children = True
 
     def run(self) -> None:
+        self._terminal = self._new_terminal(True) if self._jail.setup.terminal else None
         self._fork_program()
         self._watch(self._channel.fileno(), self._obey)
         self._watch(self._jail.outside.caller, self._abandoned)
@@ -141,12 +142,17 @@ class Supervisor:
             case _:
                 self._jail.serve(self._channel, order, fds)
 
-    def _open_terminal(self, controlling: bool) -> None:
+    def _new_terminal(self, controlling: bool) -> tuple[int, int]:
         with step("open a terminal"):
-            ends = self._jail.open_terminal(controlling)
+            return self._jail.open_terminal(controlling)
+
+    def _open_terminal(self, controlling: bool) -> None:
+        ends = self._terminal or self._new_terminal(controlling)
         wire.report(self._channel, "terminal", fds=ends)
         os.close(ends[0])
-        if controlling:  # a process gets that only from its parent, at the fork
+        if (
+            controlling and not self._terminal
+        ):  # a process gets that only from its parent, at the fork
             os.kill(self._pid, _signal.SIGKILL)
             os.waitpid(self._pid, 0)
             if self._handover.fileno() in self._handlers:

@@ -149,7 +149,7 @@ class Cell(Line):
     def open_terminal(self, controlling: bool) -> list[int]:
         """The two ends of a pty of the jail's own: master, then slave."""
         ends = self.ask("terminal", "terminal", controlling)
-        if controlling:  # the supervisor starts over with a process that has it
+        if controlling and not self.terms.setup.terminal:  # then it has to fork the program anew
             self._program.close()
             self._meet_program(expect(self._channel, "ready").fds)
         return ends

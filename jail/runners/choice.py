@@ -34,7 +34,12 @@ def adapt(plan: Plan, runner: str) -> Plan:
 
 
 def open_cell(
-    jails: Pool, plan: Plan, runner: str, fill: Callable[[Line], None] | None, deny_setid: bool
+    jails: Pool,
+    plan: Plan,
+    runner: str,
+    fill: Callable[[Line], None] | None,
+    deny_setid: bool,
+    terminal: bool,
 ) -> Cell:
     """A cell of its own for one run. `fill` copies the workspace into its layer."""
     if runner == "container":
@@ -45,7 +50,9 @@ def open_cell(
         from jail.runners import landlock
 
         return landlock.open_cell(plan, fill)
-    return jails.open(plan, Cell, fill, deny_setid=deny_setid)
+    return jails.open(
+        plan, Cell, fill, kind="terminal" if terminal else "plain", deny_setid=deny_setid
+    )
 
 
 def cell_in(jail: LastingJail, plan: Plan, runner: str) -> Cell:

@@ -107,10 +107,10 @@ class Pool:
                 break
         raise self._give_up(plan, launcher, failure)
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: Plan, kind: str) -> None:
         """Have a jail built for the run that is about to be asked for."""
         with fork_lock:
-            self._spares.append(self._take(plan, "plain", False, plan.preparable)[1])
+            self._spares.append(self._take(plan, kind, False, plan.preparable)[1])
 
     def refill(self, plan: Plan, terms: Terms, *, unfilled: bool) -> None:
         """Call it when a run has ended: earlier, the building would compete with the run."""

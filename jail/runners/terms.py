@@ -73,6 +73,7 @@ def settle(
         seccomp=dict(vars(filtering)),
         lasting=kind == "lasting",
         runtime=kind == "runtime",
+        terminal=kind == "terminal",
     )
     xattrs = "trusted" if user.privileged else "user"
     return Terms(setup, filtering, enforced, watched, rlimits, xattrs)

@@ -129,7 +129,7 @@ def test_bash_with_job_control(shell):
 def test_python_prompt(shell):
     shell.type(f"{J} {sys.executable} -q\n")
     shell.expect(">>> ")
-    shell.type("import time; print(6 * 7); time.sleep(60)\n")
+    shell.type("import time; print(6 * 7); any(map(time.sleep, [0.05] * 999))\n")
     shell.expect("42\r\n")
     shell.type("\x03")
     shell.expect("KeyboardInterrupt")
