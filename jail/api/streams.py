@@ -166,8 +166,8 @@ class Streams:
         return ours
 
     def _through_pipe(self, number: int, fd: int, *, outward: bool) -> None:
+        fd = self._hold(fd)  # first, since nothing would close our end if this failed
         ours = self._pipe(number, outward=outward)
-        fd = self._hold(fd)
         source, sink = (ours, fd) if outward else (fd, ours)
         self.relays.append(Relay(source, sink, ours, self._tap(number)))
 

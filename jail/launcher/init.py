@@ -35,6 +35,7 @@ class Jail:
         self.outside, self.setup, self.group, self.root = outside, setup, group, root
         self.users: int | None = None  # a user namespace that programs share, in a sandbox
         self.hosts_runtime = setup.runtime
+        self.has_time = False  # whether its job is some way off
         self.terminal = -1
 
     def serve(self, channel: wire.Socket, order: tuple[Any, ...], fds: list[int]) -> None:

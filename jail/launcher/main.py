@@ -149,8 +149,9 @@ class Launcher:
         order, _ = wire.take_order(channel)
         if order[0] == "closed":
             return
-        _, setup, mounts, complete = order
+        _, setup, mounts, complete, has_time = order
         jail = init.build(self._outside, template, Setup(*setup), name)
+        jail.has_time = has_time or jail.setup.lasting
         if jail.setup.lasting:
             jail.mount(mounts, complete=complete)
             lasting.Lasting(jail, channel).run()

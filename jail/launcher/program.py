@@ -32,7 +32,7 @@ def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
     confine(jail)
     # In a sandbox, we have inherited the Landlock rules from the warden.
     ruleset = None if jail.setup.lasting else jail.root.ruleset
-    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset)
+    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset, rehearse=jail.has_time)
 
 
 def confine(jail: Jail) -> None:
@@ -59,9 +59,12 @@ def wait_and_run(
     supervisor: wire.Socket,
     filtering: dict[str, Any] | None,
     ruleset: Ruleset | None,
+    *,
+    rehearse: bool = False,
 ) -> None:
     _start_afresh([caller.fileno(), supervisor.fileno(), *([ruleset.fd] if ruleset else [])])
-    _rehearse()
+    if rehearse:
+        _rehearse()
     # A user's profile may deny what the steps below need, so it has to come last.
     if filtering and filtering["builtin"]:
         _load_filter(filtering, supervisor, close=True)

@@ -8,13 +8,13 @@ in the jail leads to: there lie the jail's disk and the lower layers of its over
 
 from __future__ import annotations
 
-import errno
 import os
 import stat
 
 from jail.kernel import landlock, mount, process
 from jail.launcher.spec import LAYER, Mount
 from jail.launcher.steps import step
+from jail.launcher.tree import FOLDER, Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from jail.launcher.wire import Socket
 
 _PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
-_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay"))
 _BYTES_PER_FILE = 1024  # empty files cost kernel memory too, so the disk limit caps their number
 _NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
@@ -38,95 +37,6 @@ _PROC_MASKS_FOR_ROOT = (
     *("kcore", "kmsg", "kpagecgroup", "kpagecount", "kpageflags", "pagetypeinfo", "slabinfo"),
     *("sysrq-trigger", "timer_list", "tty", "vmallocinfo"),
 )
-
-
-class Tree:
-    """Places mounts beneath `top`, using the scratch filesystem `stage`."""
-
-    def __init__(self, top: int, stage: int, host_user: int | None) -> None:
-        self._top, self._stage, self._host_user = top, stage, host_user
-        self._staged = os.fstat(stage).st_dev
-        self._private: set[int] = set()  # devices on which the program may write
-        self._unsealed = [top]
-        self._names = 0
-
-    def place(self, wanted: Mount, source: int | None) -> None:
-        """`source` is the detached mount that `wanted` is made from, if it needs one."""
-        with step(f"mount {wanted.target}", "mount"):
-            parent, name = self._parent_of(wanted.target)
-            try:
-                self._place(wanted, source, parent, name)
-            finally:
-                os.close(parent)
-
-    def seal(self) -> None:
-        """No more mount points are needed, so our own folders become read-only."""
-        for tree in self._unsealed:
-            mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
-            os.close(tree)
-
-    def _place(self, wanted: Mount, source: int | None, parent: int, name: str) -> None:
-        if wanted.kind == "link":
-            if self._is_ours(parent) and not _exists(name, parent):
-                os.symlink(wanted.source, name, dir_fd=parent)
-            return
-        if wanted.kind == "file" and os.fstat(parent).st_dev == self._staged:
-            if not _exists(name, parent):
-                _write_file(name, parent, wanted)
-                return
-        tree = self._make(wanted) if source is None else source
-        if not _exists(name, parent):
-            self._create(name, parent, stat.S_ISDIR(os.fstat(tree).st_mode))
-        mount.attach(tree, parent, name)
-        if wanted.kind == "folder":
-            self._unsealed.append(tree)
-        elif source is None:
-            os.close(tree)
-
-    def _make(self, wanted: Mount) -> int:
-        name = self._fresh_name()
-        if wanted.kind == "folder":
-            os.mkdir(name, 0o755, dir_fd=self._stage)
-            return mount.clone(name, at=self._stage)
-        _write_file(name, self._stage, wanted)
-        tree = mount.clone(name, at=self._stage)
-        mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
-        return tree
-
-    def _parent_of(self, target: str) -> tuple[int, str]:
-        """Walk down without following links: the workspace is hostile, and we are privileged."""
-        *folders, name = target[1:].split("/")
-        current = os.dup(self._top)
-        for folder in folders:
-            try:
-                below = os.open(folder, _FOLDER, dir_fd=current)
-            except FileNotFoundError:
-                self._create(folder, current, True)
-                below = os.open(folder, _FOLDER, dir_fd=current)
-            os.close(current)
-            current = below
-        return current, name
-
-    def _is_ours(self, folder: int) -> bool:
-        device = os.fstat(folder).st_dev
-        return device == self._staged or device in self._private
-
-    def _create(self, name: str, parent: int, folder: bool) -> None:
-        if not self._is_ours(parent):  # it would be a placeholder on the host
-            raise OSError(errno.ENOENT, "")
-        if folder:
-            os.mkdir(name, 0o755, dir_fd=parent)
-        else:
-            os.mknod(name, 0o644, dir_fd=parent)
-        self._hand_over(name, parent)
-
-    def _hand_over(self, name: str, parent: int) -> None:
-        if user := self._host_user:
-            os.chown(name, user, user, dir_fd=parent, follow_symlinks=False)
-
-    def _fresh_name(self) -> str:
-        self._names += 1
-        return str(self._names)
 
 
 class Template:
@@ -142,7 +52,7 @@ class Template:
             mount.attach(top, mount.AT_FDCWD, "/proc")  # anywhere: pivot_root wants it attached
             mount.pivot_into(top)
             os.mkdir("stage")
-            stage = os.open("stage", _FOLDER)
+            stage = os.open("stage", FOLDER)
             tree = Tree(top, stage, None)
         for wanted, source in zip(mounts, sources, strict=True):
             tree.place(wanted, source)
@@ -204,7 +114,7 @@ class Root(Tree):
         mount.attach(stage, mount.AT_FDCWD, "/stage")
         for name in ("top", "disk", "empty"):
             os.mkdir(name, 0o755, dir_fd=stage)
-        trees = [(name, os.open(name, _FOLDER)) for name in template.trees]
+        trees = [(name, os.open(name, FOLDER)) for name in template.trees]
         top = mount.clone("top", at=stage)
         mount.attach(top, mount.AT_FDCWD, "/")
         super().__init__(top, stage, setup.host_user)
@@ -234,7 +144,7 @@ class Root(Tree):
         with step("create the Landlock rules"):
             ruleset = landlock.Ruleset(self._outside.landlock, scopes)
             ruleset.allow(self._top, landlock.READ)
-            ruleset.allow(os.open("/dev", _FOLDER), landlock.DEVICES)
+            ruleset.allow(os.open("/dev", FOLDER), landlock.DEVICES)
         return ruleset
 
     def _allow(self, tree: int, rights: int) -> None:
@@ -294,12 +204,3 @@ class Root(Tree):
         )
         self._private.add(os.fstat(tree).st_dev)
         return tree
-
-
-def _exists(name: str, parent: int) -> bool:
-    return os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False)
-
-
-def _write_file(name: str, parent: int, wanted: Mount) -> None:
-    with open(os.open(name, os.O_WRONLY | os.O_CREAT, wanted.mode, dir_fd=parent), "wb") as file:
-        file.write(wanted.data)

@@ -83,7 +83,13 @@ class Launcher:
         return not any(within(a, b) or within(b, a) for a in moved for b in sources)
 
     def request(
-        self, system: tuple[Mount, ...], setup: Setup, mounts: tuple[Mount, ...], complete: bool
+        self,
+        system: tuple[Mount, ...],
+        setup: Setup,
+        mounts: tuple[Mount, ...],
+        *,
+        complete: bool,
+        has_time: bool,
     ) -> wire.Socket:
         """Have a jail built. Its init reports on the socket when it is ready."""
         if system is not self._system and system != self._system:
@@ -92,7 +98,7 @@ class Launcher:
         near, far = wire.pair()
         try:
             wire.ask_for_senders(near)
-            wire.order(near, "build", setup._values(), pack_mounts(mounts), complete)
+            wire.order(near, "build", setup._values(), pack_mounts(mounts), complete, has_time)
             self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=(far.fileno(),))
         except BaseException:
             near.close()

@@ -6,6 +6,7 @@ import _thread
 import atexit
 import os
 import stat
+import time
 
 from jail.host.user import UNPRIVILEGED_ID
 from jail.launcher.spec import pack_mounts
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 SPARES = 2  # of one kind: one can be built while the other is used
 MAX_SPARES = 3
 _ATTEMPTS = 4
+_REST = 0.008  # seconds between runs from which a spare has time to rehearse
 
 # Held across os.fork, so that no child inherits the far end of a socket that is being handed over.
 fork_lock = _thread.RLock()
@@ -68,6 +70,7 @@ class Pool:
         self._terms: dict[tuple[object, ...], Terms] = {}
         self._unmappable: set[object] = set()  # what root cannot show as another user's
         self._last_late: tuple[Mount, ...] | None = None
+        self._last_end = self._rested = 0.0
         if launcher:
             _pools.append(self)
 
@@ -116,7 +119,7 @@ class Pool:
         """Call it when a run has ended: earlier, the building would compete with the run."""
         with fork_lock:
             repeated = plan.preparable and unfilled and plan.late == self._last_late
-            self._last_late = plan.late
+            self._last_late, self._last_end = plan.late, time.monotonic()
             if not self._keep_spares or self._launcher is None:
                 return
             late = plan.late if repeated else None
@@ -146,6 +149,7 @@ class Pool:
             if self._launcher is not None and not self._launcher.can_serve(plan):
                 self.stop()
             launcher = self._launcher or self.start()
+            self._rested = time.monotonic() - self._last_end if self._last_end else 0
             terms = self._terms_for(plan, launcher, kind, deny_setid or plan.writes_host)
             for late in (plan.late, None) if plan.preparable and unfilled else (None,):
                 for index, spare in enumerate(self._spares):
@@ -161,7 +165,10 @@ class Pool:
     def _request(
         self, launcher: Launcher, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None
     ) -> Spare:
-        channel = launcher.request(plan.system, terms.setup, plan.fixed + (late or ()), bool(late))
+        mounts, idle = plan.fixed + (late or ()), self._rested >= _REST
+        channel = launcher.request(
+            plan.system, terms.setup, mounts, complete=bool(late), has_time=idle
+        )
         return Spare(channel, terms, plan.system, plan.fixed, late)
 
     def _terms_for(self, plan: Plan, launcher: Launcher, kind: str, deny_setid: bool) -> Terms:

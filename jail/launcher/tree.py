@@ -1,0 +1,114 @@
+"""Placing one mount in a file tree, making what it needs but never following a symlink."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from jail.kernel import mount
+from jail.launcher.steps import step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.spec import Mount
+
+FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Tree:
+    """Places mounts beneath `top`, using the scratch filesystem `stage`."""
+
+    def __init__(self, top: int, stage: int, host_user: int | None) -> None:
+        self._top, self._stage, self._host_user = top, stage, host_user
+        self._staged = os.fstat(stage).st_dev
+        self._private: set[int] = set()  # devices on which the program may write
+        self._unsealed = [top]
+        self._names = 0
+
+    def place(self, wanted: Mount, source: int | None) -> None:
+        """`source` is the detached mount that `wanted` is made from, if it needs one."""
+        with step(f"mount {wanted.target}", "mount"):
+            parent, name = self._parent_of(wanted.target)
+            try:
+                self._place(wanted, source, parent, name)
+            finally:
+                os.close(parent)
+
+    def seal(self) -> None:
+        """No more mount points are needed, so our own folders become read-only."""
+        for tree in self._unsealed:
+            mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
+            os.close(tree)
+
+    def _place(self, wanted: Mount, source: int | None, parent: int, name: str) -> None:
+        if wanted.kind == "link":
+            if self._is_ours(parent) and not _exists(name, parent):
+                os.symlink(wanted.source, name, dir_fd=parent)
+            return
+        if wanted.kind == "file" and os.fstat(parent).st_dev == self._staged:
+            if not _exists(name, parent):
+                _write_file(name, parent, wanted)
+                return
+        tree = self._make(wanted) if source is None else source
+        if not _exists(name, parent):
+            self._create(name, parent, stat.S_ISDIR(os.fstat(tree).st_mode))
+        mount.attach(tree, parent, name)
+        if wanted.kind == "folder":
+            self._unsealed.append(tree)
+        elif source is None:
+            os.close(tree)
+
+    def _make(self, wanted: Mount) -> int:
+        name = self._fresh_name()
+        if wanted.kind == "folder":
+            os.mkdir(name, 0o755, dir_fd=self._stage)
+            return mount.clone(name, at=self._stage)
+        _write_file(name, self._stage, wanted)
+        tree = mount.clone(name, at=self._stage)
+        mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
+        return tree
+
+    def _parent_of(self, target: str) -> tuple[int, str]:
+        """Walk down without following links: the workspace is hostile, and we are privileged."""
+        *folders, name = target[1:].split("/")
+        current = os.dup(self._top)
+        for folder in folders:
+            try:
+                below = os.open(folder, FOLDER, dir_fd=current)
+            except FileNotFoundError:
+                self._create(folder, current, True)
+                below = os.open(folder, FOLDER, dir_fd=current)
+            os.close(current)
+            current = below
+        return current, name
+
+    def _is_ours(self, folder: int) -> bool:
+        device = os.fstat(folder).st_dev
+        return device == self._staged or device in self._private
+
+    def _create(self, name: str, parent: int, folder: bool) -> None:
+        if not self._is_ours(parent):  # it would be a placeholder on the host
+            raise OSError(errno.ENOENT, "")
+        if folder:
+            os.mkdir(name, 0o755, dir_fd=parent)
+        else:
+            os.mknod(name, 0o644, dir_fd=parent)
+        self._hand_over(name, parent)
+
+    def _hand_over(self, name: str, parent: int) -> None:
+        if user := self._host_user:
+            os.chown(name, user, user, dir_fd=parent, follow_symlinks=False)
+
+    def _fresh_name(self) -> str:
+        self._names += 1
+        return str(self._names)
+
+
+def _exists(name: str, parent: int) -> bool:
+    return os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False)
+
+
+def _write_file(name: str, parent: int, wanted: Mount) -> None:
+    with open(os.open(name, os.O_WRONLY | os.O_CREAT, wanted.mode, dir_fd=parent), "wb") as file:
+        file.write(wanted.data)
