@@ -53,7 +53,7 @@ class Dialer:
         self._proxies = proxies.Proxies(os.environ)
         self.trusted = trusted
         self._trusted_folder = os.environ.get("SSL_CERT_DIR")
-        self._can_look_up = True
+        self._slow_names: set[str] = set()
 
     def _fixed(self, name: str) -> Sequence[str]:
         """The addresses that the policy itself gives for `name`, and so permits."""
@@ -125,11 +125,11 @@ class Dialer:
     async def _check_behind_proxy(self, name: str) -> None:
         """The proxy resolves the name. What can be seen from here is still held to the rule."""
         try:
-            if self._can_look_up:
+            if name not in self._slow_names:
                 async with asyncio.timeout(_LOOKUP_TIME_BEHIND_PROXY):
                     await self._public(name)
         except TimeoutError:
-            self._can_look_up = False
+            self._slow_names.add(name)
         except socket.gaierror:
             pass  # many such networks have no DNS for outside names
 

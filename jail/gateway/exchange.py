@@ -35,6 +35,7 @@ class Exchange:
         self._rewriter = rewriter
         self._on_status = on_status
         self._uploaded = self._reusable = False
+        self._pieces: list[bytes] = []
 
     async def run(self, request: h11.Request, length: int | None) -> bool:
         """`length` is the body's, or None if chunked. Returns whether the server can go on."""
@@ -107,13 +108,14 @@ class Exchange:
         while isinstance(event := await self._next(), h11.Data):
             for number, piece in enumerate(self._rewriter.body(event.data)):
                 if number:  # one read can inflate a thousandfold
-                    await client.send()
+                    await self._flush()
                     await asyncio.sleep(0)
-                if piece:
-                    client.queue(h11.Data(data=piece))
+                self._pieces.append(piece)
         assert isinstance(event, h11.EndOfMessage)
         takes_trailers = client.state.their_http_version == b"1.1"
-        await client.send(*self._rewriter.end(event.headers.raw_items() if takes_trailers else []))
+        *rest, end = self._rewriter.end(event.headers.raw_items() if takes_trailers else [])
+        self._pieces += [data.data for data in rest if isinstance(data, h11.Data)]
+        await self._flush(end)
         self._reusable = server.start_next() and not server.state.trailing_data[0]
 
     def _bulk_length(
@@ -142,12 +144,19 @@ class Exchange:
             self._server.start_afresh()
             self._reusable = True
 
+    async def _flush(self, *events: h11.Event) -> None:
+        """As one chunk: a border before a tail that was held back would confirm a guess."""
+        data, self._pieces = b"".join(self._pieces), []
+        if data:
+            self._client.queue(h11.Data(data=data))
+        await self._client.send(*events)
+
     async def _next(self) -> object:
         """The server's next event. What is queued for the client goes out before any wait."""
         with _blaming_server():
             event = await self._server.arrived()
         if event is None:
-            await self._client.send()
+            await self._flush()
             with _blaming_server():
                 event = await self._server.receive()
         return event

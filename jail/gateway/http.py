@@ -18,6 +18,7 @@ from jail.policy.network import Mock
 
 HEAD_TIME = 10.0
 _LINGER_TIME = 5.0
+_TAKE_BODIES = ("POST", "PUT", "PATCH")
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 
 
@@ -34,6 +35,7 @@ class Proxy:
         self._destination = destination
         self._client = Peer(h11.SERVER, client)
         self._server = Peer(h11.CLIENT, server) if server else None
+        self._prepaid = int(server is not None)  # dialling it was charged as a request
         self._tls = isinstance(client, TlsStream)
         self._rules = link.gateway.routes.rules(destination)
         self._secrets = link.gateway.vault.names_for(destination)
@@ -82,7 +84,8 @@ class Proxy:
         head = messages.check(request, self._destination)
         self._target += head.path
         if not self._rules:
-            self._link.charge(1, head.size + (head.length or 0))
+            self._link.charge(1 - self._prepaid, head.size + (head.length or 0))
+            self._prepaid = 0
             return await self._forward(head)
         head = head._replace(path=paths.canonical(head.path))
         self._target = f"{self._method} {self._origin}{head.path}"
@@ -148,7 +151,8 @@ class Proxy:
         inspected = self._rules or self._secrets
         if head.upgrade and (head.upgrade.lower() == b"websocket" or not inspected):
             headers = headers + messages.upgrading(head.upgrade)
-        elif head.last:
+        elif head.last or (self._rules and head.length != 0 and head.method not in _TAKE_BODIES):
+            # A server that ignores this body would read it as a request that no rule has seen.
             headers = [*headers, (b"Connection", b"close")]
         target = head.path + head.query
         if self._forward_headers is not None:

@@ -44,6 +44,7 @@ class Head(NamedTuple):
     def size(self) -> int:
         """Bytes in the request line and headers."""
         fields = sum(len(name) + len(value) + 4 for name, value in self.headers)
+        fields += len(self.upgrade or b"")
         return len(f"{self.method} {self.path}{self.query} HTTP/1.1\r\n\r\n") + fields
 
 

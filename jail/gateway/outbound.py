@@ -67,7 +67,6 @@ async def _pass_through(link: Link, destination: Destination, client: Stream) ->
         if sniff.is_http(start) or (destination.port == 80 and start):
             from jail.gateway import http
 
-            link.charge(requests=-1 if server else 0)  # each request is counted instead
             await http.Proxy(link, destination, client, server).serve()
             return
         if sniff.is_tls(start):
