@@ -136,21 +136,43 @@ def _is_repository(names: set[str]) -> bool:
 def _named_by_git(workspace: str) -> Iterator[str]:
     """Paths in the workspace that its repository uses as hooks or settings, by name or by link."""
     root = os.path.realpath(workspace)
-    named = [f"{base}/{value}" for value in _settings(root) for base in (root, root + "/.git")]
-    paths = [os.path.normpath(path) for path in named]
-    for path in (*named, root + "/.git/hooks", root + "/.git/config", root + "/.envrc"):
+    named, usual = [], [root + "/.envrc"]
+    for top, git in _repositories(root):
+        usual += [git + "/hooks", git + "/config"]
+        for value in _GIT_SETTING.findall(_read(git, "config")):
+            named += [os.path.join(base, os.path.expanduser(value.strip())) for base in (top, git)]
+    paths = [form(path) for path in named for form in (os.path.normpath, os.path.realpath)]
+    for path in (*named, *usual):
         entries = [path]
         with contextlib.suppress(OSError):
             entries += [f"{path}/{name}" for name in os.listdir(path)]
-        paths += [os.path.realpath(entry) for entry in entries if os.path.islink(entry)]
+        paths += [hop for entry in entries for hop in list(_hops(entry))[1:]]
     return (path[len(root) + 1 :] for path in paths if path.startswith(root + "/"))
 
 
-def _settings(root: str) -> list[str]:
+def _repositories(top: str) -> Iterator[tuple[str, str]]:
+    """Each folder from `top` upwards, and the folder where git would keep its settings."""
+    while top:
+        pointer = _read(top, ".git").removeprefix("gitdir:").strip()
+        git = os.path.join(top, pointer or ".git")
+        yield top, os.path.realpath(os.path.join(git, _read(git, "commondir").strip()))
+        top = top.rpartition("/")[0]
+
+
+def _hops(path: str) -> Iterator[str]:
+    """Where a chain of links leads, for each link: replacing any of them changes what runs."""
+    with contextlib.suppress(OSError):
+        for _ in range(40):
+            folder, name = os.path.split(path)
+            folder = os.path.realpath(folder)
+            yield os.path.normpath(f"{folder}/{name}")
+            path = os.path.join(folder, os.readlink(f"{folder}/{name}"))
+
+
+def _read(folder: str, name: str) -> str:
     try:
-        with Cursor(root + "/.git") as git:
-            config = os.fsdecode(b"".join(data for _, data in git.pieces("config", _MAX_CONFIG)))
+        with Cursor(folder) as cursor:
+            data = b"".join(data for _, data in cursor.pieces(name, _MAX_CONFIG))
     except OSError:
-        return []
-    values = (os.path.expanduser(value.strip()) for value in _GIT_SETTING.findall(config))
-    return [os.path.relpath(value, root) if os.path.isabs(value) else value for value in values]
+        return ""
+    return os.fsdecode(data).replace("\0", "")

@@ -48,7 +48,9 @@ class _Scan:
                     yield self.copy(was, now, beneath)
                     self._jail.leave()
 
-    def overlay(self, before: Node, after: Node | None, masks: Paths, *, opaque: bool) -> Task:
+    def overlay(
+        self, before: Node, after: Node | None, masks: Paths, *, opaque: bool, moved: bool = False
+    ) -> Task:
         """Read a folder of the upper layer into `after`, and what it covers into `before`."""
         upper = dict(self._jail.listing()) if after else {}
         lower = self._lower(upper, opaque) if tree.is_folder(before) else {}
@@ -60,12 +62,17 @@ class _Scan:
             was = self._original(name, lower.get(name), now)
             if was:
                 before.children[name] = was
+                if moved:
+                    was.host = tree.CHANGED_DURING_RUN
             if tree.is_folder(was) or tree.is_folder(now):
+                # Moving a folder changes its time and its parent's, but none beneath it.
+                arrived = bool(was and was.host == tree.CHANGED_DURING_RUN and self._is_newer())
                 self._jail.enter(name)
                 self._host.enter(name)
                 now = now if tree.is_folder(now) else None
                 covers = opaque or not now or self._attribute(self._jail.fd, "opaque") == b"y"
-                yield self.overlay(was or Node(0), now, beneath, opaque=covers)
+                unseen = moved or (covers and arrived)
+                yield self.overlay(was or Node(0), now, beneath, opaque=covers, moved=unseen)
                 self._host.leave()
                 self._jail.leave()
 
@@ -92,10 +99,14 @@ class _Scan:
             return node
         return None
 
+    def _is_newer(self) -> bool:
+        """Whether the host's current folder has changed since the run began."""
+        folder = self._host.status(".")
+        return folder is not None and folder.st_ctime_ns > self._layer.started_ns
+
     def _host_deleted(self, name: str) -> bool:
         """Whether a file that the host lacks was copied up from a folder that has since changed."""
-        folder = self._host.status(".")
-        if not folder or folder.st_ctime_ns <= self._layer.started_ns:
+        if not self._is_newer():
             return False
         if (fd := self._jail.open(name)) is None:
             return False
