@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Any
 
 from jail.host.survey import within
@@ -25,7 +26,9 @@ def argv(runtime: str, *, jails_network: bool) -> list[str]:
         "crun": ["--cgroup-manager=disabled"],
         "runc": ["--rootless=true"],
     }[runtime]
-    return [runtime, f"--root={PRIVATE}/state", *flags, "run", f"--bundle={BUNDLE}", "pyjail"]
+    # runsc names an abstract socket after it, and containers may share a network.
+    name = f"pyjail-{os.urandom(8).hex()}"
+    return [runtime, f"--root={PRIVATE}/state", *flags, "run", f"--bundle={BUNDLE}", name]
 
 
 def config(runtime: str, plan: Plan) -> bytes:
