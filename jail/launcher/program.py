@@ -38,6 +38,9 @@ def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
 def confine(jail: Jail) -> None:
     setup, proc = jail.setup, jail.outside.proc
     jail.group.join()
+    if setup.memory and not any("memory" in limits for _, _, limits in setup.cgroups):
+        # A peak between the watchdog's looks is told by its page faults, which huge pages hide.
+        process.prctl(process.PR_SET_THP_DISABLE, 1)
     with step("create a cgroup namespace", "namespaces"):
         process.unshare(process.CLONE_NEWCGROUP)
     # The program's user namespace lies below the one that owns the jail's other namespaces, so

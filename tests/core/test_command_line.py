@@ -11,7 +11,6 @@ import pytest
 import jail
 from tests.support import PYJAIL, bare, pyjail
 
-pytestmark = pytest.mark.core
 FIELDS = (
     "format id argv cwd started duration labels policy mounts runner runtime returncode reason"
     " usage enforced risk changes events sandbox snapshot"
@@ -100,6 +99,7 @@ def test_pipelines_and_redirections(ws):
     assert done.stdout.split() == ["y", "y", "a", "b", "c", "closed", "125"]
 
 
+@pytest.mark.core
 def test_receipt_file(ws, outside):
     path = outside / "receipt.json"
     path.write_text("x" * 100_000)

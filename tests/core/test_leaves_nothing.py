@@ -21,8 +21,6 @@ from tests.support import (
     unique_seconds,
 )
 
-pytestmark = pytest.mark.core
-
 
 def launcher_of(caller):
     return next(child for child in psutil.Process(caller).children() if "launcher" in child.name())
@@ -62,6 +60,7 @@ def test_a_killed_caller_leaves_nothing(ws, with_launcher):
     assert cgroups_of(launcher.pid) == []
 
 
+@pytest.mark.core
 def test_an_orderly_exit_leaves_no_process_and_no_cgroup(ws):
     code = (
         "import jail, psutil, sys\n"
