@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 
 from jail.launcher.identity import write
@@ -64,7 +65,8 @@ class Group:
         for version, parent, limits in setup.cgroups:
             with step(f"create a cgroup in {parent}", "cgroup"):
                 os.mkdir(f"{parent}/{name}", 0o755)
-                folder = os.open(f"{parent}/{name}", os.O_PATH)
+                folder = os.open(f"{parent}/{name}", os.O_RDONLY)
+                fcntl.flock(folder, fcntl.LOCK_SH)  # for as long as we live: see `sweep`
                 for limit in limits:
                     self._configure(folder, limit, version, setup)
                 # Moving one thread spares cgroup v1 a lock that stalls every fork on the host.
@@ -110,7 +112,7 @@ def remove(name: str, parents: Iterable[str]) -> None:
 
 
 def sweep(parent: str) -> None:
-    """Remove the empty cgroups of launchers that were killed."""
+    """Remove the empty cgroups of launchers that were killed, unless their jail lives on."""
     start = prefix()
     try:
         names = [name for name in os.listdir(parent) if name.startswith(start)]
@@ -118,7 +120,21 @@ def sweep(parent: str) -> None:
         return
     for name in names:
         if not _is_running(name[len(start) :].partition("-")[0]):
-            remove(name, [parent])
+            if not _is_held(f"{parent}/{name}"):
+                remove(name, [parent])
+
+
+def _is_held(path: str) -> bool:
+    """A sandbox outlives its launcher, and its cgroup is empty between calls."""
+    try:
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _is_running(pid: str) -> bool:

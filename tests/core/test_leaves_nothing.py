@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+import jail
 from jail.runners import pool
 from tests.support import (
     PYJAIL,
@@ -84,6 +85,15 @@ def test_a_dead_launcher_is_replaced(ws):
         except psutil.NoSuchProcess:
             pass
     assert [jailed("echo again").stdout for _ in range(4)] == ["again\n"] * 4
+
+
+def test_a_sandbox_keeps_its_cgroups_when_its_launcher_dies(ws):
+    with jail.Sandbox(policy=jail.Policy(processes=32)) as box:  # so few that no spare waits
+        launcher = psutil.Process(pool.shared.start().pid)
+        launcher.kill()
+        eventually(lambda: is_gone(launcher))
+        assert pyjail("exec", "--", "true").returncode == 0  # its launcher sweeps
+        assert box.run(["true"]).returncode == 0
 
 
 # An outer filter makes one call fail for pyjail and all its helpers.
