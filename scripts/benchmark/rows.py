@@ -20,8 +20,9 @@ from timing import Contenders, Row, Times, faster, interleave, no_slower
 import jail
 
 TRUE = ["/bin/true"]
-QUIET = {"stdin": subprocess.DEVNULL, "check": True}
-CAPTURED = QUIET | {"capture_output": True}
+# No stream is inherited, or the result would depend on where this script's own output goes.
+QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | {"check": True}
+CAPTURED = QUIET | dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
 PYJAIL = str(Path(sys.executable).with_name("pyjail"))
 WORKERS = 2
 
@@ -90,14 +91,22 @@ def same_folder(bench: Bench) -> list[Row]:
     times = interleave(spawners(lambda: cwd), bench.rounds(300))
     row = faster("/bin/true, 20 ms apart", times, "bubblewrap", 3)
     row.charted = True
-    return [row]
+    # pyjail relays a host file through a pipe, which the others need not.
+    with open(bench.scratch / "out", "wb") as out, open(bench.scratch / "err", "wb") as err:
+        options = QUIET | {"stdout": out, "stderr": err}
+        to_files: Contenders = {
+            "pyjail": lambda: jail.run(TRUE, cwd=cwd, **options),
+            "bubblewrap": lambda: subprocess.run(bubblewrap(cwd), **options),
+        }
+        times = interleave(to_files, bench.rounds(200))
+    return [row, faster("the same, with output to two files", times, "bubblewrap", 3)]
 
 
 def new_folder(bench: Bench) -> list[Row]:
     folders: list[Path] = []
     contenders = spawners(lambda: folders[-1])
     times = interleave(contenders, bench.rounds(300), before=lambda: folders.append(bench.folder()))
-    return [faster("the same, in a new folder each time", times, "bubblewrap", 2)]
+    return [faster("/bin/true, in a new folder each time", times, "bubblewrap", 2)]
 
 
 def back_to_back(bench: Bench) -> list[Row]:
@@ -204,10 +213,10 @@ def command_line(bench: Bench) -> list[Row]:
 
 _CALLER = """
 import jail, sys, time
-held = b"x" * int(sys.argv[1])
+held, null = b"x" * int(sys.argv[1]), jail.DEVNULL
 for _ in sys.stdin:
     start = time.perf_counter()
-    jail.run(["/bin/true"], stdin=jail.DEVNULL, check=True)
+    jail.run(["/bin/true"], stdin=null, stdout=null, stderr=null, check=True)
     print(time.perf_counter() - start, flush=True)
 """
 
