@@ -65,11 +65,15 @@ def bubblewrap(cwd: Path) -> list[str]:
 
 
 def spawners(cwd: Callable[[], Path]) -> Contenders:
-    found: Contenders = {
+    return {
         "subprocess": lambda: subprocess.run(TRUE, cwd=cwd(), **QUIET),
         "pyjail": lambda: jail.run(TRUE, cwd=cwd(), **QUIET),
         "bubblewrap": lambda: subprocess.run(bubblewrap(cwd()), **QUIET),
     }
+
+
+def rivals(cwd: Callable[[], Path]) -> Contenders:
+    found: Contenders = {}
     if shutil.which("firejail"):
         command = ["firejail", "--quiet", "--noprofile", "--net=none", "--seccomp", *TRUE]
         found["firejail"] = lambda: subprocess.run(command, cwd=cwd(), **QUIET)
@@ -115,6 +119,15 @@ def back_to_back(bench: Bench) -> list[Row]:
     row = faster("/bin/true, back to back", times, "bubblewrap", 1.3)
     row.charted = True
     return [row]
+
+
+def other_jails(bench: Bench) -> list[Row]:
+    """Apart from the rest: sandlock forks this process, whose pages then fault on the next call."""
+    cwd = bench.folder()
+    if not (others := rivals(lambda: cwd)):
+        return []
+    times = interleave(spawners(lambda: cwd) | others, bench.rounds(150))
+    return [Row("/bin/true, among other jails", times)]
 
 
 def first_call(bench: Bench) -> list[Row]:
@@ -313,6 +326,6 @@ ALL = {
     row.__name__.replace("_", "-"): row
     for row in (
         *(same_folder, new_folder, back_to_back, first_call, warm_python, pandas, humaneval),
-        *(batch, command_line, size, idle, sandbox),
+        *(batch, command_line, size, idle, sandbox, other_jails),
     )
 }
