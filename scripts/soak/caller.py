@@ -38,7 +38,8 @@ def run(word: str, policy: jail.Policy = _POLICY) -> Result:
 
 
 def container(word: str) -> Result:
-    return run(word, jail.Policy(runner="container"))
+    # The timeout also bounds the wait for a runtime that stalls while it boots.
+    return run(word, jail.Policy(runner="container", timeout=20))
 
 
 def popen(word: str) -> Result:

@@ -34,7 +34,8 @@ def descendants() -> dict[psutil.Process, str]:
     found = {}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error), process.oneshot():
-            if process.status() != psutil.STATUS_ZOMBIE:
+            # Rootless podman keeps that one process for itself, between all its containers.
+            if process.status() != psutil.STATUS_ZOMBIE and process.name() != "podman pause":
                 found[process] = process.name()
     _launchers.update(process.pid for process, name in found.items() if name == "pyjail-launcher")
     return found

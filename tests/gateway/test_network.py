@@ -46,7 +46,8 @@ def test_a_client_that_is_slow_to_start_is_still_checked_and_counted_once(attach
         eventually(lambda count=count: web.connections == count)
         sock.sendall(f"GET / HTTP/1.0\r\nHost: {host}\r\n\r\n".encode())
         assert read_all(sock)[9:12] == status
-    assert (web.connections, inside.session.usage()[0]) == (2, 1)
+    # The refused request is paid for too: the server had been dialled for it.
+    assert (web.connections, inside.session.usage()[0]) == (2, 2)
 
 
 def test_what_was_sent_just_before_the_end_is_delivered(attach, serve):
