@@ -67,7 +67,8 @@ def test_masks_hold_in_a_grant_with_a_mount_beneath_it(ws, outside):
 
 
 def test_a_program_cannot_add_to_the_script_that_a_shell_is_reading(ws):
-    probe = "sh -c 'echo echo injected > /proc/self/fd/0'"
+    # It must not wait for room: nobody else reads the pipe that a jailed program gets.
+    probe = "sh -c 'exec 3<&0; echo echo injected | dd oflag=nonblock of=/proc/self/fd/3'"
     assert bare("(cat; sleep 1) | bash", input=f"{probe}\n").stdout == "injected\n"
     assert bare("(cat; sleep 1) | bash", input=f"{J} {probe}\necho next\n").stdout == "next\n"
 
