@@ -33,7 +33,8 @@ class Call(Record):
     approve: Approve | None = None
     on_event: Callable[[Event], object] | None = None
     say: Callable[[str], None] | None = None  # for the few things that a person should hear
-    reads_terminal: bool = False  # `Run` finds this out
+    reads_terminal: bool = False  # `Run` finds these two out
+    writes_terminal: bool = False
 
 
 _last_encoded: tuple[dict[str, str], dict[bytes, bytes]] = ({}, {})

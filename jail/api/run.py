@@ -45,8 +45,9 @@ class Run:
     cell: Cell
 
     def __init__(self, call: Call, venue: Venue, streams: Streams) -> None:
-        if streams.standard[0] >= 0 and os.isatty(streams.standard[0]):
-            call = call._replace(reads_terminal=True)
+        ttys = [fd >= 0 and os.isatty(fd) for fd in streams.standard]
+        if any(ttys):
+            call = call._replace(reads_terminal=ttys[0], writes_terminal=any(ttys[1:]))
         self.call, self.streams = call, streams
         self.plan: Plan | None = None
         self.receipt: Receipt | None = None

@@ -167,10 +167,9 @@ class Venue:
             plan = choice.adapt(plan, runner)
             mode = plan.workspace_mode
             fills = fill if mode == "copy" or self.furnish else None
-            stay = Stay(
-                plan,
-                choice.open_cell(self.pool, plan, runner, fills, deny_setid, call.reads_terminal),
-            )
+            needs_init = self.gateway is not None or call.writes_terminal
+            kind = choice.kind_of_jail(reads_terminal=call.reads_terminal, needs_init=needs_init)
+            stay = Stay(plan, choice.open_cell(self.pool, plan, runner, fills, deny_setid, kind))
         except Replan as again:
             if tries == 0:
                 raise again.error from None

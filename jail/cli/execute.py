@@ -33,10 +33,12 @@ def plain(command: list[str]) -> NoReturn:
         launcher = Launcher(fork=True)
         from jail.plan.memo import make_plan
         from jail.policy import Policy
-        from jail.runners import pool
+        from jail.runners import choice, pool
 
         jails = pool.Pool(keep_spares=False, launcher=launcher)
-        jails.prepare(make_plan(Policy(), None), "terminal" if os.isatty(0) else "plain")
+        writes_terminal = os.isatty(1) or os.isatty(2)
+        kind = choice.kind_of_jail(reads_terminal=os.isatty(0), needs_init=writes_terminal)
+        jails.prepare(make_plan(Policy(), None), kind)
         from jail.api.call import Call
         from jail.api.venue import Venue
 

@@ -49,6 +49,13 @@ class Ruleset:
         request = pack("3Q", self._known, 0, scopes if version >= SCOPES_SINCE else 0)
         self.fd = call("landlock_create_ruleset", request, len(request), 0)
 
+    @classmethod
+    def adopt(cls, fd: int) -> Ruleset:
+        """One that another process made, to enforce and not to add to."""
+        ruleset = cls.__new__(cls)
+        ruleset.fd = fd
+        return ruleset
+
     def allow(self, beneath: int, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(beneath).st_mode):
             rights &= _ON_FILES

@@ -22,10 +22,12 @@ _SHARED = {
 _BY_MACHINE = {  # name: (x86_64, aarch64)
     "capset": (126, 91),
     "clone": (56, 220),
+    "execve": (59, 221),
     "memfd_create": (319, 279),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
+    "rt_sigprocmask": (14, 135),
     "seccomp": (317, 277),
     "setns": (308, 268),
     "signalfd4": (289, 74),

@@ -34,6 +34,9 @@ PR_CAP_AMBIENT_RAISE = 2
 CAP_SYS_ADMIN = 21
 CAP_SETFCAP = 31
 SIGCHLD = 17
+ALL_SIGNALS = (1 << 64) - 1
+BLOCK, UNBLOCK, SET_MASK = range(3)
+WAIT_FOR_ALL = 0x40000000  # __WALL: also for a child whose exit signal is not SIGCHLD
 _CAPABILITY_VERSION_3 = 0x20080522
 
 
@@ -88,6 +91,11 @@ def close_all_but(keep: Iterable[int]) -> None:
             call("close_range", first, fd - 1, 0)
         first = fd + 1
     call("close_range", first, 0x7FFFFFFF, 0)  # gVisor refuses a larger bound
+
+
+def mask_signals(how: int, signals: int) -> None:
+    """`signals` has a bit for each. Python's own function would build a set of the old ones."""
+    call("rt_sigprocmask", how, pack("Q", signals), None, 8)
 
 
 def child_signals() -> int:

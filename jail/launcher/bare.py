@@ -144,6 +144,7 @@ class BareSupervisor(Supervisor):
         jail = self._jail
         jail.group.join()
         with step("confine the program"):
+            program.forgo_huge_pages(jail.setup)
             process.prctl(_PR_SET_PDEATHSIG, _signal.SIGKILL)
             process.prctl(process.PR_SET_DUMPABLE, 1)  # or its calls could not be read
             with open("/proc/self/oom_score_adj", "wb", buffering=0) as file:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 
@@ -60,7 +61,7 @@ class Group:
     """Everything is opened at once, because the cgroup files are out of sight afterwards."""
 
     def __init__(self, name: str, setup: Setup) -> None:
-        self._doors: list[int] = []
+        self.doors: list[int] = []
         self._counters: dict[str, tuple[int, bytes]] = {}
         for version, parent, limits in setup.cgroups:
             with step(f"create a cgroup in {parent}", "cgroup"):
@@ -71,7 +72,7 @@ class Group:
                     self._configure(folder, limit, version, setup)
                 # Moving one thread spares cgroup v1 a lock that stalls every fork on the host.
                 door = "cgroup.procs" if version == 2 else "tasks"
-                self._doors.append(os.open(door, os.O_WRONLY, dir_fd=folder))
+                self.doors.append(os.open(door, os.O_WRONLY, dir_fd=folder))
 
     def _configure(self, folder: int, limit: str, version: int, setup: Setup) -> None:
         for file, value, required in _settings(limit, version, setup):
@@ -82,9 +83,7 @@ class Group:
                 self._counters[counter] = os.open(file, os.O_RDONLY, dir_fd=folder), word
 
     def join(self) -> None:
-        with step("join the cgroup", "cgroup"):
-            for door in self._doors:
-                os.write(door, b"0")
+        join(self.doors)
 
     def count(self, counter: str) -> int:
         """A counter's value; 0 if no cgroup keeps it."""
@@ -98,17 +97,26 @@ class Group:
         return self.count("cpu_us") / 1e6 + self.count("cpu_ns") / 1e9
 
 
+def join(doors: Iterable[int]) -> None:
+    with step("join the cgroup", "cgroup"):
+        for door in doors:
+            os.write(door, b"0")
+
+
 def prefix() -> str:
     """Names carry their launcher's PID namespace and pid, so that leftovers can be told."""
     return f"pyjail-{os.stat('/proc/self/ns/pid').st_ino}-"
 
 
-def remove(name: str, parents: Iterable[str]) -> None:
+def remove(name: str, parents: Iterable[str]) -> bool:
+    """Whether none of them is still in use."""
+    is_done = True
     for parent in parents:
         try:
             os.rmdir(f"{parent}/{name}")
-        except OSError:
-            pass  # never made, or still in use: the next sweep has another try
+        except OSError as error:  # it may never have been made
+            is_done &= error.errno != errno.EBUSY
+    return is_done
 
 
 def sweep(parent: str) -> None:

@@ -9,7 +9,7 @@ import select
 import sys
 
 from jail.kernel import landlock, mount, process
-from jail.launcher import boot, cgroup, init, lasting, wire
+from jail.launcher import boot, cgroup, init, lasting, program, wire
 from jail.launcher.outside import Outside, leave_the_host
 from jail.launcher.root import Template
 from jail.launcher.spec import Setup, unpack_mounts
@@ -19,6 +19,10 @@ from jail.launcher.supervisor import Supervisor
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
+
+    from jail.launcher.worker import Worker
+
+_Worker: type[Worker] | None = None
 
 
 def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
@@ -44,6 +48,7 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     elif stage == "warm":
         from jail.launcher import preloading
 
+        _import_worker()  # afterwards, our package can no longer be found
         preloading.preload(*preload)
     os.umask(0)
     process.prctl(process.PR_SET_NAME, b"pyjail-launcher")
@@ -53,6 +58,14 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [_signal.SIGCHLD, _signal.SIGTTOU])
     gc.freeze()  # a collection in a child would copy every page that it shares with us
     Launcher(channel, rights).run()
+
+
+def _import_worker() -> None:
+    global _Worker
+    try:
+        from jail.launcher.worker import Worker as _Worker
+    except (AttributeError, ValueError, MemoryError):  # see `kernel.vfork`
+        pass
 
 
 def _restart_as(command: list[str], env: dict[bytes, bytes]) -> NoReturn:
@@ -77,10 +90,12 @@ class Launcher:
         self._template: Template | StepError | None = None
         self._prefix = f"{cgroup.prefix()}{os.getpid()}-"
         self._made = 0
-        self._jails: dict[int, tuple[str, list[str]]] = {}  # init's pid: its cgroups
+        self._jails: dict[int, tuple[str, list[str]]] = {}  # an init or a worker: its cgroups
+        self._in_use: list[tuple[str, list[str]]] = []  # by a jail that has outlived its worker
         self._swept: set[str] = set()
 
     def run(self) -> None:
+        process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)  # to learn of such a jail's end
         signals = process.child_signals()
         poll = select.poll()
         for fd in (self._channel.fileno(), boot.CALLER_FD, signals):
@@ -102,7 +117,7 @@ class Launcher:
         order, fds = wire.take_order(self._channel)
         match order:
             case "jail", parents:
-                self._fork_jail(wire.adopt(fds[0]), parents)
+                self._fork_jail(parents, *map(wire.adopt, fds))
             case "template", mounts, host_user:
                 self._build_template(mounts, host_user)
             case "become", python, env, workspace, modules:
@@ -125,24 +140,46 @@ class Launcher:
         finally:
             process.setns(self._outside.mounts)
 
-    def _fork_jail(self, channel: wire.Socket, parents: list[str]) -> None:
+    def _fork_jail(
+        self, parents: list[str], channel: wire.Socket, control: wire.Socket | None = None
+    ) -> None:
+        """With `control`, fork a worker, which makes this jail and then more."""
         self._made += 1
         name = f"{self._prefix}{self._made}"
         try:
             template = self._template
             if not isinstance(template, Template):
                 raise template or StepError("find the system's files", 0)
-            with step("create a PID namespace", "namespaces"):
-                pid = process.fork_into(process.CLONE_NEWPID)
-            if pid == 0:
-                live_as(lambda: self._be_init(template, channel, name), channel)
+            if control:
+                pid = self._fork_worker(template, channel, control, name)
+            else:
+                with step("create a PID namespace", "namespaces"):
+                    pid = process.fork_into(process.CLONE_NEWPID)
+                if pid == 0:
+                    live_as(lambda: self._be_init(template, channel, name), channel)
             self._jails[pid] = name, parents
         except StepError as error:
             report_failure(channel, error)
         channel.close()
+        if control:
+            control.close()
         for parent in set(parents) - self._swept:
             self._swept.add(parent)
             cgroup.sweep(parent)
+
+    def _fork_worker(
+        self, template: Template, channel: wire.Socket, control: wire.Socket, name: str
+    ) -> int:
+        if _Worker is None and program.run_python is None:
+            _import_worker()
+        if (worker := _Worker) is None:
+            raise StepError("start a worker", 0, "worker")
+        with step("start a worker", "namespaces"):
+            pid = process.fork_into(0)
+        if pid == 0:
+            self._channel.close()
+            live_as(lambda: worker(control, self._outside, template, name).run(channel), channel)
+        return pid
 
     def _be_init(self, template: Template, channel: wire.Socket, name: str) -> None:
         self._channel.close()
@@ -159,9 +196,13 @@ class Launcher:
             Supervisor(jail, channel, lambda: jail.mount(mounts, complete=complete)).run()
 
     def _reap(self, flags: int) -> None:
-        while self._jails:
-            pid, _ = os.waitpid(-1, flags)
+        while flags & os.WNOHANG or self._jails or self._in_use:
+            try:
+                pid, _ = os.waitpid(-1, flags)
+            except ChildProcessError:
+                return
             if pid == 0:
                 return
             if pid in self._jails:
-                cgroup.remove(*self._jails.pop(pid))
+                self._in_use.append(self._jails.pop(pid))
+            self._in_use = [group for group in self._in_use if not cgroup.remove(*group)]

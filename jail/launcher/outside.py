@@ -41,6 +41,12 @@ class Outside:
         self.mounts = self.current_mounts()
         self._mappings: dict[tuple[tuple[int, int], int], int] = {}
 
+    def for_one_jail(self) -> Outside:
+        """For an init in a worker's memory: the next one will not have the mappings that it opens."""
+        own = object.__new__(Outside)
+        vars(own).update(vars(self), _mappings=dict(self._mappings))
+        return own
+
     def current_mounts(self) -> int:
         return os.open("self/ns/mnt", os.O_RDONLY, dir_fd=self.proc)
 

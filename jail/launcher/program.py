@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from jail.kernel.landlock import Ruleset
     from jail.launcher.init import Jail
+    from jail.launcher.spec import Setup
 
 run_python: Callable[[Job, wire.Socket], None] | None = None  # set in a warm launcher
 rehearse_python: Callable[[], None] | None = None
@@ -29,32 +30,36 @@ _REHEARSAL = Job([b"/dev/null/"], b"/dev/null/", _SAMPLE, ".", 0o077, {}, (0,))
 
 
 def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
-    confine(jail)
+    jail.group.join()
+    confine(jail.setup, jail.outside.proc, jail.users)
     # In a sandbox, we have inherited the Landlock rules from the warden.
     ruleset = None if jail.setup.lasting else jail.root.ruleset
     wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset, rehearse=jail.has_time)
 
 
-def confine(jail: Jail) -> None:
-    setup, proc = jail.setup, jail.outside.proc
-    jail.group.join()
-    if setup.memory and not any("memory" in limits for _, _, limits in setup.cgroups):
-        # A peak between the watchdog's looks is told by its page faults, which huge pages hide.
-        process.prctl(process.PR_SET_THP_DISABLE, 1)
+def confine(setup: Setup, proc: int, users: int | None = None) -> None:
+    """For a process that is in the jail's cgroups. `users` is a user namespace to share."""
+    forgo_huge_pages(setup)
     with step("create a cgroup namespace", "namespaces"):
         process.unshare(process.CLONE_NEWCGROUP)
     # The program's user namespace lies below the one that owns the jail's other namespaces, so
     # even its capabilities would be worth nothing there.
     with step("create a user namespace", "namespaces"):
         identity.leave_root(setup.host_user)
-        if jail.users is not None:
-            process.setns(jail.users)
+        if users is not None:
+            process.setns(users)
         else:
             identity.enter_user_namespace(proc, setup.user)
             identity.write(proc, "self/oom_score_adj", "1000")  # before anything of the host's
     with step("drop privileges"):
         process.prctl(process.PR_SET_DUMPABLE, 0)
         process.drop_privileges()
+
+
+def forgo_huge_pages(setup: Setup) -> None:
+    """A peak between the watchdog's looks is told by its page faults, which huge pages hide."""
+    if setup.memory and not any("memory" in limits for _, _, limits in setup.cgroups):
+        process.prctl(process.PR_SET_THP_DISABLE, 1)
 
 
 def wait_and_run(
@@ -65,25 +70,11 @@ def wait_and_run(
     *,
     rehearse: bool = False,
 ) -> None:
-    _start_afresh([caller.fileno(), supervisor.fileno(), *([ruleset.fd] if ruleset else [])])
-    if rehearse:
-        _rehearse()
-    # A user's profile may deny what the steps below need, so it has to come last.
-    if filtering and filtering["builtin"]:
-        _load_filter(filtering, supervisor, close=True)
+    get_ready(caller, supervisor, filtering, ruleset, rehearse=rehearse)
+    process.mask_signals(process.SET_MASK, 0)
     wire.report(caller, "ready")
-    order, fds = wire.take_order(caller)
-    if order[0] == "closed":
+    if not (job := take_on(*wire.take_order(caller), caller, supervisor, ruleset)):
         return
-    job = Job(*order[1])
-
-    if ruleset:
-        with step("enforce the Landlock rules"):
-            ruleset.enforce()
-        os.close(ruleset.fd)
-    if job.fds and max(job.fds) > 2:
-        _make_room(max(job.fds), fds, caller, supervisor)
-    _set_up(job, fds)
     if filtering and not filtering["builtin"]:
         _load_filter(filtering, supervisor, close=job.python)
     elif filtering and filtering["watched"]:
@@ -94,15 +85,49 @@ def wait_and_run(
     _execute(job)
 
 
-def _start_afresh(keep: list[int]) -> None:
-    """Leave nothing of the launcher's: no descriptor, and no signal ignored or blocked."""
+def get_ready(
+    caller: wire.Socket,
+    supervisor: wire.Socket,
+    filtering: dict[str, Any] | None,
+    ruleset: Ruleset | None,
+    *,
+    rehearse: bool = False,
+    keep: int | None = None,
+) -> None:
+    """Leave nothing of the launcher's: no descriptor but `keep`, and no signal ignored."""
     process.prctl(process.PR_SET_NAME, b"pyjail-spare")
-    process.close_all_but(keep)
+    kept = caller.fileno(), supervisor.fileno(), ruleset and ruleset.fd, keep
+    process.close_all_but(filter(None, kept))
     for _ in range(3):  # the streams that a job leaves out
         os.set_inheritable(os.open("/dev/null", os.O_RDWR), True)
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    if rehearse:
+        _rehearse()
+    # A user's profile may deny what the later steps need, so it has to come last.
+    if filtering and filtering["builtin"]:
+        _load_filter(filtering, supervisor, close=True)
+
+
+def take_on(
+    order: tuple[Any, ...],
+    fds: list[int],
+    caller: wire.Socket,
+    supervisor: wire.Socket,
+    ruleset: Ruleset | None,
+) -> Job | None:
+    """All that a job needs before `execve`. None if the caller has gone without sending one."""
+    if order[0] == "closed":
+        return None
+    job = Job(*order[1])
+    if ruleset:
+        with step("enforce the Landlock rules"):
+            ruleset.enforce()
+        os.close(ruleset.fd)
+    if job.fds and max(job.fds) > 2:
+        _make_room(max(job.fds), fds, caller, supervisor)
+    _set_up(job, fds)
+    return job
 
 
 def _rehearse() -> None:
@@ -176,19 +201,25 @@ def _set_up(job: Job, fds: list[int]) -> None:
 
 
 def _execute(job: Job) -> None:
-    """Search PATH as `subprocess` does, but among the files that the jail sees."""
-    if b"/" in job.executable:
-        candidates = [job.executable]
-    else:
-        folders = job.env.get(b"PATH", os.defpath.encode()).split(b":")
-        candidates = [(folder or b".") + b"/" + job.executable for folder in folders]
-        # Only attempts that can succeed, so that a full audit is not a list of misses.
-        candidates = [path for path in candidates if os.access(path, os.F_OK)] or candidates[-1:]
     codes = []
-    for path in candidates:
+    for path in candidates(job):
         try:
             os.execve(path, job.argv, job.env)
         except OSError as error:
             codes.append(error.errno or 0)
+    raise cannot_execute(codes)
+
+
+def candidates(job: Job) -> list[bytes]:
+    """Search PATH as `subprocess` does, but among the files that the jail sees."""
+    if b"/" in job.executable:
+        return [job.executable]
+    folders = job.env.get(b"PATH", os.defpath.encode()).split(b":")
+    paths = [(folder or b".") + b"/" + job.executable for folder in folders]
+    # Only attempts that can succeed, so that a full audit is not a list of misses.
+    return [path for path in paths if os.access(path, os.F_OK)] or paths[-1:]
+
+
+def cannot_execute(codes: list[int]) -> StepError:
     telling = [code for code in codes if code not in (errno.ENOENT, errno.ENOTDIR)]
-    raise StepError("run the program", (telling or codes)[0], "exec")
+    return StepError("run the program", (telling or codes)[0], "exec")

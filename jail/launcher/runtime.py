@@ -38,7 +38,7 @@ def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
     if order[0] == "closed":
         return
     launch, (log, console) = Launch(*order[1]), fds
-    doors, ruleset = jail.group._doors, jail.root.ruleset
+    doors, ruleset = jail.group.doors, jail.root.ruleset
 
     listener = _build_bundle(jail, launch)
     with step("create a user namespace", "namespaces"):

@@ -85,7 +85,7 @@ class _EnginesGroup(cgroup.Group):
     """The container's own cgroup. An engine drops a limit that it cannot set, so check each."""
 
     def __init__(self, setup: Setup) -> None:
-        self._doors, self._counters = [], {}
+        self.doors, self._counters = [], {}
         wanted = setup._replace(processes=setup.processes and setup.processes + 1)  # with us
         for version, _, limits in setup.cgroups:
             for limit in limits:
@@ -117,6 +117,7 @@ class _EnginesSupervisor(Supervisor):
 
     def _be_program(self, caller: wire.Socket, handover: wire.Socket) -> None:
         with step("confine the program"):
+            program.forgo_huge_pages(self._jail.setup)
             process.prctl(process.PR_SET_DUMPABLE, 1)
             identity.write(os.open("/proc", os.O_PATH), "self/oom_score_adj", "1000")
             process.prctl(process.PR_SET_NO_NEW_PRIVS, 1)

@@ -41,10 +41,10 @@ class Supervisor:
 
     def run(self) -> None:
         self._terminal = self._new_terminal(True) if self._jail.setup.terminal else None
-        self._fork_program()
         self._watch(self._channel.fileno(), self._obey)
         self._watch(self._jail.outside.caller, self._abandoned)
         self._watch(process.child_signals(), self._reap)
+        self._fork_program()
         self._rehearse()
         while self._status is None:
             self._turn()
@@ -59,19 +59,18 @@ class Supervisor:
 
     def _rehearse(self) -> None:
         """Touch now the pages that the ending will touch: see `program._rehearse`."""
-        self._collect(os.WNOHANG)
-        self._jail.group.count("peak")
-        self._jail.group.count("oom")
-        repr((_used(), os.fstatvfs(self._jail.root.layer).f_bavail))
+        if self._jail.has_time:
+            self._collect(os.WNOHANG)
+            self._jail.group.count("peak")
+            self._jail.group.count("oom")
+            repr((_used(), os.fstatvfs(self._jail.root.layer).f_bavail))
 
     def _fork_program(self) -> None:
         with step("start the program's process", "namespaces"):
             for_caller, theirs = wire.pair()
             wire.ask_for_senders(for_caller)
             self._handover, handover = wire.pair()
-            self._pid = os.fork()
-        if self._pid == 0:
-            live_as(lambda: self._be_program(theirs, handover), theirs)
+            self._pid = self._start_process(theirs, handover)
         theirs.close()
         handover.close()
         if self._meanwhile:
@@ -84,6 +83,11 @@ class Supervisor:
         ]
         wire.report(self._channel, "ready", fds=[*fds, for_caller.fileno()])
         for_caller.close()
+
+    def _start_process(self, caller: wire.Socket, handover: wire.Socket) -> int:
+        if pid := os.fork():
+            return pid
+        live_as(lambda: self._be_program(caller, handover), caller)
 
     def _be_program(self, caller: wire.Socket, handover: wire.Socket) -> None:
         (runtime if self._jail.hosts_runtime else program).main(self._jail, caller, handover)

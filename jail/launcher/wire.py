@@ -73,9 +73,12 @@ def take_order(channel: Socket) -> tuple[tuple[Any, ...], list[int]]:
     return marshal.loads(data) if data else ("closed",), fds
 
 
-def report(channel: Socket, *fields: object, fds: Sequence[int] = (), wait: bool = True) -> None:
+def report(
+    channel: Socket, *fields: object, fds: Sequence[int] = (), wait: bool = True, sender: int = 0
+) -> None:
+    """A privileged process may name another pid as the `sender`."""
     data = "\0".join(map(str, fields)).encode("utf-8", "surrogateescape")
-    _send(channel, data[:_MAX_MESSAGE], fds, 0 if wait else _socket.MSG_DONTWAIT)
+    _send(channel, data[:_MAX_MESSAGE], fds, 0 if wait else _socket.MSG_DONTWAIT, sender)
 
 
 def take_report(channel: Socket, *, wait: bool = True) -> Report:
@@ -85,9 +88,12 @@ def take_report(channel: Socket, *, wait: bool = True) -> Report:
     return message
 
 
-def _send(channel: Socket, data: bytes, fds: Sequence[int], flags: int) -> None:
-    rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
-    channel.sendmsg([data], rights, flags | _socket.MSG_NOSIGNAL)
+def _send(channel: Socket, data: bytes, fds: Sequence[int], flags: int, sender: int = 0) -> None:
+    extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
+    if sender:
+        who = pack("iII", sender, os.getuid(), os.getgid())
+        extras.append((_socket.SOL_SOCKET, _socket.SCM_CREDENTIALS, who))
+    channel.sendmsg([data], extras, flags | _socket.MSG_NOSIGNAL)
 
 
 def _receive(channel: Socket, flags: int) -> tuple[bytes, list[int], int]:

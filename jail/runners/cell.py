@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jail.launcher.spec import Job
     from jail.runners.terms import Terms
     from jail.runners.watchdog import Watchdog
+    from jail.runners.workers import Worker
 
 WATCHDOG_INTERVAL = 0.05
 
@@ -37,6 +38,9 @@ class Outcome(Record):
 
 class Line:
     """A socket to a jail's init or supervisor. Its methods are safe from any thread."""
+
+    worker: Worker | None = None
+    _has_reported = False
 
     def __init__(self, channel: wire.Socket, terms: Terms) -> None:
         self.terms = terms
@@ -108,6 +112,9 @@ class Line:
             for fd in fds:
                 os.close(fd)
             self._channel.close()
+            worker, self.worker = self.worker, None
+            if worker:
+                worker.release(in_order=self._has_reported)
 
     def is_open(self) -> bool:
         return bool(self._fds)
@@ -170,6 +177,10 @@ class Cell(Line):
 
     def await_exec(self) -> None:
         """Raises SetupFailure unless the program's end of the socket closed, as execve does."""
+        if self.worker and self._give_up_at:  # its init sleeps until then, and keeps no deadline
+            if not is_readable(self._program.fileno(), max(self._give_up_at - time.monotonic(), 0)):
+                self._force("timeout")
+                return
         expect(self._program, None)
 
     def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
@@ -178,6 +189,7 @@ class Cell(Line):
             os.close(fd)
         match report:
             case "exit", status, reason, cpu_time, peak, largest:
+                self._has_reported = True
                 self._conclude(int(status), reason, float(cpu_time), int(peak), int(largest))
             case "event", kind, target, count:
                 if kind == "syscall" and target.isdigit():

@@ -33,13 +33,18 @@ def adapt(plan: Plan, runner: str) -> Plan:
     return plan
 
 
+def kind_of_jail(*, reads_terminal: bool, needs_init: bool) -> str:
+    """`needs_init`: before its program starts, the jail is to open a terminal or a socket."""
+    return "terminal" if reads_terminal else "served" if needs_init else "plain"
+
+
 def open_cell(
     jails: Pool,
     plan: Plan,
     runner: str,
     fill: Callable[[Line], None] | None,
     deny_setid: bool,
-    terminal: bool,
+    kind: str,
 ) -> Cell:
     """A cell of its own for one run. `fill` copies the workspace into its layer."""
     if runner == "container":
@@ -50,9 +55,7 @@ def open_cell(
         from jail.runners import landlock
 
         return landlock.open_cell(plan, fill)
-    return jails.open(
-        plan, Cell, fill, kind="terminal" if terminal else "plain", deny_setid=deny_setid
-    )
+    return jails.open(plan, Cell, fill, kind=kind, deny_setid=deny_setid)
 
 
 def cell_in(jail: LastingJail, plan: Plan, runner: str) -> Cell:

@@ -16,6 +16,7 @@ from jail.launcher.spec import pack_mounts
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.waiting import GRACE, is_readable
+from jail.runners.workers import Crew, Worker
 from jail.text import printable
 
 TYPE_CHECKING = False
@@ -39,6 +40,7 @@ class Launcher:
     def __init__(self, warm: Warm | None = None, *, fork: bool = False, bare: bool = False) -> None:
         """With `fork`, for a process that has one thread and has yet to read anything private."""
         self.user = user.current()
+        self.crew = Crew()
         self._table = mounts.current()
         self._system: tuple[Mount, ...] | None = None
         self._places: cgroups.Places | None = None
@@ -90,22 +92,39 @@ class Launcher:
         *,
         complete: bool,
         has_time: bool,
-    ) -> wire.Socket:
+        by_worker: bool,
+    ) -> tuple[wire.Socket, Worker | None]:
         """Have a jail built. Its init reports on the socket when it is ready."""
-        if system is not self._system and system != self._system:
-            self._order("template", pack_mounts(system), setup.host_user)
-        self._system = system
         near, far = wire.pair()
+        worker = None
         try:
             wire.ask_for_senders(near)
-            wire.order(near, "build", setup._values(), pack_mounts(mounts), complete, has_time)
-            self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=(far.fileno(),))
+            values = None if by_worker else setup._values()  # a worker is told once
+            wire.order(near, "build", values, pack_mounts(mounts), complete, has_time)
+            if by_worker and (worker := self.crew.find(system, setup)):
+                _order(worker.control, "jail", fds=(far.fileno(),))
+            elif by_worker:
+                worker, control = self.crew.hire(system, setup)
+                try:
+                    self._fork_jail(system, setup, far.fileno(), control.fileno())
+                finally:
+                    control.close()
+            else:
+                self._fork_jail(system, setup, far.fileno())
         except BaseException:
             near.close()
+            if worker:
+                worker.release(in_order=False)
             raise
         finally:
             far.close()
-        return near
+        return near, worker
+
+    def _fork_jail(self, system: tuple[Mount, ...], setup: Setup, *fds: int) -> None:
+        if system is not self._system and system != self._system:
+            self._order("template", pack_mounts(system), setup.host_user)
+        self._system = system
+        self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=fds)
 
     def await_start(self) -> None:
         self._order("ping")
@@ -115,10 +134,7 @@ class Launcher:
             raise (self.failure() or failure if failure.cause == "gone" else failure) from None
 
     def _order(self, *message: object, fds: tuple[int, ...] = ()) -> None:
-        try:
-            wire.order(self._channel, *message, fds=fds)
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # it has died. The jail's socket closes unanswered, and `failure` tells why.
+        _order(self._channel, *message, fds=fds)
 
     def failure(self) -> SetupFailure | None:
         """Why it ended, if it has and left word."""
@@ -133,6 +149,7 @@ class Launcher:
 
     def stop(self) -> None:
         """It leaves when the last of its jails has."""
+        self.crew.close()
         self._channel.close()
 
     def reap(self, seconds: float = 0) -> bool:
@@ -148,11 +165,18 @@ class Launcher:
         return True
 
     def disown(self) -> None:
-        self._channel.close()
+        self.stop()
         pidfd, self._pidfd = self._pidfd, -1
         if pidfd >= 0:
             os.close(pidfd)
             os.close(self._log)
+
+
+def _order(channel: wire.Socket, *message: object, fds: tuple[int, ...]) -> None:
+    try:
+        wire.order(channel, *message, fds=fds)
+    except (BrokenPipeError, ConnectionResetError):
+        pass  # it has died. The jail's socket closes unanswered, and `failure` tells why.
 
 
 def _spawn(places: dict[int, int], rights: str) -> int:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
     from jail.runners.launcher import Warm
     from jail.runners.terms import Terms
+    from jail.runners.workers import Worker
 
     Opened = TypeVar("Opened", bound=Line)
 
@@ -44,6 +45,7 @@ _stopped: list[Launcher] = []
 
 class Spare(Record):
     channel: Socket
+    worker: Worker | None
     terms: Terms
     system: tuple[Mount, ...]
     fixed: tuple[Mount, ...]
@@ -52,6 +54,11 @@ class Spare(Record):
     def fits(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> bool:
         wanted = terms, plan.system, plan.fixed, late
         return (self.terms, self.system, self.fixed, self.late) == wanted
+
+    def close(self) -> None:
+        self.channel.close()
+        if self.worker:
+            self.worker.release(in_order=False)
 
 
 class Pool:
@@ -65,6 +72,7 @@ class Pool:
         launcher: Launcher | None = None,
     ) -> None:
         self._warm, self._keep_spares = warm, keep_spares
+        self._has_workers = keep_spares  # for a single run, a worker would be one fork more
         self._launcher = launcher
         self._spares: list[Spare] = []
         self._terms: dict[tuple[object, ...], Terms] = {}
@@ -102,7 +110,9 @@ class Pool:
                 failure = error
             if failure.cause == "idmap":
                 self._note_unmappable(plan, failure.what)
-            elif was_waiting:  # the fault may be one of the past
+            elif failure.cause == "worker":
+                self._has_workers = False
+            elif was_waiting or (spare.worker and spare.worker.jails > 1):  # the fault may be one of the past
                 self._drop_spares()
             elif launcher is running and failure.cause in ("gone", "stale", "cgroup", "overlay"):
                 self.stop(launcher)
@@ -129,7 +139,7 @@ class Pool:
             except OSError:
                 pass  # the next call builds its own jail, and reports what is wrong
             while len(self._spares) > MAX_SPARES:
-                self._spares.pop(0).channel.close()
+                self._spares.pop(0).close()
 
     def stop(self, only: Launcher | None = None) -> None:
         """Let the launcher go. The next run starts a new one."""
@@ -166,10 +176,11 @@ class Pool:
         self, launcher: Launcher, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None
     ) -> Spare:
         mounts, idle = plan.fixed + (late or ()), self._rested >= _REST
-        channel = launcher.request(
-            plan.system, terms.setup, mounts, complete=bool(late), has_time=idle
+        by_worker = self._has_workers and terms.suits_worker
+        channel, worker = launcher.request(
+            plan.system, terms.setup, mounts, complete=bool(late), has_time=idle, by_worker=by_worker
         )
-        return Spare(channel, terms, plan.system, plan.fixed, late)
+        return Spare(channel, worker, terms, plan.system, plan.fixed, late)
 
     def _terms_for(self, plan: Plan, launcher: Launcher, kind: str, deny_setid: bool) -> Terms:
         policy, user = plan.policy, launcher.user
@@ -202,7 +213,9 @@ class Pool:
     def _drop_spares(self) -> None:
         with fork_lock:
             while self._spares:
-                self._spares.pop().channel.close()
+                self._spares.pop().close()
+            if self._launcher:
+                self._launcher.crew.dismiss_idle()
 
     def _give_up(self, plan: Plan, launcher: Launcher, failure: SetupFailure) -> Exception:
         with fork_lock:
@@ -235,13 +248,16 @@ def _complete(
     opened = None
     try:
         opened = make(spare.channel, spare.terms)
+        opened.worker = spare.worker
         if fill:
             fill(opened)
         if spare.late is None:
             opened.ask("mounted", "mount", pack_mounts(plan.late))
         return opened
     except BaseException:
-        (opened or spare.channel).close()
+        if opened:
+            opened.close()
+        spare.close()
         raise
 
 

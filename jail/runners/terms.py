@@ -24,6 +24,7 @@ class Terms(Record):
     watched: frozenset[str]  # the limits that the watchdog looks after
     rlimits: dict[str, int | None]
     xattrs: str  # the namespace of an overlay's own attributes
+    suits_worker: bool = False
 
 
 def settle(
@@ -76,4 +77,7 @@ def settle(
         terminal=kind == "terminal",
     )
     xattrs = "trusted" if user.privileged else "user"
-    return Terms(setup, filtering, enforced, watched, rlimits, xattrs)
+    # A worker's init sleeps until the program starts, and so cannot answer a filter before that.
+    # The last mounts may take a second process in the program's cgroup.
+    is_plain = filtering.builtin and not filtering.watched and policy.processes != 1
+    return Terms(setup, filtering, enforced, watched, rlimits, xattrs, kind == "plain" and is_plain)

@@ -1,0 +1,146 @@
+"""A worker: it stays, and lends its memory to the init of one jail after another.
+
+    launcher --- worker --- init --- program
+
+A jail made this way forks no Python, unless its program is Python: see nursery.py. The program
+borrows the same memory until its `execve`, and init sleeps meanwhile. So a worker is only for runs
+that ask nothing of init before they start, apart from their last mounts.
+"""
+
+from __future__ import annotations
+
+import _signal
+import gc
+import os
+import select
+
+from jail.kernel import handles, process, vfork
+from jail.launcher import cgroup, init, program, wire
+from jail.launcher.nursery import NursedSupervisor, Nursery
+from jail.launcher.spec import Job, Setup
+from jail.launcher.steps import report_failure, step
+from jail.launcher.supervisor import Supervisor
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.outside import Outside
+    from jail.launcher.root import Template
+
+
+class Worker:
+    def __init__(
+        self, control: wire.Socket, outside: Outside, template: Template, name: str
+    ) -> None:
+        self._control, self._outside, self._template, self._name = control, outside, template, name
+        self._setup = Setup(*wire.take_order(control)[0][1])
+        process.prctl(process.PR_SET_NAME, b"pyjail-worker")
+        gc.disable()
+        with step("start a worker", "worker"):
+            vfork.reserve_stack()
+        self._nursery = Nursery(outside, self._setup) if program.run_python else None
+
+    def run(self, channel: wire.Socket) -> None:
+        """Serve `channel`, and then each that the caller sends."""
+        parents = [parent for _, parent, _ in self._setup.cgroups]
+        while True:
+            with step("share memory with a jail's init", "worker"):
+                pid = vfork.run(self._be_init(channel), _signal.SIGURG, process.CLONE_NEWPID)
+            channel.close()
+            os.waitpid(pid, process.WAIT_FOR_ALL)
+            # The kernel makes a dying PID 1 ignore it, and our handlers were that process's too.
+            _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+            cgroup.remove(self._name, parents)
+            if not (fds := _next_order(self._control, self._outside.caller)[1]):
+                return
+            channel = wire.adopt(fds[0])
+
+    def _be_init(self, channel: wire.Socket) -> vfork.Life:
+        try:
+            self._build_and_supervise(channel)
+        except Exception as error:
+            report_failure(channel, error)
+        gc.collect()  # while its sockets' numbers still mean those sockets
+        yield from ()
+
+    def _build_and_supervise(self, channel: wire.Socket) -> None:
+        order, _ = wire.take_order(channel)
+        if order[0] == "closed":
+            return
+        _, _, mounts, complete, has_time = order
+        jail = init.build(self._outside.for_one_jail(), self._template, self._setup, self._name)
+        if self._nursery:
+            NursedSupervisor(jail, channel, self._nursery, mounts, complete, has_time).run()
+        else:
+            jail.mount(mounts, complete=complete)
+            _LendingSupervisor(jail, channel, complete).run()
+
+
+class _LendingSupervisor(Supervisor):
+    def __init__(self, jail: init.Jail, channel: wire.Socket, complete: bool) -> None:
+        super().__init__(jail, channel)
+        self._complete = complete
+
+    def _fork_program(self) -> None:
+        """It returns only when the program has started, or never will."""
+        with step("start the program's process", "namespaces"):
+            self._handover, theirs = wire.pair()
+            self._watch(self._handover.fileno(), self._take_listener)
+            self._pid = vfork.run(self._lodge(theirs.fileno()), _signal.SIGCHLD)
+        theirs.close()
+        self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)  # its signal may be lost
+
+    def _lodge(self, handover: int) -> vfork.Life:
+        # One that the caller passes on must wait until there is no Python for it to cut short.
+        process.mask_signals(process.BLOCK, process.ALL_SIGNALS)
+        for_caller, caller = wire.pair()
+        supervisor = wire.adopt(handover)
+        try:
+            if job := self._await_job(for_caller, caller, supervisor):
+                execution = vfork.Execution(job.argv, map(b"=".join, job.env.items()))
+                paths, codes = program.candidates(job), []
+                yield vfork.unblocking_signals()
+                for path in paths:
+                    yield execution.of(path)
+                    codes.append(execution.errno())
+                raise program.cannot_execute(codes)
+        except Exception as error:
+            report_failure(caller, error)
+        finally:
+            for channel in (for_caller, caller, supervisor):
+                channel.detach()
+
+    def _await_job(
+        self, for_caller: wire.Socket, caller: wire.Socket, supervisor: wire.Socket
+    ) -> Job | None:
+        """Speak for init, which sleeps, and then become the program."""
+        jail, alive = self._jail, self._jail.outside.caller
+        wire.ask_for_senders(for_caller)
+        fds = [handles.pidfd_open(1), jail.root.layer, handles.pidfd_open(os.getpid())]
+        wire.report(self._channel, "ready", fds=[*fds, for_caller.fileno()], sender=1)
+        for_caller.close()
+        jail.group.join()
+        if not self._complete:  # mounting takes the privileges that we are about to drop
+            wire.report(caller, "ready")
+            order, _ = _next_order(self._channel, alive)
+            if order[0] != "mount":
+                return None
+            try:
+                jail.serve(self._channel, order, [])
+            except Exception as error:
+                report_failure(self._channel, error)
+                return None
+        program.confine(jail.setup, jail.outside.proc)
+        ruleset = jail.root.ruleset
+        program.get_ready(caller, supervisor, jail.setup.seccomp, ruleset, keep=alive)
+        if self._complete:
+            wire.report(caller, "ready")
+        order, fds = _next_order(caller, alive)
+        return program.take_on(order, fds, caller, supervisor, ruleset)
+
+
+def _next_order(channel: wire.Socket, caller: int) -> tuple[tuple[object, ...], list[int]]:
+    """The socket alone would not tell of the caller's death, if a child of the caller shares it."""
+    poll = select.poll()
+    for fd in (channel.fileno(), caller):
+        poll.register(fd, select.POLLIN)
+    return (("closed",), []) if caller in dict(poll.poll()) else wire.take_order(channel)
