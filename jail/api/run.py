@@ -100,12 +100,13 @@ class Run:
             call.say(f"{decision.summary(self._risk)}: running in a container ({cell.runtime})")
         streams.connect(cell, plan.policy.max_output, self._trail.logs, call.attended)
         job = job_for(call, plan, streams, cell.terms.rlimits)
+        cell.offer(job, fds := list(streams.given.values()))
         self._trail.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), cell.root_pid)
         if streams.terminal:
             streams.terminal.look()
         if when_ready:
             when_ready()
-        cell.start(job, list(streams.given.values()), plan.policy.timeout)
+        cell.start(job, fds, plan.policy.timeout)
         streams.handed_over()
         cell.await_exec()
 
@@ -123,6 +124,8 @@ class Run:
     def wait(self, deadline: float | None = None) -> bool:
         """Serve the run until it is over, or until `deadline` on the monotonic clock."""
         try:
+            if self._stay:
+                self._stay.order_ahead()
             while self.cell.outcome is None:
                 if deadline is not None and time.monotonic() >= deadline:
                     return False

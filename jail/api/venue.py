@@ -65,6 +65,12 @@ class Stay:
         if self.session:
             self.session.close()
         self.cell.close()
+        if self.pool:
+            self.pool.release(self.cell)
+
+    def order_ahead(self) -> None:
+        if self.pool:
+            self.pool.order_ahead(self.plan, self.cell, unfilled=not self.was_filled)
 
     def refill(self) -> None:
         if self.pool:

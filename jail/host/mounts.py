@@ -7,7 +7,6 @@ import os
 import select
 
 from jail import errors
-from jail.host.survey import within
 from jail.record import Record
 
 # Their files are views of the kernel, or windows on the host's processes.
@@ -30,7 +29,8 @@ class Table(Record):
     by_point: dict[str, HostMount]  # the topmost mount on each point
 
     def beneath(self, folder: str) -> list[HostMount]:
-        return [m for at, m in self.by_point.items() if at != folder and within(at, folder)]
+        start = folder.rstrip("/") + "/"
+        return [m for at, m in self.by_point.items() if at.startswith(start) and at != folder]
 
     def holding(self, path: str) -> HostMount | None:
         while path not in self.by_point and path != "/":

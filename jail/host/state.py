@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+_last_path: tuple[tuple[bytes | None, ...], str] = (), ""
+
 
 def home() -> str:
     """The caller's home folder, which need not exist."""
@@ -13,6 +15,19 @@ def home() -> str:
 
 def state_path() -> str:
     """The state folder. No jail ever sees it, so what it holds can be trusted."""
+    global _last_path
+    # A run asks four times, and decoding three variables costs as much as a system call or two.
+    raw = getattr(os.environ, "_data", {}).get
+    variables = raw(b"PYJAIL_HOME"), raw(b"XDG_STATE_HOME"), raw(b"HOME")
+    known, path = _last_path
+    if variables != known:
+        path = _find_state_path()
+        is_fixed = (variables[0] or variables[2] or b"").startswith(b"/")
+        _last_path = variables if is_fixed else (), path
+    return path
+
+
+def _find_state_path() -> str:
     if chosen := os.environ.get("PYJAIL_HOME"):
         return os.path.abspath(chosen)
     base = os.environ.get("XDG_STATE_HOME", "")

@@ -73,12 +73,15 @@ def wait_and_run(
     get_ready(caller, supervisor, filtering, ruleset, rehearse=rehearse)
     process.mask_signals(process.SET_MASK, 0)
     wire.report(caller, "ready")
-    if not (job := take_on(*wire.take_order(caller), caller, supervisor, ruleset)):
+    order, fds = wire.take_order(caller)
+    if not (job := take_on(order, fds, caller, supervisor, ruleset)):
         return
     if filtering and not filtering["builtin"]:
         _load_filter(filtering, supervisor, close=job.python)
     elif filtering and filtering["watched"]:
         process.prctl(process.PR_SET_DUMPABLE, 1)  # or the audit could not read the first exec
+    if order[0] == "offer" and wire.take_order(caller)[0] != ("go",):
+        return
     if job.python and run_python:
         supervisor.close()
         run_python(job, caller)

@@ -98,6 +98,8 @@ class _LendingSupervisor(Supervisor):
             if job := self._await_job(for_caller, caller, supervisor):
                 execution = vfork.Execution(job.argv, map(b"=".join, job.env.items()))
                 paths, codes = program.candidates(job), []
+                if wire.take_order(caller)[0] != ("go",):
+                    return
                 yield vfork.unblocking_signals()
                 for path in paths:
                     yield execution.of(path)

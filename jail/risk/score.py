@@ -60,7 +60,7 @@ def assess_python(
 def _is_inert(program: str, cwd: str, view: View, env: Mapping[str, str]) -> bool:
     if program.rpartition("/")[2] not in INERT or not env.keys().isdisjoint(PRELOADS):
         return False
-    path = view.which(program, cwd)
+    path = program if program.startswith("/") else view.which(program, cwd)
     return path is not None and view.installed(path)
 
 

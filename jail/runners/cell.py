@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from jail.launcher.spec import Job
+    from jail.runners.launcher import Worker
     from jail.runners.terms import Terms
     from jail.runners.watchdog import Watchdog
-    from jail.runners.workers import Worker
 
 WATCHDOG_INTERVAL = 0.05
 
@@ -39,8 +39,7 @@ class Outcome(Record):
 class Line:
     """A socket to a jail's init or supervisor. Its methods are safe from any thread."""
 
-    worker: Worker | None = None
-    _has_reported = False
+    worker: Worker | None = None  # the one that made it, if any
 
     def __init__(self, channel: wire.Socket, terms: Terms) -> None:
         self.terms = terms
@@ -112,9 +111,6 @@ class Line:
             for fd in fds:
                 os.close(fd)
             self._channel.close()
-            worker, self.worker = self.worker, None
-            if worker:
-                worker.release(in_order=self._has_reported)
 
     def is_open(self) -> bool:
         return bool(self._fds)
@@ -134,6 +130,8 @@ class Cell(Line):
 
     runner = "jail"
     runtime: str | None = None
+    has_reported = False  # if so, its supervisor was in order to the end
+    _was_offered = False
     _program: wire.Socket
 
     def __init__(self, channel: wire.Socket, terms: Terms) -> None:
@@ -161,19 +159,32 @@ class Cell(Line):
             self._meet_program(expect(self._channel, "ready").fds)
         return ends
 
+    def offer(self, job: Job, fds: Sequence[int]) -> None:
+        """If it can, the program makes ready for the job meanwhile. Nothing runs before `start`."""
+        if self.worker and not self._was_offered:
+            self._tell_program("offer", job._values(), fds=fds)
+            self._was_offered = True
+
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         """Follow it with `await_exec`."""
         if self.terms.setup.lasting and not job.new_session:
             job = job._replace(new_group=True)  # a signal to its group must spare its supervisor
-        try:
-            wire.order(self._program, "job", job._values(), fds=fds)
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # it was killed just now, which the supervisor reports
+        if self.worker:
+            self.offer(job, fds)
+            self._tell_program("go")
+        else:
+            self._tell_program("job", job._values(), fds=fds)
         self.order("start", timeout)
         now = time.monotonic()
         self._give_up_at = self.next_tick = timeout and now + timeout + GRACE
         if self.terms.watched and not self.terms.setup.lasting:
             self.next_tick = now + WATCHDOG_INTERVAL
+
+    def _tell_program(self, *message: Any, fds: Sequence[int] = ()) -> None:
+        try:
+            wire.order(self._program, *message, fds=fds)
+        except (BrokenPipeError, ConnectionResetError):
+            pass  # it was killed just now, which the supervisor reports, or has said why it failed
 
     def await_exec(self) -> None:
         """Raises SetupFailure unless the program's end of the socket closed, as execve does."""
@@ -189,7 +200,7 @@ class Cell(Line):
             os.close(fd)
         match report:
             case "exit", status, reason, cpu_time, peak, largest:
-                self._has_reported = True
+                self.has_reported = True
                 self._conclude(int(status), reason, float(cpu_time), int(peak), int(largest))
             case "event", kind, target, count:
                 if kind == "syscall" and target.isdigit():

@@ -16,7 +16,6 @@ from jail.launcher.spec import pack_mounts
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.waiting import GRACE, is_readable
-from jail.runners.workers import Crew, Worker
 from jail.text import printable
 
 TYPE_CHECKING = False
@@ -25,6 +24,8 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
 
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # some Pythons cannot start without them
+# Each execve leaves a little behind in a worker: some memory, and Python's count of its C depth.
+_JAILS_PER_WORKER = 100
 
 
 class Warm(Record):
@@ -36,11 +37,28 @@ class Warm(Record):
     preload: tuple[str, ...]
 
 
+class Worker:
+    """The caller's end of a worker, which makes one jail after another until this is closed."""
+
+    def __init__(self, control: wire.Socket, crew: set[Worker]) -> None:
+        self.control, self._crew = control, crew
+        self.jails = 0
+        crew.add(self)
+
+    def has_room(self) -> bool:
+        return self in self._crew and self.jails < _JAILS_PER_WORKER
+
+    def dismiss(self) -> None:
+        """It leaves when the jails that it was asked for have ended."""
+        self._crew.discard(self)
+        self.control.close()
+
+
 class Launcher:
     def __init__(self, warm: Warm | None = None, *, fork: bool = False, bare: bool = False) -> None:
         """With `fork`, for a process that has one thread and has yet to read anything private."""
         self.user = user.current()
-        self.crew = Crew()
+        self._crew: set[Worker] = set()
         self._table = mounts.current()
         self._system: tuple[Mount, ...] | None = None
         self._places: cgroups.Places | None = None
@@ -92,33 +110,44 @@ class Launcher:
         *,
         complete: bool,
         has_time: bool,
-        by_worker: bool,
+        worker: Worker | bool,
     ) -> tuple[wire.Socket, Worker | None]:
-        """Have a jail built. Its init reports on the socket when it is ready."""
+        """Have a jail built. Its init reports on the socket when it is ready.
+
+        `worker` says whether to start a worker for it, or is one whose last jail had this `system`
+        and `setup`.
+        """
         near, far = wire.pair()
-        worker = None
         try:
             wire.ask_for_senders(near)
-            values = None if by_worker else setup._values()  # a worker is told once
+            values = None if worker else setup._values()  # a worker is told once
             wire.order(near, "build", values, pack_mounts(mounts), complete, has_time)
-            if by_worker and (worker := self.crew.find(system, setup)):
-                _order(worker.control, "jail", fds=(far.fileno(),))
-            elif by_worker:
-                worker, control = self.crew.hire(system, setup)
-                try:
-                    self._fork_jail(system, setup, far.fileno(), control.fileno())
-                finally:
-                    control.close()
-            else:
+            if worker is False:
                 self._fork_jail(system, setup, far.fileno())
+                return near, None
+            if worker is True:
+                worker = self._hire(system, setup, far.fileno())
+            else:
+                _order(worker.control, "jail", fds=(far.fileno(),))
+            worker.jails += 1
+            return near, worker
         except BaseException:
             near.close()
-            if worker:
-                worker.release(in_order=False)
             raise
         finally:
             far.close()
-        return near, worker
+
+    def _hire(self, system: tuple[Mount, ...], setup: Setup, channel: int) -> Worker:
+        control, theirs = wire.pair()
+        try:
+            wire.order(control, "setup", setup._values())
+            self._fork_jail(system, setup, channel, theirs.fileno())
+            return Worker(control, self._crew)
+        except BaseException:
+            control.close()
+            raise
+        finally:
+            theirs.close()
 
     def _fork_jail(self, system: tuple[Mount, ...], setup: Setup, *fds: int) -> None:
         if system is not self._system and system != self._system:
@@ -149,7 +178,8 @@ class Launcher:
 
     def stop(self) -> None:
         """It leaves when the last of its jails has."""
-        self.crew.close()
+        for worker in list(self._crew):
+            worker.dismiss()
         self._channel.close()
 
     def reap(self, seconds: float = 0) -> bool:

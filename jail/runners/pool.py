@@ -26,9 +26,9 @@ if TYPE_CHECKING:
     from jail.launcher.spec import Mount
     from jail.launcher.wire import Socket
     from jail.plan.model import Plan
-    from jail.runners.launcher import Warm
+    from jail.runners.cell import Cell
+    from jail.runners.launcher import Warm, Worker
     from jail.runners.terms import Terms
-    from jail.runners.workers import Worker
 
     Opened = TypeVar("Opened", bound=Line)
 
@@ -58,7 +58,7 @@ class Spare(Record):
     def close(self) -> None:
         self.channel.close()
         if self.worker:
-            self.worker.release(in_order=False)
+            self.worker.dismiss()
 
 
 class Pool:
@@ -75,6 +75,7 @@ class Pool:
         self._has_workers = keep_spares  # for a single run, a worker would be one fork more
         self._launcher = launcher
         self._spares: list[Spare] = []
+        self._ordered: dict[Worker, Spare] = {}  # each waits for the run before it to end
         self._terms: dict[tuple[object, ...], Terms] = {}
         self._unmappable: set[object] = set()  # what root cannot show as another user's
         self._last_late: tuple[Mount, ...] | None = None
@@ -112,7 +113,7 @@ class Pool:
                 self._note_unmappable(plan, failure.what)
             elif failure.cause == "worker":
                 self._has_workers = False
-            elif was_waiting or (spare.worker and spare.worker.jails > 1):  # the fault may be one of the past
+            elif was_waiting:  # the fault may be one of the past
                 self._drop_spares()
             elif launcher is running and failure.cause in ("gone", "stale", "cgroup", "overlay"):
                 self.stop(launcher)
@@ -125,21 +126,50 @@ class Pool:
         with fork_lock:
             self._spares.append(self._take(plan, kind, False, plan.preparable)[1])
 
+    def order_ahead(self, plan: Plan, cell: Cell, *, unfilled: bool) -> None:
+        """While a run goes on, tell its worker what to build next. It starts when the run ends."""
+        with fork_lock:
+            worker, late = cell.worker, self._ahead(plan, unfilled)
+            if worker and worker.has_room() and worker not in self._ordered and self._launcher:
+                try:
+                    spare = self._request(self._launcher, plan, cell.terms, late, worker)
+                except OSError:
+                    return  # the next call builds its own jail, and reports what is wrong
+                self._ordered[worker] = spare
+
+    def release(self, cell: Cell) -> None:
+        """It has been closed, so its worker is free, unless something holds up the jail's end."""
+        with fork_lock:
+            worker, cell.worker = cell.worker, None
+            spare = self._ordered.pop(worker, None) if worker else None
+            if spare and cell.has_reported:
+                self._keep(spare)
+            elif spare:
+                spare.close()
+            elif worker:
+                worker.dismiss()
+
+    def _keep(self, spare: Spare) -> None:
+        self._spares.append(spare)
+        if len(self._spares) > MAX_SPARES:
+            self._spares.pop(0).close()
+
     def refill(self, plan: Plan, terms: Terms, *, unfilled: bool) -> None:
         """Call it when a run has ended: earlier, the building would compete with the run."""
         with fork_lock:
-            repeated = plan.preparable and unfilled and plan.late == self._last_late
+            late = self._ahead(plan, unfilled)
             self._last_late, self._last_end = plan.late, time.monotonic()
             if not self._keep_spares or self._launcher is None:
                 return
-            late = plan.late if repeated else None
             try:
                 for _ in range(SPARES - sum(s.fits(plan, terms, late) for s in self._spares)):
-                    self._spares.append(self._request(self._launcher, plan, terms, late))
+                    self._keep(self._request(self._launcher, plan, terms, late))
             except OSError:
-                pass  # the next call builds its own jail, and reports what is wrong
-            while len(self._spares) > MAX_SPARES:
-                self._spares.pop(0).close()
+                pass  # as in `order_ahead`
+
+    def _ahead(self, plan: Plan, unfilled: bool) -> tuple[Mount, ...] | None:
+        """The late mounts that a spare should have: these, if two runs in a row had them."""
+        return plan.late if plan.preparable and unfilled and plan.late == self._last_late else None
 
     def stop(self, only: Launcher | None = None) -> None:
         """Let the launcher go. The next run starts a new one."""
@@ -173,12 +203,20 @@ class Pool:
             )
 
     def _request(
-        self, launcher: Launcher, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None
+        self,
+        launcher: Launcher,
+        plan: Plan,
+        terms: Terms,
+        late: tuple[Mount, ...] | None,
+        worker: Worker | None = None,
     ) -> Spare:
-        mounts, idle = plan.fixed + (late or ()), self._rested >= _REST
-        by_worker = self._has_workers and terms.suits_worker
         channel, worker = launcher.request(
-            plan.system, terms.setup, mounts, complete=bool(late), has_time=idle, by_worker=by_worker
+            plan.system,
+            terms.setup,
+            plan.fixed + (late or ()),
+            complete=bool(late),
+            has_time=self._rested >= _REST,
+            worker=worker or (self._has_workers and terms.suits_worker),
         )
         return Spare(channel, worker, terms, plan.system, plan.fixed, late)
 
@@ -214,8 +252,8 @@ class Pool:
         with fork_lock:
             while self._spares:
                 self._spares.pop().close()
-            if self._launcher:
-                self._launcher.crew.dismiss_idle()
+            while self._ordered:
+                self._ordered.popitem()[1].close()
 
     def _give_up(self, plan: Plan, launcher: Launcher, failure: SetupFailure) -> Exception:
         with fork_lock:
