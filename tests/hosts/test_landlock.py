@@ -236,6 +236,8 @@ def test_root_is_nobody_special(ws):
         ({"tools": {"send": {"mock": "sent"}}}, "honour `tools`"),
         ({"substitute": {"sub/a": "/etc/passwd"}}, "honour `substitute`"),
         ({"write": ["sub"]}, "inside a private workspace"),
+        ({"write": [".."]}, "keep the workspace private .* --workspace-mode direct"),
+        ({"write": [".."], "workspace_mode": "empty"}, "keep the workspace private"),
         ({"workspace_mode": "direct", "hide": ["sub"]}, "protect .*/sub inside the writable"),
         ({"workspace_mode": "direct", "read": ["sub"]}, "protect .*/sub inside the writable"),
     ],
@@ -266,6 +268,11 @@ def test_the_other_workspace_modes(ws):
         assert [path.name for path in ws.iterdir()] == ["old"]
         assert run("touch new; ls", workspace_mode=mode).stdout == seen
     assert (ws / "new").exists()
+
+
+def test_a_direct_workspace_may_lie_in_a_writable_folder(ws):
+    run("touch inner ../outer", write=[".."], workspace_mode="direct")
+    assert (ws / "inner").exists() and (ws.parent / "outer").exists()
 
 
 def test_the_process_limit_holds_without_a_cgroup(ws, no_cgroups):

@@ -36,6 +36,12 @@ def adapt(plan: Plan) -> Plan:
                     f"grant {printable(mount.target)} inside a private workspace",
                     "leave it out, or use --workspace-mode direct",
                 )
+            # Rights only add up, so this grant would reach the real workspace.
+            if mount.kind == "bind" and mount.writable and within(plan.workspace, mount.target):
+                raise _cannot(
+                    f"keep the workspace private inside the writable {printable(mount.target)}",
+                    "make a narrower folder writable, or use --workspace-mode direct",
+                )
         late.append(Mount("private", plan.workspace, writable=True))
     else:
         late += [mount for mount in plan.late if mount.target == plan.workspace]
