@@ -223,6 +223,15 @@ def test_masks_hold_inside_a_grant_and_at_the_workspaces_own_path(ws, outside, s
     assert run(["cat", outside / "open", ws / "open"], **keys).stdout == "open\nopen\n"
 
 
+def test_a_grant_around_an_empty_workspace_does_not_show_it(ws, outside):
+    for path in (ws / ".env", ws / "file", outside / "open"):
+        path.write_text("canary")
+    keys = {"read": [ws.parent], "workspace_mode": "empty"}
+    probes = [f"open('{ws}/.env')", f"open('{ws}/file')", f"os.listdir('{ws}')"]
+    assert_only_works_outside(probes, **keys)
+    assert run(["cat", outside / "open"], **keys).stdout == "canary"
+
+
 def test_root_is_nobody_special(ws):
     done = run("grep CapEff /proc/$$/status; exec 3</proc/$$/status; grep CapPrm <&3; ls /etc")
     assert done.stdout.split() == ["CapEff:", "0" * 16, "CapPrm:", "0" * 16]

@@ -98,12 +98,14 @@ def _check_writable(plan: Plan) -> None:
 
 
 class _Holes:
-    """Masked paths and the kernel's filesystems, which no grant may cover."""
+    """Masked paths, an `empty` workspace and the kernel's filesystems: no grant may cover them."""
 
     def __init__(self, plan: Plan) -> None:
         table = plan.host_mounts.by_point.values()
         self._paths = {mount.target for mount in plan.late if mount.source == "masked"}
         self._paths |= {mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS}
+        if plan.workspace_mode == "empty":  # a jail would cover it, so it has no masks of its own
+            self._paths.add(plan.workspace)
         # Each folder above a hole, and whether it may be listed: that right is inherited.
         self._above: dict[str, bool] = {}
         for path in self._paths:
