@@ -16,8 +16,18 @@ import pytest
 
 import jail
 from jail.runners import container
+from jail.runners.container import choosing
 from tests.runners.conftest import Runner
-from tests.support import IN_GUEST, IS_ROOT, PYJAIL, bare, eventually, pyjail, python
+from tests.support import (
+    IN_GUEST,
+    IS_ROOT,
+    PYJAIL,
+    bare,
+    eventually,
+    pyjail,
+    python,
+    with_own_mounts,
+)
 
 RISKY = "echo ZWNobyBoaQ== | base64 -d | sh"
 DOCKER = pytest.param("docker", marks=pytest.mark.docker)
@@ -99,6 +109,40 @@ def test_a_runtime_in_the_workspace_is_never_run(ws, outside, monkeypatch):
     with pytest.raises(jail.UnavailableError, match="not installed: podman"):
         Runner("podman").run(["/bin/true"])
     assert not (outside / "ran").exists()
+
+
+def test_nor_is_one_in_a_workspace_under_usr(outside):
+    script = f"""mount -t tmpfs none /usr/src; mkdir -p /usr/src/app/bin; cd /usr/src/app
+        printf '#!/bin/sh\\n: >{outside}/ran' >bin/podman; chmod +x bin/podman
+        PATH=$PWD/bin {" ".join(PYJAIL)} exec --runner container --runtime podman -- /bin/true"""
+    assert "not installed: podman" in with_own_mounts(script).stderr
+    assert not (outside / "ran").exists()
+
+
+def test_a_workspace_that_holds_the_systems_programs_keeps_its_runtimes(monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    assert choosing._find("podman", "/usr") == "/usr/bin/podman"
+
+
+def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monkeypatch):
+    only(podman=f": >{outside}/ran")
+    monkeypatch.chdir(os.environ["PATH"])
+    found = {name: detail for name, _, detail in container.probe()}
+    assert not (outside / "ran").exists()
+    assert "comes from the current folder" in found["podman"]
+
+
+@pytest.mark.parametrize("engine", ["podman", "docker"])
+def test_an_engine_finds_no_helper_in_the_workspace(engine, only, ws, outside, monkeypatch):
+    only(**{engine: f'echo "$PATH" >>{outside}/paths; test "$1" = --version'})
+    (ws / "out").symlink_to(outside)
+    (outside / "in").symlink_to(ws)
+    trusted = os.environ["PATH"]
+    monkeypatch.setenv("PATH", f"{ws}/bin:bin::{ws}/out:{outside}/in:{trusted}")
+    with pytest.raises(jail.UnavailableError):
+        Runner(engine).run(["/bin/true"])
+    container.probe()
+    assert set((outside / "paths").read_text().splitlines()) == {trusted}
 
 
 def test_the_doctor_tries_each_runtime(only):

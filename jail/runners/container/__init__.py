@@ -1,6 +1,7 @@
 """The container runner. It tries the runtimes strongest first, and says which it used.
 
 choosing.py   which runtimes can enforce a plan, and what to say if none starts
+search.py     where their programs are looked for
 nested.py     runsc, crun and runc, inside a jail of ours; bundle.py describes the container
 engine.py     podman and docker; staging.py lays out their files
 inside.py     the init and the filters that all of them are given

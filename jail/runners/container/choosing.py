@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jail import errors
-from jail.host.survey import within
-from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import LAYER, Mount
 from jail.plan.memo import NO_EXTRAS, make_plan
 from jail.policy import Policy
-from jail.runners.container import nested
+from jail.runners.container import nested, search
 from jail.runners.container.inside import CannotStart
 from jail.runners.failures import Replan
 from jail.text import printable
@@ -42,9 +39,10 @@ def adapt(plan: Plan) -> Plan:
 
 
 def open_cell(plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool) -> Cell:
-    return _first_to_start(
-        plan, lambda name, binary: _open(name, binary, plan, fill, deny_setid), in_sandbox=False
-    )
+    def attempt(name: str, binary: str) -> Cell:
+        return _open(name, binary, plan, fill, deny_setid, plan.workspace)
+
+    return _first_to_start(plan, attempt, in_sandbox=False)
 
 
 def cell_in(jail: LastingJail, plan: Plan) -> Cell:
@@ -55,18 +53,25 @@ def cell_in(jail: LastingJail, plan: Plan) -> Cell:
 
 def probe() -> list[tuple[str, bool, str]]:
     """For each runtime: whether a container of it starts, and its path or else the fix."""
-    return [(name, *_try(name)) for name in RUNTIMES]
+    try:
+        here = os.getcwd()  # the workspace of a run from here
+    except FileNotFoundError:
+        here = ""  # it has been deleted, and so holds no program
+    return [(name, *_try(name, here)) for name in RUNTIMES]
 
 
-def _try(name: str) -> tuple[bool, str]:
-    if (binary := _find(name, "")) is None:
+def _try(name: str, here: str) -> tuple[bool, str]:
+    if (binary := _find(name, here)) is None:
+        if ignored := search.find(name, ""):
+            why = f"{ignored} is not run, because it comes from the current folder"
+            return False, printable(f"{why}; cd elsewhere, or {_install([name])}")
         return False, f"not installed; {_install([name])}"
     policy = Policy(runner="container", runtime=name)
     try:
         plan = make_plan(policy, "/", NO_EXTRAS)  # which has an empty workspace
         if objection := _objection(name, plan, False):
             return False, printable(f"{objection}; use another runtime")
-        _open(name, binary, plan, None, False).close()
+        _open(name, binary, plan, None, False, here).close()
     except Replan as again:
         return False, str(again.error)
     except (CannotStart, errors.JailError) as error:
@@ -76,15 +81,21 @@ def _try(name: str) -> tuple[bool, str]:
 
 
 def _open(
-    name: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+    name: str,
+    binary: str,
+    plan: Plan,
+    fill: Callable[[Line], None] | None,
+    deny_setid: bool,
+    untrusted: str,
 ) -> Cell:
+    """No program in the folder `untrusted` is run on the host."""
     if name in nested.RUNTIMES:
         return nested.open_cell(name, binary, plan, fill, deny_setid)
     if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
         raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
     from jail.runners.container import engine
 
-    return engine.open_cell(name, binary, plan, fill, deny_setid)
+    return engine.open_cell(name, binary, plan, fill, deny_setid, search.environment(untrusted))
 
 
 def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandbox: bool) -> Cell:
@@ -139,16 +150,8 @@ def _wanted(policy: Policy) -> list[str]:
 
 
 def _find(name: str, workspace: str) -> str | None:
-    """A program in the workspace is untrusted, even if PATH leads there, as a venv's does."""
-    if any(within(workspace, tree) for tree in SYSTEM_TREES):
-        workspace = ""
-    for folder in filter(os.path.isabs, os.get_exec_path()):
-        if (path := shutil.which(name, path=folder)) is not None:
-            real = os.path.realpath(path)
-            places = os.path.realpath(folder), real
-            if not (workspace and any(within(place, workspace) for place in places)):
-                return real if name in nested.RUNTIMES else path
-    return None
+    path = search.find(name, workspace)
+    return os.path.realpath(path) if path and name in nested.RUNTIMES else path
 
 
 def _key(name: str, policy: Policy) -> tuple[str, int, Policy]:

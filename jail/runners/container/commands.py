@@ -49,7 +49,13 @@ def remove(engine: str, binary: str, stage: staging.Stage) -> list[str]:
 
 
 def run(
-    engine: str, binary: str, plan: Plan, stage: staging.Stage, setup: Setup, deny_setid: bool
+    engine: str,
+    binary: str,
+    plan: Plan,
+    stage: staging.Stage,
+    setup: Setup,
+    deny_setid: bool,
+    client_env: dict[str, str],
 ) -> list[str]:
     image = plan.policy.image
     program, *arguments = _init(bool(image))
@@ -60,7 +66,7 @@ def run(
         root = ["--rootfs", stage.root]
     else:
         more, links = stage.top_level()
-        binds, root = binds + more, [_blank_image(binary, links)]
+        binds, root = binds + more, [_blank_image(binary, links, client_env)]
     return [
         *start(engine, binary),
         *("run", "--rm", f"--name={_name(stage)}", "--pull=never", "--log-driver=none"),
@@ -163,7 +169,7 @@ def _tmpfs(engine: str, mount: Mount, setup: Setup) -> str:
     return f"--tmpfs={mount.target}:exec,size={size},mode={mode},uid={uid},gid={gid}"
 
 
-def _blank_image(binary: str, links: dict[str, str]) -> str:
+def _blank_image(binary: str, links: dict[str, str], env: dict[str, str]) -> str:
     """docker starts nothing without an image, so it gets one that holds only symlinks."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -172,17 +178,25 @@ def _blank_image(binary: str, links: dict[str, str]) -> str:
             entry.type, entry.linkname = tarfile.SYMTYPE, text
             archive.addfile(entry)
     name = f"pyjail-blank:{hashlib.sha256(buffer.getvalue()).hexdigest()[:12]}"
-    if _ask([binary, "image", "inspect", name], b"").returncode:
-        made = _ask([binary, "import", "-", name], buffer.getvalue())
+    if _ask([binary, "image", "inspect", name], b"", env).returncode:
+        made = _ask([binary, "import", "-", name], buffer.getvalue(), env)
         if made.returncode:
             raise inside.CannotStart(inside.last_words(made.stderr))
     return name
 
 
-def _ask(command: list[str], given: bytes) -> subprocess.CompletedProcess[bytes]:
+def _ask(
+    command: list[str], given: bytes, env: dict[str, str]
+) -> subprocess.CompletedProcess[bytes]:
     try:
         return subprocess.run(
-            command, input=given, capture_output=True, timeout=inside.PATIENCE, check=False
+            command,
+            input=given,
+            cwd="/",
+            env=env,
+            capture_output=True,
+            timeout=inside.PATIENCE,
+            check=False,
         )
     except subprocess.TimeoutExpired:
         raise inside.CannotStart(f"it did not answer within {inside.PATIENCE:g} s") from None

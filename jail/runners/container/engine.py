@@ -41,13 +41,18 @@ _NOT_THE_IMAGES = (b"LD_PRELOAD", b"LD_AUDIT", b"LC_CTYPE", b"HOSTNAME", b"conta
 
 
 def open_cell(
-    engine: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+    engine: str,
+    binary: str,
+    plan: Plan,
+    fill: Callable[[Line], None] | None,
+    deny_setid: bool,
+    client_env: dict[str, str],
 ) -> Cell:
     deny_setid = deny_setid or plan.writes_host
     terms = _settle(engine, plan, deny_setid)
     with ExitStack() as stack:
         try:
-            container = stack.enter_context(Container())
+            container = stack.enter_context(Container(client_env))
             container.start(engine, binary, plan, terms, deny_setid)
             cell = EngineCell(container, terms, engine, plan)
         except OSError as error:
@@ -88,7 +93,8 @@ class Container:
     disks: list[int]
     env: dict[bytes, bytes]  # as its init found it
 
-    def __init__(self) -> None:
+    def __init__(self, client_env: dict[str, str]) -> None:
+        self._client_env = client_env
         self._held = ExitStack()
         self._owner = os.getpid()
         self._keeper: subprocess.Popen[bytes] | None = None
@@ -105,7 +111,7 @@ class Container:
     def start(self, engine: str, binary: str, plan: Plan, terms: Terms, deny_setid: bool) -> None:
         stage = self.stage
         stage.lay_out(plan, terms.setup.user)
-        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid)
+        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid, self._client_env)
         with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
             listener.listen(1)
             ended = self._keep(run, commands.remove(engine, binary, stage), engine)
@@ -138,6 +144,7 @@ class Container:
             stdout=self._log,
             stderr=self._log,
             cwd="/",
+            env=self._client_env,
             pass_fds=(own, self.stage.lock),
             start_new_session=True,
         )
