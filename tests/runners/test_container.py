@@ -236,6 +236,14 @@ def test_an_engine_refuses_what_it_cannot_mount(ws, outside):
         Runner("podman").run("true", keys={"substitute": {"real": outside / "fake"}})
 
 
+def test_an_engine_refuses_a_state_folder_that_reads_as_options(only, outside, monkeypatch):
+    only(podman=f": >{outside}/ran")
+    monkeypatch.setenv("PYJAIL_HOME", str(outside / "a,b"))
+    with pytest.raises(jail.UnavailableError, match=r"state folder .*a,b.* set PYJAIL_HOME"):
+        Runner("podman").run(["/bin/true"])
+    assert not (outside / "ran").exists()
+
+
 @pytest.mark.parametrize("runtime", ["runsc", "podman"])
 def test_a_read_grant_keeps_its_masks_and_shows_no_live_socket(runtime, outside):
     for name in ("open", "hidden"):

@@ -17,7 +17,7 @@ import tempfile
 import time
 
 from jail.host import user
-from jail.host.state import state_folder
+from jail.host.state import state_folder, state_path
 from jail.host.survey import within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.runtime_spec import OURS
@@ -44,6 +44,11 @@ def objection(plan: Plan) -> str | None:
         return "it would have to run the program as root to let it write root's files"
     if any(_needs_route(host.name) for host in plan.policy.allow_hosts):
         return "it cannot route an IP address in allow_hosts to the gateway"
+    if not _fits_an_option(state := state_path()):  # the stage is mounted from there
+        return (
+            f"it cannot mount from the state folder {state}, because of a character in its name;"
+            " set PYJAIL_HOME to another folder"
+        )
     by_target = {mount.target: mount for mount in mounts}
     for mount in mounts:
         around = enclosing(by_target, mount.target)
@@ -52,11 +57,16 @@ def objection(plan: Plan) -> str | None:
             if mount.kind != "link" and not os.path.lexists(on_host):
                 return f"it would have to make {on_host} on the host, as a mount point"
         for path in (mount.target, mount.source if mount.identity else ""):
-            if not path.isprintable() or set(path) & set(',:"'):
+            if not _fits_an_option(path):
                 return f"it cannot mount {path}, because of a character in its name"
         if _is_in_copy(mount, plan):
             return f"it cannot mount {mount.target} inside a copy of the workspace"
     return None
+
+
+def _fits_an_option(path: str) -> bool:
+    """An engine would read what follows one of these characters as more options."""
+    return path.isprintable() and not set(path) & set(',:"')
 
 
 def _needs_route(name: str) -> bool:
