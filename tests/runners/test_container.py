@@ -355,3 +355,38 @@ def test_the_keeper_removes_what_a_killed_caller_leaves(engine, state):
     assert bare(listing).stdout == ""
     if not IN_GUEST:
         assert bare(["find", "/sys/fs/cgroup", "-name", stage.name]).stdout == ""
+
+
+@pytest.fixture
+def nest():
+    """Makes a deep folder, and removes it afterwards, which pytest could not."""
+    tops = []
+
+    def make(top, depth):
+        tops.append(top)
+        subprocess.run(["/bin/mkdir", "-p", f"{top}/{'d/' * depth}"], check=True)
+
+    yield make
+    subprocess.run(["/bin/rm", "-rf", *tops], check=True)
+
+
+def test_an_engine_refuses_to_copy_too_deep_a_folder(only, nest, outside, state):
+    only(podman="echo 'error: reached' >&2; exit 125")
+    nest(state / "containers", 0)
+    for depth, words in ((128, "error: reached"), (1100, "nested more than 128 deep; --hide")):
+        nest(outside / "deep", depth)
+        with pytest.raises(jail.UnavailableError, match=words):
+            Runner("podman").run(["/bin/true"], keys={"read": [outside]})
+        assert list((state / "containers").iterdir()) == []
+
+
+def test_a_stage_of_any_depth_is_swept_and_no_link_is_followed(only, nest, outside, state):
+    only(podman="echo 'error: reached' >&2; exit 125")
+    nest(left := state / "containers/pyjail-left", 1100)
+    (outside / "canary").touch()
+    (left / "d/link").symlink_to(outside)
+    os.utime(left, (0, 0))
+    with pytest.raises(jail.UnavailableError, match="error: reached"):
+        Runner("podman").run(["/bin/true"])
+    assert list((state / "containers").iterdir()) == []
+    assert (outside / "canary").exists()

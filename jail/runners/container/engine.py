@@ -11,7 +11,6 @@ from __future__ import annotations
 import json
 import os
 import select
-import shutil
 import socket
 import subprocess
 import sys
@@ -181,7 +180,7 @@ class Container:
         if os.getpid() != self._owner:  # a forked child lets go, and no more
             return
         if process is None:
-            shutil.rmtree(self.stage.path, ignore_errors=True)
+            keeper.remove_tree(self.stage.path)
             return
         with suppress(subprocess.TimeoutExpired):
             process.wait(inside.PATIENCE)

@@ -9,13 +9,15 @@ from __future__ import annotations
 import json
 import os
 import select
-import shutil
 import signal
+import stat
 import subprocess
 import sys
+from contextlib import suppress
 
 _GRACE = 5.0  # seconds for a container to end by itself, as it does when its socket closes
 _PATIENCE = 60.0
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def keep(run: list[str], remove: list[str], stage: str, cgroups: list[str], caller: int) -> None:
@@ -36,7 +38,41 @@ def keep(run: list[str], remove: list[str], stage: str, cgroups: list[str], call
         for cgroup in cgroups:
             for folder, _, _ in os.walk(cgroup, topdown=False):
                 _remove_cgroup(folder)
-        shutil.rmtree(stage, ignore_errors=True)
+        remove_tree(stage)
+
+
+def remove_tree(path: str) -> None:
+    """Folders are moved up to the top, so depth costs nothing. What fails is left to a sweep."""
+    with suppress(OSError):
+        top = os.open(path, _FOLDER)
+        try:
+            queue = ["."]
+            while queue:
+                with suppress(OSError):
+                    queue += _empty(name := queue.pop(), top)
+                    os.rmdir(name, dir_fd=top)
+        finally:
+            os.close(top)
+        os.rmdir(path)
+
+
+def _empty(name: str, top: int) -> list[str]:
+    """Returns the names under which the folders in it now lie in `top`."""
+    moved, folder = [], os.open(name, _FOLDER, dir_fd=top)
+    try:
+        for entry in os.listdir(folder):
+            with suppress(OSError):
+                if not stat.S_ISDIR(os.lstat(entry, dir_fd=folder).st_mode):
+                    os.unlink(entry, dir_fd=folder)
+                    continue
+                try:  # an engine's mount point may be another user's, and then cannot be moved
+                    os.rmdir(entry, dir_fd=folder)
+                except OSError:
+                    os.rename(entry, new := os.urandom(8).hex(), src_dir_fd=folder, dst_dir_fd=top)
+                    moved.append(new)
+    finally:
+        os.close(folder)
+    return moved
 
 
 def _ends_well(engine: subprocess.Popen[bytes], seconds: float) -> bool:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import fcntl
 import ipaddress
 import os
-import shutil
 import stat
 import sys
 import tempfile
@@ -24,12 +23,13 @@ from jail.launcher.runtime_spec import OURS
 from jail.launcher.spec import TOOLS_SOCKET, Mount
 from jail.plan.grants import enclosing
 from jail.plan.model import Plan
-from jail.runners.container import inside
+from jail.runners.container import inside, keeper
 from jail.text import size
 
 HOSTS_PYTHON = f"{OURS}/host"  # in an image: the host's Python and its libraries, for init
 MAX_COPIED_FILES = 100_000
 MAX_COPIED_BYTES = 1 << 30
+MAX_COPIED_DEPTH = 128  # each level costs os.fwalk a descriptor and a Python frame
 _ENGINES_OWN = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")  # unless we mount ours
 _TOOLS = os.path.dirname(TOOLS_SOCKET)
 _NEW = 60  # seconds in which a stage may not have been locked yet
@@ -213,6 +213,11 @@ class Stage:
                 self._copy_file(top, mount.target)
                 return
             for folder, folders, files, at in os.fwalk(dir_fd=top):
+                if folder.count("/") > MAX_COPIED_DEPTH:
+                    raise inside.CannotStart(
+                        f"it needs a copy of {mount.source}, whose folders are nested more than"
+                        f" {MAX_COPIED_DEPTH} deep; --hide them, or --read a narrower folder"
+                    )
                 here = os.path.normpath(f"{mount.target}/{folder}")
                 self._make_folder(here)
                 covered = {n for n in folders + files if _covers(mounts.get(f"{here}/{n}"))}
@@ -289,7 +294,7 @@ def _sweep(parent: str) -> None:
         try:
             if os.fstat(fd).st_mtime < time.time() - _NEW:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(entry.path, ignore_errors=True)
+                keeper.remove_tree(entry.path)
         except BlockingIOError:
             pass
         finally:
