@@ -16,16 +16,20 @@ import pytest
 
 import jail
 from jail.runners import container
-from jail.runners.container import choosing
+from jail.runners.container import choosing, inside
+from jail.runners.container.engine import Container
 from tests.runners.conftest import Runner
 from tests.support import (
     IN_GUEST,
     IS_ROOT,
+    PATIENCE,
     PYJAIL,
     bare,
     eventually,
     pyjail,
     python,
+    sleepers,
+    unique_seconds,
     with_own_mounts,
 )
 
@@ -390,3 +394,41 @@ def test_a_stage_of_any_depth_is_swept_and_no_link_is_followed(only, nest, outsi
         Runner("podman").run(["/bin/true"])
     assert list((state / "containers").iterdir()) == []
     assert (outside / "canary").exists()
+
+
+HASTY_KEEPER = """
+import os, sys
+from jail.runners.container import keeper
+keeper._GRACE = keeper._PATIENCE = 0.05
+stall = ["sleep", sys.argv[2]]
+keeper.keep(stall, stall, sys.argv[1], [], os.pidfd_open(os.getppid()))
+"""
+
+
+def test_the_keeper_kills_an_engine_whose_rm_stalls(outside):
+    seconds = unique_seconds()
+    try:
+        command = python(HASTY_KEEPER, outside, seconds)
+        assert subprocess.call(command, stdin=subprocess.DEVNULL, timeout=PATIENCE) == 0
+        assert (sleepers(seconds), outside.exists()) == ([], False)
+    finally:
+        for process in sleepers(seconds):
+            process.kill()
+
+
+def test_a_stalled_engine_is_waited_for_only_once(only, state, monkeypatch):
+    seconds, close = unique_seconds(), Container.close
+    only(podman=f'case "$*" in *--rootfs*) PATH=/bin; exec sleep {seconds};; esac')
+
+    def close_patiently(self):
+        """So that a second wait would last until the keeper has removed the stage."""
+        monkeypatch.setattr(inside, "PATIENCE", 60)
+        close(self)
+
+    monkeypatch.setattr(inside, "PATIENCE", 0.05)
+    monkeypatch.setattr(Container, "close", close_patiently)
+    with pytest.raises(jail.UnavailableError, match="did not start within"):
+        Runner("podman").run(["/bin/true"])
+    [stage] = (state / "containers").iterdir()
+    eventually(lambda: sleepers(seconds))[0].kill()
+    eventually(lambda: not stage.exists())

@@ -14,6 +14,8 @@ import select
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
@@ -96,6 +98,7 @@ class Container:
         self._client_env = client_env
         self._held = ExitStack()
         self._owner = os.getpid()
+        self._stalled = False
         self._keeper: subprocess.Popen[bytes] | None = None
         self._log = self._hold(handles.memfd_create("pyjail-engine"))
         self.stage = Stage()
@@ -114,12 +117,13 @@ class Container:
         with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
             listener.listen(1)
             ended = self._keep(run, commands.remove(engine, binary, stage), engine)
-            self._await(listener.fileno(), ended)
+            deadline = time.monotonic() + inside.PATIENCE
+            self._await(listener.fileno(), ended, deadline)
             self.channel = wire.adopt(listener.accept()[0].detach())
         self._held.callback(self.channel.close)
         wire.ask_for_senders(self.channel)
         wire.order(self.channel, "engage", _engagement(plan, stage, terms)._values())
-        self._await(self.channel.fileno(), ended)
+        self._await(self.channel.fileno(), ended, deadline)
         report = expect(self.channel, "started")
         self.disks = [self._hold(fd) for fd in report.fds]
         self.env = {name: value for name, _, value in map(_split, report[1:])}
@@ -154,11 +158,12 @@ class Container:
         process.stdin.flush()
         return self._hold(handles.pidfd_open(process.pid))
 
-    def _await(self, wanted: int, ended: int) -> None:
+    def _await(self, wanted: int, ended: int, deadline: float) -> None:
         poll = select.poll()
         for fd in (wanted, ended):
             poll.register(fd, select.POLLIN)
-        if not poll.poll(inside.PATIENCE * 1000):
+        if not poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+            self._stalled = True
             raise inside.CannotStart(f"it did not start within {inside.PATIENCE:g} s")
         if not is_readable(wanted):
             raise SetupFailure()
@@ -182,8 +187,10 @@ class Container:
         if process is None:
             keeper.remove_tree(self.stage.path)
             return
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(inside.PATIENCE)
+        try:  # an engine that has stalled once is not waited for again
+            process.wait(0 if self._stalled else inside.PATIENCE)
+        except subprocess.TimeoutExpired:  # the keeper carries on alone, and must not stay a zombie
+            threading.Thread(target=process.wait, name="pyjail-keeper", daemon=True).start()
         self._owner = 0
 
 

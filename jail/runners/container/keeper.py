@@ -84,7 +84,10 @@ def _ends_well(engine: subprocess.Popen[bytes], seconds: float) -> bool:
 
 def _remove(command: list[str]) -> None:
     quiet = subprocess.DEVNULL
-    subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_PATIENCE, check=False)
+    with suppress(subprocess.TimeoutExpired, OSError):  # the client must still be killed
+        subprocess.run(
+            command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=_PATIENCE, check=False
+        )
 
 
 def _remove_cgroup(folder: str) -> None:
