@@ -432,3 +432,27 @@ def test_a_stalled_engine_is_waited_for_only_once(only, state, monkeypatch):
     [stage] = (state / "containers").iterdir()
     eventually(lambda: sleepers(seconds))[0].kill()
     eventually(lambda: not stage.exists())
+
+
+def arguments_for_docker(only, outside, version):
+    """What a stand-in for docker's client is asked to run."""
+    record = f'printf "%s\\n" "$@" >{outside}/arguments; exit 125'
+    only(docker=f'case $1 in --version) echo "{version}";; run) {record};; esac')
+    with pytest.raises(jail.UnavailableError):
+        Runner("docker").run(["/bin/true"])
+    return (outside / "arguments").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("version", "option"),
+    [
+        ("Docker version 24.0.9+dfsg1, build 2936816", "bind-nonrecursive"),
+        ("Docker version 25.0.0, build e758fe5", "bind-recursive=disabled"),
+        ("Docker version 29.1.3, build f52814d", "bind-recursive=disabled"),
+        ("Docker version dev, build unknown", "bind-recursive=disabled"),
+    ],
+    ids=["24", "25", "29", "dev"],
+)
+def test_dockers_binds_are_spelled_for_its_client(version, option, only, outside):
+    binds = [word for word in arguments_for_docker(only, outside, version) if ",readonly" in word]
+    assert {bind.partition(",readonly,")[2] for bind in binds} == {option}

@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from jail.runners.container import inside, staging
 from jail.runners.container.bundle import PROC_MASKS
 
 _CPU_PERIOD = 100_000
+_BIND_RECURSIVE_SINCE = 25  # docker's client, which from 29 on rejects the older spelling
 
 
 def cgroup_version() -> int:
@@ -59,7 +61,7 @@ def run(
 ) -> list[str]:
     image = plan.policy.image
     program, *arguments = _init(bool(image))
-    binds = list(stage.binds.values())
+    binds, flat = list(stage.binds.values()), _non_recursive(engine, binary, client_env)
     if image:
         root = [image]
     elif engine == "podman":
@@ -80,7 +82,7 @@ def run(
         *(_podman_flags(stage) if engine == "podman" else []),
         *_limits(setup),
         *map(_callers_rlimit, ("nofile", "nproc")),
-        *map(_bind, binds),
+        *(_bind(mount, flat) for mount in binds),
         *(_tmpfs(engine, mount, setup) for mount in stage.private.values()),
         f"--entrypoint={program}",
         *root,
@@ -155,9 +157,18 @@ def _callers_rlimit(name: str) -> str:
     return f"--ulimit={name}={soft}:{hard}"
 
 
-def _bind(mount: Mount) -> str:
+def _non_recursive(engine: str, binary: str, env: dict[str, str]) -> str:
+    """The client parses this option, and fails on a spelling that it does not know."""
+    if engine == "docker":
+        major = re.search(rb"version v?(\d+)\.", _ask([binary, "--version"], b"", env).stdout)
+        if major is None or int(major[1]) >= _BIND_RECURSIVE_SINCE:  # a build from source has none
+            return "bind-recursive=disabled"
+    return "bind-nonrecursive"
+
+
+def _bind(mount: Mount, non_recursive: str) -> str:
     # An engine would leave the mounts beneath a read-only one writable.
-    access = "" if mount.writable else ",readonly,bind-nonrecursive"
+    access = "" if mount.writable else f",readonly,{non_recursive}"
     return f"--mount=type=bind,source={mount.source},target={mount.target}{access}"
 
 
