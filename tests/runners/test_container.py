@@ -456,3 +456,24 @@ def arguments_for_docker(only, outside, version):
 def test_dockers_binds_are_spelled_for_its_client(version, option, only, outside):
     binds = [word for word in arguments_for_docker(only, outside, version) if ",readonly" in word]
     assert {bind.partition(",readonly,")[2] for bind in binds} == {option}
+
+
+def test_dockers_configured_proxies_are_blanked(only, outside):
+    names = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
+    blanks = {f"--env={spelled}=" for name in names for spelled in (name, name.upper())}
+    assert blanks <= set(arguments_for_docker(only, outside, "Docker version 29.1.3"))
+
+
+@pytest.mark.parametrize("engine", ["podman"])
+def test_podmans_configuration_shares_nothing_of_the_hosts(engine, image, outside, monkeypatch):
+    (outside / "containers.conf").write_text(
+        '[containers]\nenv_host = true\npidns = "host"\nutsns = "host"\n'
+        'env = ["https_proxy=http://user:canary@proxy.test", "CONFIGURED=yes"]\n'
+    )
+    script = """read name </proc/sys/kernel/hostname
+        echo "$CONFIGURED $FROM $PPID $name ${CANARY-unset} ${https_proxy-unset}\""""
+    with monkeypatch.context() as patch:
+        patch.setenv("CONTAINERS_CONF", str(outside / "containers.conf"))
+        patch.setenv("CANARY", "canary")
+        done = Runner(engine).run(["sh", "-c", script], keys={"image": image})
+    assert (done.stdout, done.stderr) == ("yes image 1 pyjail unset unset\n", "")

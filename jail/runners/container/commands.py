@@ -19,6 +19,10 @@ from jail.plan.model import Plan
 from jail.runners.container import inside, staging
 from jail.runners.container.bundle import PROC_MASKS
 
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
+# Set to nothing. The first two would load code into init. docker fills the others from its
+# client's configuration, passwords included, unless they are set.
+BLANKED = ("LD_PRELOAD", "LD_AUDIT", *_PROXIES, *map(str.lower, _PROXIES))
 _CPU_PERIOD = 100_000
 _BIND_RECURSIVE_SINCE = 25  # docker's client, which from 29 on rejects the older spelling
 
@@ -78,7 +82,7 @@ def run(
         f"--network={'host' if setup.host_network else 'none'}",
         f"--security-opt=seccomp={_profile(stage, deny_setid) if image else 'unconfined'}",
         *(f"--env={entry}" for entry in ([] if image else inside.environment())),
-        *("--env=LD_PRELOAD=", "--env=LD_AUDIT="),
+        *(f"--env={name}=" for name in BLANKED),
         *(_podman_flags(stage) if engine == "podman" else []),
         *_limits(setup),
         *map(_callers_rlimit, ("nofile", "nproc")),
@@ -130,6 +134,7 @@ def _profile(stage: staging.Stage, deny_setid: bool) -> str:
 def _podman_flags(stage: staging.Stage) -> list[str]:
     flags = ["--read-only-tmpfs=false", "--http-proxy=false", "--no-hosts", "--passwd=false"]
     flags += ["--systemd=false", "--image-volume=ignore", "--cgroups=no-conmon"]
+    flags += ["--pid=private", "--uts=private", "--env-host=false"]  # whatever containers.conf says
     flags += [f"--security-opt=mask={':'.join(PROC_MASKS)}"]
     flags += [f"--cgroup-parent={_name(stage)}"] if _nests_cgroups() else []
     return flags + ([] if user.current().privileged else ["--userns=keep-id"])

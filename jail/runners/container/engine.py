@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
 
 _LIMITS = ("memory", "processes", "cpus", "cpu_time")
-_NOT_THE_IMAGES = (b"LD_PRELOAD", b"LD_AUDIT", b"LC_CTYPE", b"HOSTNAME", b"container")
+_NOT_THE_IMAGES = (*map(os.fsencode, commands.BLANKED), b"LC_CTYPE", b"HOSTNAME", b"container")
 
 
 def open_cell(
