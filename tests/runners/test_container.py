@@ -1,5 +1,6 @@
 """What is particular to containers. test_contract.py has what they share with the other runners."""
 
+import errno
 import fcntl
 import http.server
 import os
@@ -164,6 +165,17 @@ def test_a_runtime_that_dies_is_not_taken_for_the_program(runtime):
         for process in psutil.Process(child.pid).children():
             process.send_signal(signal.SIGKILL)
     assert (child.returncode, child.receipt.reason) == (-signal.SIGKILL, "error")
+
+
+@pytest.mark.parametrize("runtime", ["jail", "runsc", "runc"])
+def test_a_number_that_is_no_signal_is_an_error_and_the_run_goes_on(runtime):
+    with jail.Popen(["cat"], stdin=subprocess.PIPE, policy=Runner(runtime).policy()) as child:
+        for number in (999, signal.NSIG, -1):
+            with pytest.raises(OSError) as caught:
+                child.send_signal(number)
+            assert caught.value.errno == errno.EINVAL
+        child.send_signal(0)
+    assert child.returncode == 0
 
 
 def test_gvisor_leaves_a_shared_pipe_blocking():

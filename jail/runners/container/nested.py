@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import select
@@ -226,6 +227,9 @@ class NestedCell(Cell):
                 pass  # the container has gone, and the supervisor says so
 
     def signal(self, number: int) -> None:
+        # As a jail's pidfd does. In the container, the same error would be the end of init.
+        if self._fds and not 0 <= number < signal.NSIG:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
         self._tell("signal", int(number))
 
     def signal_group(self, number: int) -> None:
