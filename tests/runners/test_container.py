@@ -275,6 +275,23 @@ print(open("hidden").read(), socket.socket(socket.AF_UNIX).connect_ex("s") == 0)
     assert (done.stdout, done.stderr) == ("open\n False\n", "")
 
 
+def test_gvisor_shows_no_live_socket_in_a_toolchain(outside, monkeypatch):
+    (outside / "lib/node_modules").mkdir(parents=True)
+    (outside / "bin").mkdir()
+    (tool := outside / "bin/tool").write_text("#!/bin/sh\necho ran")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    code = f"""import os, socket; os.chdir({str(outside)!r}); os.system("tool")
+print(os.path.exists("lib/s"), socket.socket(socket.AF_UNIX).connect_ex("lib/s") == 0)"""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(outside / "lib/s"))
+        (outside / "lib/s").chmod(0o777)
+        server.listen()
+        assert bare(python(code)).stdout == "ran\nTrue True\n"
+        done = Runner("runsc").run(python(code))
+    assert (done.stdout, done.stderr) == ("ran\nTrue False\n", "")
+
+
 class Hello(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)

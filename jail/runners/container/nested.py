@@ -19,7 +19,7 @@ from jail.host.survey import within
 from jail.kernel import handles
 from jail.launcher import wire
 from jail.launcher.runtime_spec import Confinement, Launch
-from jail.plan import seccomp
+from jail.plan import grants, seccomp
 from jail.policy import needs_gateway
 from jail.receipt import Event
 from jail.runners import pool
@@ -29,7 +29,7 @@ from jail.runners.failures import SetupFailure, expect
 from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job
+    from jail.launcher.spec import Job, Mount
     from jail.plan.model import Plan
     from jail.runners.container.watchdog import RuntimeWatchdog
     from jail.runners.lasting import LastingJail
@@ -69,11 +69,32 @@ def open_cell(
         threads = _GVISOR_THREADS + policy.processes * _GVISOR_THREADS_PER_PROCESS
         policy = policy.replace(processes=min(threads, _MAX_PIDS))
     try:
-        around = plan._replace(policy=policy)
+        around = (_with_views(plan) if runtime == "runsc" else plan)._replace(policy=policy)
         cell = pool.shared.open(around, NestedCell, fill, kind="runtime", deny_setid=deny_setid)
     except errors.UnavailableError as error:
         raise inside.CannotStart(str(error)) from None
     return cell.boot(runtime, binary, plan, deny_setid or plan.writes_host)
+
+
+def _with_views(plan: Plan) -> Plan:
+    """Put the toolchains behind overlays, through which no socket accepts connections.
+
+    In a jail Landlock sees to that. gVisor cannot be put under it, since it has to mount.
+    """
+    table = plan.host_mounts
+
+    def shown(mount: Mount) -> Mount:
+        if mount.kind != "system" or mount.target not in plan.toolchains:
+            return mount
+        holder = table.holding(mount.source)
+        if not os.path.isdir(mount.source) or (
+            holder and holder.filesystem in grants._SAFE_TO_BIND
+        ):
+            return mount  # it cannot hold a socket
+        # An overlay cannot span mounts.
+        return mount if table.beneath(mount.source) else mount._replace(kind="view")
+
+    return plan._replace(fixed=tuple(map(shown, plan.fixed)), late=tuple(map(shown, plan.late)))
 
 
 def cell_in(runtime: str, binary: str, jail: LastingJail, plan: Plan) -> Cell:
