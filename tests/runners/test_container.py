@@ -407,7 +407,7 @@ def test_an_engine_refuses_to_copy_too_deep_a_folder(only, nest, outside, state)
     only(podman="echo 'error: reached' >&2; exit 125")
     nest(state / "containers", 0)
     for depth, words in ((128, "error: reached"), (1100, "nested more than 128 deep; --hide")):
-        nest(outside / "deep", depth)
+        nest(outside / "deep", depth - 1)
         with pytest.raises(jail.UnavailableError, match=words):
             Runner("podman").run(["/bin/true"], keys={"read": [outside]})
         assert list((state / "containers").iterdir()) == []
