@@ -223,6 +223,15 @@ def test_masks_hold_inside_a_grant_and_at_the_workspaces_own_path(ws, outside, s
     assert run(["cat", outside / "open", ws / "open"], **keys).stdout == "open\nopen\n"
 
 
+def test_a_grant_around_an_empty_workspace_does_not_show_it(ws, outside):
+    for path in (ws / ".env", ws / "file", outside / "open"):
+        path.write_text("canary")
+    keys = {"read": [ws.parent], "workspace_mode": "empty"}
+    probes = [f"open('{ws}/.env')", f"open('{ws}/file')", f"os.listdir('{ws}')"]
+    assert_only_works_outside(probes, **keys)
+    assert run(["cat", outside / "open"], **keys).stdout == "canary"
+
+
 def test_root_is_nobody_special(ws):
     done = run("grep CapEff /proc/$$/status; exec 3</proc/$$/status; grep CapPrm <&3; ls /etc")
     assert done.stdout.split() == ["CapEff:", "0" * 16, "CapPrm:", "0" * 16]
@@ -236,6 +245,8 @@ def test_root_is_nobody_special(ws):
         ({"tools": {"send": {"mock": "sent"}}}, "honour `tools`"),
         ({"substitute": {"sub/a": "/etc/passwd"}}, "honour `substitute`"),
         ({"write": ["sub"]}, "inside a private workspace"),
+        ({"write": [".."]}, "keep the workspace private .* --workspace-mode direct"),
+        ({"write": [".."], "workspace_mode": "empty"}, "keep the workspace private"),
         ({"workspace_mode": "direct", "hide": ["sub"]}, "protect .*/sub inside the writable"),
         ({"workspace_mode": "direct", "read": ["sub"]}, "protect .*/sub inside the writable"),
     ],
@@ -266,6 +277,11 @@ def test_the_other_workspace_modes(ws):
         assert [path.name for path in ws.iterdir()] == ["old"]
         assert run("touch new; ls", workspace_mode=mode).stdout == seen
     assert (ws / "new").exists()
+
+
+def test_a_direct_workspace_may_lie_in_a_writable_folder(ws):
+    run("touch inner ../outer", write=[".."], workspace_mode="direct")
+    assert (ws / "inner").exists() and (ws.parent / "outer").exists()
 
 
 def test_the_process_limit_holds_without_a_cgroup(ws, no_cgroups):

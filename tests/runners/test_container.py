@@ -1,5 +1,6 @@
 """What is particular to containers. test_contract.py has what they share with the other runners."""
 
+import errno
 import fcntl
 import http.server
 import os
@@ -16,8 +17,22 @@ import pytest
 
 import jail
 from jail.runners import container
+from jail.runners.container import choosing, inside
+from jail.runners.container.engine import Container
 from tests.runners.conftest import Runner
-from tests.support import IN_GUEST, IS_ROOT, PYJAIL, bare, eventually, pyjail, python
+from tests.support import (
+    IN_GUEST,
+    IS_ROOT,
+    PATIENCE,
+    PYJAIL,
+    bare,
+    eventually,
+    pyjail,
+    python,
+    sleepers,
+    unique_seconds,
+    with_own_mounts,
+)
 
 RISKY = "echo ZWNobyBoaQ== | base64 -d | sh"
 DOCKER = pytest.param("docker", marks=pytest.mark.docker)
@@ -101,6 +116,40 @@ def test_a_runtime_in_the_workspace_is_never_run(ws, outside, monkeypatch):
     assert not (outside / "ran").exists()
 
 
+def test_nor_is_one_in_a_workspace_under_usr(outside):
+    script = f"""mount -t tmpfs none /usr/src; mkdir -p /usr/src/app/bin; cd /usr/src/app
+        printf '#!/bin/sh\\n: >{outside}/ran' >bin/podman; chmod +x bin/podman
+        PATH=$PWD/bin {" ".join(PYJAIL)} exec --runner container --runtime podman -- /bin/true"""
+    assert "not installed: podman" in with_own_mounts(script).stderr
+    assert not (outside / "ran").exists()
+
+
+def test_a_workspace_that_holds_the_systems_programs_keeps_its_runtimes(monkeypatch):
+    monkeypatch.setenv("PATH", "/usr/bin")
+    assert choosing._find("podman", "/usr") == "/usr/bin/podman"
+
+
+def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monkeypatch):
+    only(podman=f": >{outside}/ran")
+    monkeypatch.chdir(os.environ["PATH"])
+    found = {name: detail for name, _, detail in container.probe()}
+    assert not (outside / "ran").exists()
+    assert "comes from the current folder" in found["podman"]
+
+
+@pytest.mark.parametrize("engine", ["podman", "docker"])
+def test_an_engine_finds_no_helper_in_the_workspace(engine, only, ws, outside, monkeypatch):
+    only(**{engine: f'echo "$PATH" >>{outside}/paths; test "$1" = --version'})
+    (ws / "out").symlink_to(outside)
+    (outside / "in").symlink_to(ws)
+    trusted = os.environ["PATH"]
+    monkeypatch.setenv("PATH", f"{ws}/bin:bin::{ws}/out:{outside}/in:{trusted}")
+    with pytest.raises(jail.UnavailableError):
+        Runner(engine).run(["/bin/true"])
+    container.probe()
+    assert set((outside / "paths").read_text().splitlines()) == {trusted}
+
+
 def test_the_doctor_tries_each_runtime(only):
     only("runsc", podman="echo 'Error: no storage' >&2; exit 125")
     found = {name: (works, detail) for name, works, detail in container.probe()}
@@ -116,6 +165,17 @@ def test_a_runtime_that_dies_is_not_taken_for_the_program(runtime):
         for process in psutil.Process(child.pid).children():
             process.send_signal(signal.SIGKILL)
     assert (child.returncode, child.receipt.reason) == (-signal.SIGKILL, "error")
+
+
+@pytest.mark.parametrize("runtime", ["jail", "runsc", "runc"])
+def test_a_number_that_is_no_signal_is_an_error_and_the_run_goes_on(runtime):
+    with jail.Popen(["cat"], stdin=subprocess.PIPE, policy=Runner(runtime).policy()) as child:
+        for number in (999, signal.NSIG, -1):
+            with pytest.raises(OSError) as caught:
+                child.send_signal(number)
+            assert caught.value.errno == errno.EINVAL
+        child.send_signal(0)
+    assert child.returncode == 0
 
 
 def test_gvisor_leaves_a_shared_pipe_blocking():
@@ -192,6 +252,14 @@ def test_an_engine_refuses_what_it_cannot_mount(ws, outside):
         Runner("podman").run("true", keys={"substitute": {"real": outside / "fake"}})
 
 
+def test_an_engine_refuses_a_state_folder_that_reads_as_options(only, outside, monkeypatch):
+    only(podman=f": >{outside}/ran")
+    monkeypatch.setenv("PYJAIL_HOME", str(outside / "a,b"))
+    with pytest.raises(jail.UnavailableError, match=r"state folder .*a,b.* set PYJAIL_HOME"):
+        Runner("podman").run(["/bin/true"])
+    assert not (outside / "ran").exists()
+
+
 @pytest.mark.parametrize("runtime", ["runsc", "podman"])
 def test_a_read_grant_keeps_its_masks_and_shows_no_live_socket(runtime, outside):
     for name in ("open", "hidden"):
@@ -205,6 +273,23 @@ print(open("hidden").read(), socket.socket(socket.AF_UNIX).connect_ex("s") == 0)
         keys = {"read": [outside], "hide": [str(outside / "hidden")]}
         done = Runner(runtime).run(python(code), keys=keys)
     assert (done.stdout, done.stderr) == ("open\n False\n", "")
+
+
+def test_gvisor_shows_no_live_socket_in_a_toolchain(outside, monkeypatch):
+    (outside / "lib/node_modules").mkdir(parents=True)
+    (outside / "bin").mkdir()
+    (tool := outside / "bin/tool").write_text("#!/bin/sh\necho ran")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tool.parent}:{os.environ['PATH']}")
+    code = f"""import os, socket; os.chdir({str(outside)!r}); os.system("tool")
+print(os.path.exists("lib/s"), socket.socket(socket.AF_UNIX).connect_ex("lib/s") == 0)"""
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(str(outside / "lib/s"))
+        (outside / "lib/s").chmod(0o777)
+        server.listen()
+        assert bare(python(code)).stdout == "ran\nTrue True\n"
+        done = Runner("runsc").run(python(code))
+    assert (done.stdout, done.stderr) == ("ran\nTrue False\n", "")
 
 
 class Hello(http.server.BaseHTTPRequestHandler):
@@ -303,3 +388,121 @@ def test_the_keeper_removes_what_a_killed_caller_leaves(engine, state):
     assert bare(listing).stdout == ""
     if not IN_GUEST:
         assert bare(["find", "/sys/fs/cgroup", "-name", stage.name]).stdout == ""
+
+
+@pytest.fixture
+def nest():
+    """Makes a deep folder, and removes it afterwards, which pytest could not."""
+    tops = []
+
+    def make(top, depth):
+        tops.append(top)
+        subprocess.run(["/bin/mkdir", "-p", f"{top}/{'d/' * depth}"], check=True)
+
+    yield make
+    subprocess.run(["/bin/rm", "-rf", *tops], check=True)
+
+
+def test_an_engine_refuses_to_copy_too_deep_a_folder(only, nest, outside, state):
+    only(podman="echo 'error: reached' >&2; exit 125")
+    nest(state / "containers", 0)
+    for depth, words in ((128, "error: reached"), (1100, "nested more than 128 deep; --hide")):
+        nest(outside / "deep", depth - 1)
+        with pytest.raises(jail.UnavailableError, match=words):
+            Runner("podman").run(["/bin/true"], keys={"read": [outside]})
+        assert list((state / "containers").iterdir()) == []
+
+
+def test_a_stage_of_any_depth_is_swept_and_no_link_is_followed(only, nest, outside, state):
+    only(podman="echo 'error: reached' >&2; exit 125")
+    nest(left := state / "containers/pyjail-left", 1100)
+    (outside / "canary").touch()
+    (left / "d/link").symlink_to(outside)
+    os.utime(left, (0, 0))
+    with pytest.raises(jail.UnavailableError, match="error: reached"):
+        Runner("podman").run(["/bin/true"])
+    assert list((state / "containers").iterdir()) == []
+    assert (outside / "canary").exists()
+
+
+HASTY_KEEPER = """
+import os, sys
+from jail.runners.container import keeper
+keeper._GRACE = keeper._PATIENCE = 0.05
+stall = ["sleep", sys.argv[2]]
+keeper.keep(stall, stall, sys.argv[1], [], os.pidfd_open(os.getppid()))
+"""
+
+
+def test_the_keeper_kills_an_engine_whose_rm_stalls(outside):
+    seconds = unique_seconds()
+    try:
+        command = python(HASTY_KEEPER, outside, seconds)
+        assert subprocess.call(command, stdin=subprocess.DEVNULL, timeout=PATIENCE) == 0
+        assert (sleepers(seconds), outside.exists()) == ([], False)
+    finally:
+        for process in sleepers(seconds):
+            process.kill()
+
+
+def test_a_stalled_engine_is_waited_for_only_once(only, state, monkeypatch):
+    seconds, close = unique_seconds(), Container.close
+    only(podman=f'case "$*" in *--rootfs*) PATH=/bin; exec sleep {seconds};; esac')
+
+    def close_patiently(self):
+        """So that a second wait would last until the keeper has removed the stage."""
+        monkeypatch.setattr(inside, "PATIENCE", 60)
+        close(self)
+
+    monkeypatch.setattr(inside, "PATIENCE", 0.05)
+    monkeypatch.setattr(Container, "close", close_patiently)
+    with pytest.raises(jail.UnavailableError, match="did not start within"):
+        Runner("podman").run(["/bin/true"])
+    [stage] = (state / "containers").iterdir()
+    eventually(lambda: sleepers(seconds))[0].kill()
+    eventually(lambda: not stage.exists())
+
+
+def arguments_for_docker(only, outside, version):
+    """What a stand-in for docker's client is asked to run."""
+    record = f'printf "%s\\n" "$@" >{outside}/arguments; exit 125'
+    only(docker=f'case $1 in --version) echo "{version}";; run) {record};; esac')
+    with pytest.raises(jail.UnavailableError):
+        Runner("docker").run(["/bin/true"])
+    return (outside / "arguments").read_text().splitlines()
+
+
+@pytest.mark.parametrize(
+    ("version", "option"),
+    [
+        ("Docker version 24.0.9+dfsg1, build 2936816", "bind-nonrecursive"),
+        ("Docker version 25.0.0, build e758fe5", "bind-recursive=disabled"),
+        ("Docker version 29.1.3, build f52814d", "bind-recursive=disabled"),
+        ("Docker version dev, build unknown", "bind-recursive=disabled"),
+    ],
+    ids=["24", "25", "29", "dev"],
+)
+def test_dockers_binds_are_spelled_for_its_client(version, option, only, outside):
+    binds = [word for word in arguments_for_docker(only, outside, version) if ",readonly" in word]
+    assert {bind.partition(",readonly,")[2] for bind in binds} == {option}
+
+
+def test_dockers_configured_proxies_are_blanked(only, outside):
+    names = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
+    blanks = {f"--env={spelled}=" for name in names for spelled in (name, name.upper())}
+    assert blanks <= set(arguments_for_docker(only, outside, "Docker version 29.1.3"))
+
+
+@pytest.mark.parametrize("engine", ["podman"])
+def test_podmans_configuration_shares_nothing_of_the_hosts(engine, image, outside, monkeypatch):
+    (outside / "containers.conf").write_text(
+        '[containers]\nenv_host = true\npidns = "host"\nutsns = "host"\n'
+        'env = ["https_proxy=http://user:canary@proxy.test", "CONFIGURED=yes"]\n'
+    )
+    script = """read name </proc/sys/kernel/hostname
+        echo "$CONFIGURED $FROM $PPID $name ${CANARY-unset} ${https_proxy-unset}\""""
+    with monkeypatch.context() as patch:
+        patch.setenv("CONTAINERS_CONF", str(outside / "containers.conf"))
+        patch.setenv("CANARY", "canary")
+        done = Runner(engine).run(["sh", "-c", script], keys={"image": image})
+    assert (done.stdout, done.stderr) == ("yes image 1 pyjail unset unset\n", "")

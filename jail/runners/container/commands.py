@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -18,7 +19,12 @@ from jail.plan.model import Plan
 from jail.runners.container import inside, staging
 from jail.runners.container.bundle import PROC_MASKS
 
+_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
+# Set to nothing. The first two would load code into init. docker fills the others from its
+# client's configuration, passwords included, unless they are set.
+BLANKED = ("LD_PRELOAD", "LD_AUDIT", *_PROXIES, *map(str.lower, _PROXIES))
 _CPU_PERIOD = 100_000
+_BIND_RECURSIVE_SINCE = 25  # docker's client, which from 29 on rejects the older spelling
 
 
 def cgroup_version() -> int:
@@ -49,18 +55,24 @@ def remove(engine: str, binary: str, stage: staging.Stage) -> list[str]:
 
 
 def run(
-    engine: str, binary: str, plan: Plan, stage: staging.Stage, setup: Setup, deny_setid: bool
+    engine: str,
+    binary: str,
+    plan: Plan,
+    stage: staging.Stage,
+    setup: Setup,
+    deny_setid: bool,
+    client_env: dict[str, str],
 ) -> list[str]:
     image = plan.policy.image
     program, *arguments = _init(bool(image))
-    binds = list(stage.binds.values())
+    binds, flat = list(stage.binds.values()), _non_recursive(engine, binary, client_env)
     if image:
         root = [image]
     elif engine == "podman":
         root = ["--rootfs", stage.root]
     else:
         more, links = stage.top_level()
-        binds, root = binds + more, [_blank_image(binary, links)]
+        binds, root = binds + more, [_blank_image(binary, links, client_env)]
     return [
         *start(engine, binary),
         *("run", "--rm", f"--name={_name(stage)}", "--pull=never", "--log-driver=none"),
@@ -70,11 +82,11 @@ def run(
         f"--network={'host' if setup.host_network else 'none'}",
         f"--security-opt=seccomp={_profile(stage, deny_setid) if image else 'unconfined'}",
         *(f"--env={entry}" for entry in ([] if image else inside.environment())),
-        *("--env=LD_PRELOAD=", "--env=LD_AUDIT="),
+        *(f"--env={name}=" for name in BLANKED),
         *(_podman_flags(stage) if engine == "podman" else []),
         *_limits(setup),
         *map(_callers_rlimit, ("nofile", "nproc")),
-        *map(_bind, binds),
+        *(_bind(mount, flat) for mount in binds),
         *(_tmpfs(engine, mount, setup) for mount in stage.private.values()),
         f"--entrypoint={program}",
         *root,
@@ -122,6 +134,7 @@ def _profile(stage: staging.Stage, deny_setid: bool) -> str:
 def _podman_flags(stage: staging.Stage) -> list[str]:
     flags = ["--read-only-tmpfs=false", "--http-proxy=false", "--no-hosts", "--passwd=false"]
     flags += ["--systemd=false", "--image-volume=ignore", "--cgroups=no-conmon"]
+    flags += ["--pid=private", "--uts=private", "--env-host=false"]  # whatever containers.conf says
     flags += [f"--security-opt=mask={':'.join(PROC_MASKS)}"]
     flags += [f"--cgroup-parent={_name(stage)}"] if _nests_cgroups() else []
     return flags + ([] if user.current().privileged else ["--userns=keep-id"])
@@ -149,9 +162,18 @@ def _callers_rlimit(name: str) -> str:
     return f"--ulimit={name}={soft}:{hard}"
 
 
-def _bind(mount: Mount) -> str:
+def _non_recursive(engine: str, binary: str, env: dict[str, str]) -> str:
+    """The client parses this option, and fails on a spelling that it does not know."""
+    if engine == "docker":
+        major = re.search(rb"version v?(\d+)\.", _ask([binary, "--version"], b"", env).stdout)
+        if major is None or int(major[1]) >= _BIND_RECURSIVE_SINCE:  # a build from source has none
+            return "bind-recursive=disabled"
+    return "bind-nonrecursive"
+
+
+def _bind(mount: Mount, non_recursive: str) -> str:
     # An engine would leave the mounts beneath a read-only one writable.
-    access = "" if mount.writable else ",readonly,bind-nonrecursive"
+    access = "" if mount.writable else f",readonly,{non_recursive}"
     return f"--mount=type=bind,source={mount.source},target={mount.target}{access}"
 
 
@@ -163,7 +185,7 @@ def _tmpfs(engine: str, mount: Mount, setup: Setup) -> str:
     return f"--tmpfs={mount.target}:exec,size={size},mode={mode},uid={uid},gid={gid}"
 
 
-def _blank_image(binary: str, links: dict[str, str]) -> str:
+def _blank_image(binary: str, links: dict[str, str], env: dict[str, str]) -> str:
     """docker starts nothing without an image, so it gets one that holds only symlinks."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -172,17 +194,25 @@ def _blank_image(binary: str, links: dict[str, str]) -> str:
             entry.type, entry.linkname = tarfile.SYMTYPE, text
             archive.addfile(entry)
     name = f"pyjail-blank:{hashlib.sha256(buffer.getvalue()).hexdigest()[:12]}"
-    if _ask([binary, "image", "inspect", name], b"").returncode:
-        made = _ask([binary, "import", "-", name], buffer.getvalue())
+    if _ask([binary, "image", "inspect", name], b"", env).returncode:
+        made = _ask([binary, "import", "-", name], buffer.getvalue(), env)
         if made.returncode:
             raise inside.CannotStart(inside.last_words(made.stderr))
     return name
 
 
-def _ask(command: list[str], given: bytes) -> subprocess.CompletedProcess[bytes]:
+def _ask(
+    command: list[str], given: bytes, env: dict[str, str]
+) -> subprocess.CompletedProcess[bytes]:
     try:
         return subprocess.run(
-            command, input=given, capture_output=True, timeout=inside.PATIENCE, check=False
+            command,
+            input=given,
+            cwd="/",
+            env=env,
+            capture_output=True,
+            timeout=inside.PATIENCE,
+            check=False,
         )
     except subprocess.TimeoutExpired:
         raise inside.CannotStart(f"it did not answer within {inside.PATIENCE:g} s") from None

@@ -11,10 +11,11 @@ from __future__ import annotations
 import json
 import os
 import select
-import shutil
 import socket
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
@@ -37,17 +38,22 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
 
 _LIMITS = ("memory", "processes", "cpus", "cpu_time")
-_NOT_THE_IMAGES = (b"LD_PRELOAD", b"LD_AUDIT", b"LC_CTYPE", b"HOSTNAME", b"container")
+_NOT_THE_IMAGES = (*map(os.fsencode, commands.BLANKED), b"LC_CTYPE", b"HOSTNAME", b"container")
 
 
 def open_cell(
-    engine: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
+    engine: str,
+    binary: str,
+    plan: Plan,
+    fill: Callable[[Line], None] | None,
+    deny_setid: bool,
+    client_env: dict[str, str],
 ) -> Cell:
     deny_setid = deny_setid or plan.writes_host
     terms = _settle(engine, plan, deny_setid)
     with ExitStack() as stack:
         try:
-            container = stack.enter_context(Container())
+            container = stack.enter_context(Container(client_env))
             container.start(engine, binary, plan, terms, deny_setid)
             cell = EngineCell(container, terms, engine, plan)
         except OSError as error:
@@ -88,9 +94,11 @@ class Container:
     disks: list[int]
     env: dict[bytes, bytes]  # as its init found it
 
-    def __init__(self) -> None:
+    def __init__(self, client_env: dict[str, str]) -> None:
+        self._client_env = client_env
         self._held = ExitStack()
         self._owner = os.getpid()
+        self._stalled = False
         self._keeper: subprocess.Popen[bytes] | None = None
         self._log = self._hold(handles.memfd_create("pyjail-engine"))
         self.stage = Stage()
@@ -105,16 +113,17 @@ class Container:
     def start(self, engine: str, binary: str, plan: Plan, terms: Terms, deny_setid: bool) -> None:
         stage = self.stage
         stage.lay_out(plan, terms.setup.user)
-        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid)
+        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid, self._client_env)
         with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
             listener.listen(1)
             ended = self._keep(run, commands.remove(engine, binary, stage), engine)
-            self._await(listener.fileno(), ended)
+            deadline = time.monotonic() + inside.PATIENCE
+            self._await(listener.fileno(), ended, deadline)
             self.channel = wire.adopt(listener.accept()[0].detach())
         self._held.callback(self.channel.close)
         wire.ask_for_senders(self.channel)
         wire.order(self.channel, "engage", _engagement(plan, stage, terms)._values())
-        self._await(self.channel.fileno(), ended)
+        self._await(self.channel.fileno(), ended, deadline)
         report = expect(self.channel, "started")
         self.disks = [self._hold(fd) for fd in report.fds]
         self.env = {name: value for name, _, value in map(_split, report[1:])}
@@ -138,6 +147,7 @@ class Container:
             stdout=self._log,
             stderr=self._log,
             cwd="/",
+            env=self._client_env,
             pass_fds=(own, self.stage.lock),
             start_new_session=True,
         )
@@ -148,11 +158,12 @@ class Container:
         process.stdin.flush()
         return self._hold(handles.pidfd_open(process.pid))
 
-    def _await(self, wanted: int, ended: int) -> None:
+    def _await(self, wanted: int, ended: int, deadline: float) -> None:
         poll = select.poll()
         for fd in (wanted, ended):
             poll.register(fd, select.POLLIN)
-        if not poll.poll(inside.PATIENCE * 1000):
+        if not poll.poll(max(deadline - time.monotonic(), 0) * 1000):
+            self._stalled = True
             raise inside.CannotStart(f"it did not start within {inside.PATIENCE:g} s")
         if not is_readable(wanted):
             raise SetupFailure()
@@ -174,10 +185,12 @@ class Container:
         if os.getpid() != self._owner:  # a forked child lets go, and no more
             return
         if process is None:
-            shutil.rmtree(self.stage.path, ignore_errors=True)
+            keeper.remove_tree(self.stage.path)
             return
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(inside.PATIENCE)
+        try:  # an engine that has stalled once is not waited for again
+            process.wait(0 if self._stalled else inside.PATIENCE)
+        except subprocess.TimeoutExpired:  # the keeper carries on alone, and must not stay a zombie
+            threading.Thread(target=process.wait, name="pyjail-keeper", daemon=True).start()
         self._owner = 0
 
 

@@ -10,26 +10,26 @@ from __future__ import annotations
 import fcntl
 import ipaddress
 import os
-import shutil
 import stat
 import sys
 import tempfile
 import time
 
 from jail.host import user
-from jail.host.state import state_folder
+from jail.host.state import state_folder, state_path
 from jail.host.survey import within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.runtime_spec import OURS
 from jail.launcher.spec import TOOLS_SOCKET, Mount
 from jail.plan.grants import enclosing
 from jail.plan.model import Plan
-from jail.runners.container import inside
+from jail.runners.container import inside, keeper
 from jail.text import size
 
 HOSTS_PYTHON = f"{OURS}/host"  # in an image: the host's Python and its libraries, for init
 MAX_COPIED_FILES = 100_000
 MAX_COPIED_BYTES = 1 << 30
+MAX_COPIED_DEPTH = 128  # each level costs os.fwalk a descriptor and a Python frame
 _ENGINES_OWN = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")  # unless we mount ours
 _TOOLS = os.path.dirname(TOOLS_SOCKET)
 _NEW = 60  # seconds in which a stage may not have been locked yet
@@ -44,6 +44,11 @@ def objection(plan: Plan) -> str | None:
         return "it would have to run the program as root to let it write root's files"
     if any(_needs_route(host.name) for host in plan.policy.allow_hosts):
         return "it cannot route an IP address in allow_hosts to the gateway"
+    if not _fits_an_option(state := state_path()):  # the stage is mounted from there
+        return (
+            f"it cannot mount from the state folder {state}, because of a character in its name;"
+            " set PYJAIL_HOME to another folder"
+        )
     by_target = {mount.target: mount for mount in mounts}
     for mount in mounts:
         around = enclosing(by_target, mount.target)
@@ -52,11 +57,16 @@ def objection(plan: Plan) -> str | None:
             if mount.kind != "link" and not os.path.lexists(on_host):
                 return f"it would have to make {on_host} on the host, as a mount point"
         for path in (mount.target, mount.source if mount.identity else ""):
-            if not path.isprintable() or set(path) & set(',:"'):
+            if not _fits_an_option(path):
                 return f"it cannot mount {path}, because of a character in its name"
         if _is_in_copy(mount, plan):
             return f"it cannot mount {mount.target} inside a copy of the workspace"
     return None
+
+
+def _fits_an_option(path: str) -> bool:
+    """An engine would read what follows one of these characters as more options."""
+    return path.isprintable() and not set(path) & set(',:"')
 
 
 def _needs_route(name: str) -> bool:
@@ -203,6 +213,11 @@ class Stage:
                 self._copy_file(top, mount.target)
                 return
             for folder, folders, files, at in os.fwalk(dir_fd=top):
+                if folder.count("/") > MAX_COPIED_DEPTH:
+                    raise inside.CannotStart(
+                        f"it needs a copy of {mount.source}, whose folders are nested more than"
+                        f" {MAX_COPIED_DEPTH} deep; --hide them, or --read a narrower folder"
+                    )
                 here = os.path.normpath(f"{mount.target}/{folder}")
                 self._make_folder(here)
                 covered = {n for n in folders + files if _covers(mounts.get(f"{here}/{n}"))}
@@ -279,7 +294,7 @@ def _sweep(parent: str) -> None:
         try:
             if os.fstat(fd).st_mtime < time.time() - _NEW:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(entry.path, ignore_errors=True)
+                keeper.remove_tree(entry.path)
         except BlockingIOError:
             pass
         finally:

@@ -36,6 +36,12 @@ def adapt(plan: Plan) -> Plan:
                     f"grant {printable(mount.target)} inside a private workspace",
                     "leave it out, or use --workspace-mode direct",
                 )
+            # Rights only add up, so this grant would reach the real workspace.
+            if mount.kind == "bind" and mount.writable and within(plan.workspace, mount.target):
+                raise _cannot(
+                    f"keep the workspace private inside the writable {printable(mount.target)}",
+                    "make a narrower folder writable, or use --workspace-mode direct",
+                )
         late.append(Mount("private", plan.workspace, writable=True))
     else:
         late += [mount for mount in plan.late if mount.target == plan.workspace]
@@ -92,12 +98,14 @@ def _check_writable(plan: Plan) -> None:
 
 
 class _Holes:
-    """Masked paths and the kernel's filesystems, which no grant may cover."""
+    """Masked paths, an `empty` workspace and the kernel's filesystems: no grant may cover them."""
 
     def __init__(self, plan: Plan) -> None:
         table = plan.host_mounts.by_point.values()
         self._paths = {mount.target for mount in plan.late if mount.source == "masked"}
         self._paths |= {mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS}
+        if plan.workspace_mode == "empty":  # a jail would cover it, so it has no masks of its own
+            self._paths.add(plan.workspace)
         # Each folder above a hole, and whether it may be listed: that right is inherited.
         self._above: dict[str, bool] = {}
         for path in self._paths:
