@@ -85,6 +85,7 @@ class Run:
     def _start(self, when_ready: Callable[[], None] | None) -> None:
         call, venue, streams, emit = self.call, self._venue, self.streams, self._events.add
         recover(call.say)
+        venue.anticipate(call.cwd)
         self.plan = plan = venue.plan(call.cwd)
         if not call.ours:
             self._risk = decision.assess(call, plan, venue.view(plan), streams.known_input())

@@ -119,6 +119,10 @@ class Venue:
     def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
         return bool(decision.ask(self._approve, decision.Request(kind, target, reasons)))
 
+    def anticipate(self, cwd: str | None) -> None:
+        if folder := self.sandbox is None and (self.policy.workspace or cwd):
+            self.pool.anticipate(folder)
+
     def plan(self, cwd: str | None) -> Plan:
         self.prepare()
         return make_plan(self.policy, cwd, self.extras)

@@ -21,13 +21,14 @@ import errno
 import os
 import resource
 from _operator import call
-from itertools import starmap
+from itertools import accumulate, starmap
+from struct import pack
 
 from jail.kernel import libc, process
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator, Iterable
+    from collections.abc import Generator
     from typing import Any, TypeAlias
 
     Life: TypeAlias = Generator[tuple[Any, ...], None, None]
@@ -100,12 +101,17 @@ def unblocking_signals() -> tuple[Any, ...]:
 class Execution:
     """The arguments of `execve`. They are passed by address, since what is passed is never freed."""
 
-    def __init__(self, argv: Iterable[bytes], env: Iterable[bytes]) -> None:
-        self._arrays = [(ctypes.c_char_p * (len(v) + 1))(*v) for v in ([*argv], [*env])]
+    def __init__(self, argv: list[bytes], env: list[bytes]) -> None:
+        words = [*argv, *env]
+        self._text = b"\0".join(words)
+        starts = [*accumulate([len(word) + 1 for word in words], initial=libc.address(self._text))]
+        count = len(argv)
+        self._table = pack(f"{len(words) + 2}P", *starts[:count], 0, *starts[count:-1], 0)
+        table = libc.address(self._table)
+        self._addresses = ctypes.c_void_p(table), ctypes.c_void_p(table + 8 * (count + 1))
 
     def of(self, path: bytes) -> tuple[Any, ...]:
         """A call to yield. If the child goes on, `errno` says why."""
-        addresses = [ctypes.c_void_p(ctypes.addressof(array)) for array in self._arrays]
-        return _syscall, libc.NUMBERS["execve"], path, *addresses
+        return _syscall, libc.NUMBERS["execve"], path, *self._addresses
 
     errno = staticmethod(ctypes.get_errno)

@@ -43,12 +43,12 @@ class Nursery:
                 live_as(lambda: self._serve(theirs), theirs)
         theirs.close()
 
-    def ask_for_program(self, jail: Jail, caller: wire.Socket, supervisor: wire.Socket, has_time: bool) -> None:
+    def ask_for_program(self, jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
         """From init. The answer, on `channel`, is the program's pid."""
         fds = [os.open(f"self/ns/{kind}", os.O_RDONLY, dir_fd=self._proc) for kind in self._kinds]
         fds += [caller.fileno(), supervisor.fileno(), *jail.group.doors]
         fds += [jail.root.ruleset.fd] if jail.root.ruleset else []
-        wire.order(self.channel, "fork", has_time, fds=fds)
+        wire.order(self.channel, "fork", jail.has_time, fds=fds)
 
     def _serve(self, channel: wire.Socket) -> None:
         process.prctl(process.PR_SET_NAME, b"pyjail-nursery")
@@ -71,7 +71,9 @@ class Nursery:
         if self._born == 0:
             count = len(self._kinds) - 1
             caller = wire.adopt(fds[count])
-            live_as(lambda: self._be_program(fds[:count], caller, fds[count + 1 :], has_time), caller)
+            live_as(
+                lambda: self._be_program(fds[:count], caller, fds[count + 1 :], has_time), caller
+            )
         yield from ()
 
     def _be_program(
@@ -86,19 +88,18 @@ class Nursery:
         cgroup.join(fds[1:])
         program.confine(self._setup, self._proc)
         filtering = self._setup.seccomp
-        program.wait_and_run(caller, wire.adopt(fds[0]), filtering, ruleset, rehearse=has_time)
+        program.wait_and_run(caller, wire.adopt(fds[0]), filtering, ruleset, has_time=has_time)
 
 
 class NursedSupervisor(Supervisor):
     def __init__(
-        self, jail: Jail, channel: wire.Socket, nursery: Nursery, mounts: list[Any], complete: bool, has_time: bool
+        self, jail: Jail, channel: wire.Socket, nursery: Nursery, mounts: list[Any], complete: bool
     ) -> None:
         super().__init__(jail, channel)
         self._nursery, self._mounts, self._complete = nursery, mounts, complete
-        self._has_time = has_time
 
     def _start_process(self, caller: wire.Socket, handover: wire.Socket) -> int:
-        self._nursery.ask_for_program(self._jail, caller, handover, self._has_time)
+        self._nursery.ask_for_program(self._jail, caller, handover)
         self._jail.mount(self._mounts, complete=self._complete)
         answer = wire.take_report(self._nursery.channel)
         if len(answer) != 1:

@@ -46,6 +46,7 @@ def preload(workspace: str, *modules: str) -> None:
     libc.library.fflush(None)
     preloaded = warm.Preloaded(env, _open_descriptors() - before, _take_handlers())
     program.run_python, program.rehearse_python = preloaded.run, preloaded.rehearse
+    program.rehearse()  # or each program would spend 2 ms on what the compiler sets up at first use
 
 
 def _forget_our_imports() -> None:

@@ -34,7 +34,7 @@ def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
     confine(jail.setup, jail.outside.proc, jail.users)
     # In a sandbox, we have inherited the Landlock rules from the warden.
     ruleset = None if jail.setup.lasting else jail.root.ruleset
-    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset, rehearse=jail.has_time)
+    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset, has_time=jail.has_time)
 
 
 def confine(setup: Setup, proc: int, users: int | None = None) -> None:
@@ -68,13 +68,14 @@ def wait_and_run(
     filtering: dict[str, Any] | None,
     ruleset: Ruleset | None,
     *,
-    rehearse: bool = False,
+    has_time: bool = False,
 ) -> None:
-    get_ready(caller, supervisor, filtering, ruleset, rehearse=rehearse)
+    get_ready(caller, supervisor, filtering, keep=ruleset and ruleset.fd, has_time=has_time)
     process.mask_signals(process.SET_MASK, 0)
     wire.report(caller, "ready")
     order, fds = wire.take_order(caller)
-    if not (job := take_on(order, fds, caller, supervisor, ruleset)):
+    enforce(ruleset)  # only now are its rules complete
+    if not (job := take_on(order, fds, caller, supervisor)):
         return
     if filtering and not filtering["builtin"]:
         _load_filter(filtering, supervisor, close=job.python)
@@ -92,48 +93,45 @@ def get_ready(
     caller: wire.Socket,
     supervisor: wire.Socket,
     filtering: dict[str, Any] | None,
-    ruleset: Ruleset | None,
     *,
-    rehearse: bool = False,
-    keep: int | None = None,
+    keep: int | None,
+    has_time: bool = False,
 ) -> None:
     """Leave nothing of the launcher's: no descriptor but `keep`, and no signal ignored."""
     process.prctl(process.PR_SET_NAME, b"pyjail-spare")
-    kept = caller.fileno(), supervisor.fileno(), ruleset and ruleset.fd, keep
-    process.close_all_but(filter(None, kept))
+    process.close_all_but(filter(None, (caller.fileno(), supervisor.fileno(), keep)))
     for _ in range(3):  # the streams that a job leaves out
         os.set_inheritable(os.open("/dev/null", os.O_RDWR), True)
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
-    if rehearse:
-        _rehearse()
+    if has_time:
+        rehearse()
     # A user's profile may deny what the later steps need, so it has to come last.
     if filtering and filtering["builtin"]:
         _load_filter(filtering, supervisor, close=True)
 
 
+def enforce(ruleset: Ruleset | None) -> None:
+    if ruleset:
+        with step("enforce the Landlock rules"):
+            ruleset.enforce()
+        os.close(ruleset.fd)
+
+
 def take_on(
-    order: tuple[Any, ...],
-    fds: list[int],
-    caller: wire.Socket,
-    supervisor: wire.Socket,
-    ruleset: Ruleset | None,
+    order: tuple[Any, ...], fds: list[int], caller: wire.Socket, supervisor: wire.Socket
 ) -> Job | None:
     """All that a job needs before `execve`. None if the caller has gone without sending one."""
     if order[0] == "closed":
         return None
     job = Job(*order[1])
-    if ruleset:
-        with step("enforce the Landlock rules"):
-            ruleset.enforce()
-        os.close(ruleset.fd)
     if job.fds and max(job.fds) > 2:
         _make_room(max(job.fds), fds, caller, supervisor)
     _set_up(job, fds)
     return job
 
 
-def _rehearse() -> None:
+def rehearse() -> None:
     """Walk through a job that cannot start.
 
     After a fork, the first touch of each page costs a copy, and a job touches about a hundred.

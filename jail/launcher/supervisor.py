@@ -58,7 +58,7 @@ class Supervisor:
             self._turn()
 
     def _rehearse(self) -> None:
-        """Touch now the pages that the ending will touch: see `program._rehearse`."""
+        """Touch now the pages that the ending will touch: see `program.rehearse`."""
         if self._jail.has_time:
             self._collect(os.WNOHANG)
             self._jail.group.count("peak")

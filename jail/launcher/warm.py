@@ -60,7 +60,6 @@ class Preloaded:
     def rehearse(self) -> None:
         """Touch the pages that any job will, while nobody waits. The streams lead nowhere yet."""
         self._can_run(Job([b"", b"-c"], b"", self._env, "", 0, {}, ()))
-        self._restore_signals()
         _open_streams()
         _renew_modules()
         exec(compile(_REHEARSAL, "<string>", "exec"), vars(sys.modules["__main__"]))

@@ -68,8 +68,9 @@ class Worker:
             return
         _, _, mounts, complete, has_time = order
         jail = init.build(self._outside.for_one_jail(), self._template, self._setup, self._name)
+        jail.has_time = has_time
         if self._nursery:
-            NursedSupervisor(jail, channel, self._nursery, mounts, complete, has_time).run()
+            NursedSupervisor(jail, channel, self._nursery, mounts, complete).run()
         else:
             jail.mount(mounts, complete=complete)
             _LendingSupervisor(jail, channel, complete).run()
@@ -96,7 +97,7 @@ class _LendingSupervisor(Supervisor):
         supervisor = wire.adopt(handover)
         try:
             if job := self._await_job(for_caller, caller, supervisor):
-                execution = vfork.Execution(job.argv, map(b"=".join, job.env.items()))
+                execution = vfork.Execution(job.argv, [*map(b"=".join, job.env.items())])
                 paths, codes = program.candidates(job), []
                 if wire.take_order(caller)[0] != ("go",):
                     return
@@ -132,12 +133,11 @@ class _LendingSupervisor(Supervisor):
                 report_failure(self._channel, error)
                 return None
         program.confine(jail.setup, jail.outside.proc)
-        ruleset = jail.root.ruleset
-        program.get_ready(caller, supervisor, jail.setup.seccomp, ruleset, keep=alive)
+        program.enforce(jail.root.ruleset)
+        program.get_ready(caller, supervisor, jail.setup.seccomp, keep=alive)
         if self._complete:
             wire.report(caller, "ready")
-        order, fds = _next_order(caller, alive)
-        return program.take_on(order, fds, caller, supervisor, ruleset)
+        return program.take_on(*_next_order(caller, alive), caller, supervisor)
 
 
 def _next_order(channel: wire.Socket, caller: int) -> tuple[tuple[object, ...], list[int]]:

@@ -9,12 +9,11 @@ import stat
 import time
 
 from jail.host.user import UNPRIVILEGED_ID
-from jail.launcher.spec import pack_mounts
 from jail.plan import memo, seccomp, workspace
-from jail.record import Record
 from jail.runners.cell import Line
-from jail.runners.failures import Replan, SetupFailure, explain
+from jail.runners.failures import Replan, SetupFailure, expect, explain
 from jail.runners.launcher import Launcher
+from jail.runners.spares import Spare, Spares
 from jail.runners.terms import settle
 from jail.runners.waiting import GRACE
 
@@ -32,8 +31,6 @@ if TYPE_CHECKING:
 
     Opened = TypeVar("Opened", bound=Line)
 
-SPARES = 2  # of one kind: one can be built while the other is used
-MAX_SPARES = 3
 _ATTEMPTS = 4
 _REST = 0.008  # seconds between runs from which a spare has time to rehearse
 
@@ -41,24 +38,6 @@ _REST = 0.008  # seconds between runs from which a spare has time to rehearse
 fork_lock = _thread.RLock()
 _pools: list[Pool] = []
 _stopped: list[Launcher] = []
-
-
-class Spare(Record):
-    channel: Socket
-    worker: Worker | None
-    terms: Terms
-    system: tuple[Mount, ...]
-    fixed: tuple[Mount, ...]
-    late: tuple[Mount, ...] | None  # None if they are to be mounted when the job arrives
-
-    def fits(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> bool:
-        wanted = terms, plan.system, plan.fixed, late
-        return (self.terms, self.system, self.fixed, self.late) == wanted
-
-    def close(self) -> None:
-        self.channel.close()
-        if self.worker:
-            self.worker.dismiss()
 
 
 class Pool:
@@ -74,11 +53,9 @@ class Pool:
         self._warm, self._keep_spares = warm, keep_spares
         self._has_workers = keep_spares  # for a single run, a worker would be one fork more
         self._launcher = launcher
-        self._spares: list[Spare] = []
-        self._ordered: dict[Worker, Spare] = {}  # each waits for the run before it to end
+        self._spares = Spares()
         self._terms: dict[tuple[object, ...], Terms] = {}
         self._unmappable: set[object] = set()  # what root cannot show as another user's
-        self._last_late: tuple[Mount, ...] | None = None
         self._last_end = self._rested = 0.0
         if launcher:
             _pools.append(self)
@@ -124,52 +101,51 @@ class Pool:
     def prepare(self, plan: Plan, kind: str) -> None:
         """Have a jail built for the run that is about to be asked for."""
         with fork_lock:
-            self._spares.append(self._take(plan, kind, False, plan.preparable)[1])
+            self._spares.keep(self._take(plan, kind, False, plan.preparable)[1])
+
+    def anticipate(self, folder: str) -> None:
+        """A run is about to be planned in this workspace."""
+        with fork_lock:
+            try:
+                self._spares.anticipate(folder)
+            except (OSError, ValueError):
+                pass  # the plan will meet the same fault, and say what it is
 
     def order_ahead(self, plan: Plan, cell: Cell, *, unfilled: bool) -> None:
         """While a run goes on, tell its worker what to build next. It starts when the run ends."""
         with fork_lock:
-            worker, late = cell.worker, self._ahead(plan, unfilled)
-            if worker and worker.has_room() and worker not in self._ordered and self._launcher:
+            worker, ordered = cell.worker, self._spares.ordered
+            if worker and worker.has_room() and worker not in ordered and self._launcher:
+                late = self._spares.late_after(plan, unfilled=unfilled)
                 try:
-                    spare = self._request(self._launcher, plan, cell.terms, late, worker)
+                    ordered[worker] = self._request(self._launcher, plan, cell.terms, late, worker)
                 except OSError:
-                    return  # the next call builds its own jail, and reports what is wrong
-                self._ordered[worker] = spare
+                    pass  # the next call builds its own jail, and reports what is wrong
 
     def release(self, cell: Cell) -> None:
         """It has been closed, so its worker is free, unless something holds up the jail's end."""
         with fork_lock:
             worker, cell.worker = cell.worker, None
-            spare = self._ordered.pop(worker, None) if worker else None
+            spare = self._spares.ordered.pop(worker, None) if worker else None
             if spare and cell.has_reported:
-                self._keep(spare)
+                self._spares.keep(spare)
             elif spare:
                 spare.close()
             elif worker:
                 worker.dismiss()
 
-    def _keep(self, spare: Spare) -> None:
-        self._spares.append(spare)
-        if len(self._spares) > MAX_SPARES:
-            self._spares.pop(0).close()
-
     def refill(self, plan: Plan, terms: Terms, *, unfilled: bool) -> None:
         """Call it when a run has ended: earlier, the building would compete with the run."""
         with fork_lock:
-            late = self._ahead(plan, unfilled)
-            self._last_late, self._last_end = plan.late, time.monotonic()
+            late = self._spares.late_after(plan, unfilled=unfilled)
+            self._spares.last, self._last_end = plan, time.monotonic()
             if not self._keep_spares or self._launcher is None:
                 return
             try:
-                for _ in range(SPARES - sum(s.fits(plan, terms, late) for s in self._spares)):
-                    self._keep(self._request(self._launcher, plan, terms, late))
+                for _ in range(self._spares.missing(plan, terms, late)):
+                    self._spares.keep(self._request(self._launcher, plan, terms, late))
             except OSError:
                 pass  # as in `order_ahead`
-
-    def _ahead(self, plan: Plan, unfilled: bool) -> tuple[Mount, ...] | None:
-        """The late mounts that a spare should have: these, if two runs in a row had them."""
-        return plan.late if plan.preparable and unfilled and plan.late == self._last_late else None
 
     def stop(self, only: Launcher | None = None) -> None:
         """Let the launcher go. The next run starts a new one."""
@@ -191,10 +167,8 @@ class Pool:
             launcher = self._launcher or self.start()
             self._rested = time.monotonic() - self._last_end if self._last_end else 0
             terms = self._terms_for(plan, launcher, kind, deny_setid or plan.writes_host)
-            for late in (plan.late, None) if plan.preparable and unfilled else (None,):
-                for index, spare in enumerate(self._spares):
-                    if spare.fits(plan, terms, late):
-                        return launcher, self._spares.pop(index), True
+            if spare := self._spares.take(plan, terms, unfilled=unfilled):
+                return launcher, spare, True
             at_once = unfilled and kind != "lasting"
             return (
                 launcher,
@@ -250,10 +224,7 @@ class Pool:
 
     def _drop_spares(self) -> None:
         with fork_lock:
-            while self._spares:
-                self._spares.pop().close()
-            while self._ordered:
-                self._ordered.popitem()[1].close()
+            self._spares.drop()
 
     def _give_up(self, plan: Plan, launcher: Launcher, failure: SetupFailure) -> Exception:
         with fork_lock:
@@ -290,7 +261,9 @@ def _complete(
         if fill:
             fill(opened)
         if spare.late is None:
-            opened.ask("mounted", "mount", pack_mounts(plan.late))
+            spare = spare.mounting(plan.late)
+        if spare.is_mounting:
+            expect(spare.channel, "mounted")
         return opened
     except BaseException:
         if opened:

@@ -1,0 +1,90 @@
+"""The jails that were built ahead of time, and what the last run says about the next."""
+
+from __future__ import annotations
+
+from jail.launcher import wire
+from jail.launcher.spec import pack_mounts
+from jail.plan.guess import late_in_sibling
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.spec import Mount
+    from jail.plan.model import Plan
+    from jail.runners.launcher import Worker
+    from jail.runners.terms import Terms
+
+SPARES = 2  # of one kind: one can be built while the other is used
+MAX_SPARES = 3
+
+
+class Spare(Record):
+    channel: wire.Socket
+    worker: Worker | None
+    terms: Terms
+    system: tuple[Mount, ...]
+    fixed: tuple[Mount, ...]
+    late: tuple[Mount, ...] | None  # None if they are to be mounted when the job arrives
+    is_mounting: bool = False  # it will say when `late` is in place
+
+    def fits(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> bool:
+        wanted = late, terms, plan.system, plan.fixed
+        return (self.late, self.terms, self.system, self.fixed) == wanted
+
+    def mounting(self, late: tuple[Mount, ...]) -> Spare:
+        try:
+            wire.order(self.channel, "mount", pack_mounts(late))
+        except (BrokenPipeError, ConnectionResetError):
+            pass  # it has died, as whoever takes it will find
+        return self._replace(late=late, is_mounting=True)
+
+    def close(self) -> None:
+        self.channel.close()
+        if self.worker:
+            self.worker.dismiss()
+
+
+class Spares:
+    """Its pool holds the lock."""
+
+    def __init__(self) -> None:
+        self._ready: list[Spare] = []
+        self.ordered: dict[Worker, Spare] = {}  # each waits for the run before it to end
+        self.last: Plan | None = None
+
+    def take(self, plan: Plan, terms: Terms, *, unfilled: bool) -> Spare | None:
+        for late in (plan.late, None) if plan.preparable and unfilled else (None,):
+            for index, spare in enumerate(self._ready):
+                if spare.fits(plan, terms, late):
+                    return self._ready.pop(index)
+        return None
+
+    def keep(self, spare: Spare) -> None:
+        self._ready.append(spare)
+        if len(self._ready) > MAX_SPARES:
+            self._ready.pop(0).close()
+
+    def missing(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> int:
+        return SPARES - sum([spare.fits(plan, terms, late) for spare in self._ready])
+
+    def late_after(self, plan: Plan, *, unfilled: bool) -> tuple[Mount, ...] | None:
+        """The late mounts that a spare should have: these, if two runs in a row had them."""
+        repeated = self.last is not None and plan.late == self.last.late
+        return plan.late if repeated and plan.preparable and unfilled else None
+
+    def anticipate(self, folder: str) -> None:
+        """Start mounting a new workspace while its plan is made. A wrong guess never `fits`."""
+        last = self.last
+        if last is None or folder == last.workspace:
+            return
+        for index, spare in enumerate(self._ready):
+            if spare.fits(last, spare.terms, None):
+                if late := late_in_sibling(last, folder):
+                    self._ready[index] = spare.mounting(late)
+                return
+
+    def drop(self) -> None:
+        while self._ready:
+            self._ready.pop().close()
+        while self.ordered:
+            self.ordered.popitem()[1].close()
