@@ -64,6 +64,8 @@ class Stay:
     def close(self) -> None:
         if self.session:
             self.session.close()
+        if self.cell.worker:  # the next jail waits for this one's end
+            self.cell.hang_up()
         self.cell.close()
         if self.pool:
             self.pool.release(self.cell)

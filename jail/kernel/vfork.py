@@ -99,7 +99,7 @@ def unblocking_signals() -> tuple[Any, ...]:
 
 
 class Execution:
-    """The arguments of `execve`. They are passed by address, since what is passed is never freed."""
+    """The arguments of `execve`. They go by address, since what is passed is never freed."""
 
     def __init__(self, argv: list[bytes], env: list[bytes]) -> None:
         words = [*argv, *env]

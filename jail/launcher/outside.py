@@ -42,7 +42,7 @@ class Outside:
         self._mappings: dict[tuple[tuple[int, int], int], int] = {}
 
     def for_one_jail(self) -> Outside:
-        """For an init in a worker's memory: the next one will not have the mappings that it opens."""
+        """For an init in a worker's memory, whose descriptors the next one will not have."""
         own = object.__new__(Outside)
         vars(own).update(vars(self), _mappings=dict(self._mappings))
         return own

@@ -70,7 +70,8 @@ def wait_and_run(
     *,
     has_time: bool = False,
 ) -> None:
-    get_ready(caller, supervisor, filtering, keep=ruleset and ruleset.fd, has_time=has_time)
+    keep = ruleset.fd if ruleset else None
+    get_ready(caller, supervisor, filtering, keep=keep, has_time=has_time)
     process.mask_signals(process.SET_MASK, 0)
     wire.report(caller, "ready")
     order, fds = wire.take_order(caller)

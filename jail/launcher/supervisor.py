@@ -85,9 +85,9 @@ class Supervisor:
         for_caller.close()
 
     def _start_process(self, caller: wire.Socket, handover: wire.Socket) -> int:
-        if pid := os.fork():
-            return pid
-        live_as(lambda: self._be_program(caller, handover), caller)
+        if (pid := os.fork()) == 0:
+            live_as(lambda: self._be_program(caller, handover), caller)
+        return pid
 
     def _be_program(self, caller: wire.Socket, handover: wire.Socket) -> None:
         (runtime if self._jail.hosts_runtime else program).main(self._jail, caller, handover)

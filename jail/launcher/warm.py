@@ -183,10 +183,17 @@ def _load_file(argv: list[str], names: dict[str, Any]) -> tuple[str | bytes, str
 def _discount_our_frames() -> None:
     """The program may recurse as deeply as it could with nothing beneath it."""
     frame: FrameType | None = sys._getframe(1)
-    depth = int(sys.version_info < (3, 12))  # until then, `exec` itself counted
+    usual, depth = sys.getrecursionlimit(), 0
     while frame:
         depth, frame = depth + 1, frame.f_back
-    sys.setrecursionlimit(sys.getrecursionlimit() + depth)
+    # Until 3.12 the calls in C count too. Only a limit that is refused as too low tells of them.
+    while sys.version_info < (3, 12):
+        try:
+            sys.setrecursionlimit(depth + 2)
+            break
+        except RecursionError:
+            depth += 1
+    sys.setrecursionlimit(usual + depth)
 
 
 def _without_our_frame(error: BaseException) -> BaseException:

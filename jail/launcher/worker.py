@@ -34,6 +34,7 @@ class Worker:
         self._control, self._outside, self._template, self._name = control, outside, template, name
         self._setup = Setup(*wire.take_order(control)[0][1])
         process.prctl(process.PR_SET_NAME, b"pyjail-worker")
+        os.set_inheritable(outside.caller, False)  # a program holds it until its job arrives
         gc.disable()
         with step("start a worker", "worker"):
             vfork.reserve_stack()

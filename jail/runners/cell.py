@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _signal
+import _socket
 import _thread
 import os
 import time
@@ -111,6 +112,12 @@ class Line:
             for fd in fds:
                 os.close(fd)
             self._channel.close()
+
+    def hang_up(self) -> None:
+        """Closing alone does not end the jail, if a child that was forked meanwhile has a copy."""
+        with self._lock:
+            if self._fds:
+                self._channel.shutdown(_socket.SHUT_RDWR)
 
     def is_open(self) -> bool:
         return bool(self._fds)

@@ -25,8 +25,15 @@ class Layer(Record):
 
 def list_changes(layer: Layer) -> list[Change]:
     """What the run changed, sorted by path. Call it once the jail's processes have ended."""
-    if layer.manifest is None and not os.listdir(layer.fd):
+    if layer.manifest is None and _is_empty(layer.fd):
         return []
     from jail.workspace import scan, tree
 
     return tree.changes_of(scan.find_edits(layer))
+
+
+def _is_empty(fd: int) -> bool:
+    try:
+        return not os.listdir(f"/proc/self/fd/{fd}")
+    except PermissionError:  # the program locked its workspace
+        return False

@@ -120,7 +120,7 @@ def test_it_is_confined_as_any_run_is(warm, ws, outside):
         print([line for line in open("/proc/self/status") if line.startswith(fields)])
         print(open("/proc/self/limits").read())
         print(sorted(os.listdir("/")), os.listdir("/proc/self/fd"))
-        print(os.access("/proc/1/environ", os.R_OK), os.getpid())
+        print(os.access("/proc/1/environ", os.R_OK), os.getppid(), os.getpid() < 5)
     """
     assert said(warm, code) == jail.check_output(python(code), text=True, policy=PLAIN).strip()
     done = warm.run("open('made', 'w').write('x')")
