@@ -29,6 +29,9 @@ class Record:
 
     def __init__(self, *args: Any, **named: Any) -> None:
         values = self.__dict__
+        if len(args) == len(self._fields) and not named:  # a run makes a dozen this way
+            values.update(zip(self._fields, args, strict=True))
+            return
         values.update(self._defaults)
         values.update(zip(self._fields, args, strict=False), **named)
         if len(values) != len(self._fields) or len(args) > len(self._fields):

@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
 
 
 _KNOWN = frozenset(Options.__annotations__)
+_NEED_NO_CHECK = frozenset(("cwd", "env", "shell", "executable", "approve", "on_event"))
 
 
 _POSITIONAL = (
@@ -76,7 +77,8 @@ def parse(args: Any, options: dict[str, Any], *, attended: bool, python: bool = 
     fill_closed_streams()
     if not options:
         return Call(_argv(args, False, None), attended=attended, python=python)
-    _check(options)
+    if not options.keys() <= _NEED_NO_CHECK:
+        _check(options)
     get = options.get
     executable, shell, cwd, env = get("executable"), get("shell", False), get("cwd"), get("env")
     executable = None if executable is None else _text(executable)

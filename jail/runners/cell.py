@@ -14,7 +14,7 @@ from jail.plan import seccomp
 from jail.receipt import Event
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.waiting import GRACE, is_readable
+from jail.runners.waiting import GRACE, any_readable, is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -141,21 +141,26 @@ class Cell(Line):
     _was_offered = False
     _program: wire.Socket
 
-    def __init__(self, channel: wire.Socket, terms: Terms) -> None:
+    def __init__(self, channel: wire.Socket, terms: Terms, *, wait: bool = True) -> None:
+        """Without `wait`, call `await_program` before anything else."""
         super().__init__(channel, terms)
-        self._meet_program(self._fds)
         self.outcome: Outcome | None = None
         self.next_tick: float | None = None
         self._give_up_at: float | None = None
         self.kill_reason = ""
         self._watchdog: Watchdog | None = None
+        self._meet_program(self._fds, wait=wait)
 
-    def _meet_program(self, fds: list[int]) -> None:
-        self._program, self._program_fd = wire.adopt(fds.pop()), fds[2]
+    def _meet_program(self, fds: list[int], *, wait: bool = True) -> None:
+        self._program, self._program_fd, self.pid = wire.adopt(fds.pop()), fds[2], 0
         self._fds += [fd for fd in fds if fd not in self._fds]
-        self.pid = expect(self._program, "ready").pid
-        # In a sandbox, a waiting program can outlive its supervisor.
-        if is_readable(self._program_fd) or is_readable(self._root):
+        if wait or is_readable(self._program.fileno()):
+            self.await_program()
+
+    def await_program(self) -> None:
+        self.pid = self.pid or expect(self._program, "ready").pid
+        # It may have died since, and in a sandbox a waiting program can outlive its supervisor.
+        if any_readable(self._program_fd, self._root):
             raise SetupFailure()
 
     def open_terminal(self, controlling: bool) -> list[int]:

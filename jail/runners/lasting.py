@@ -24,7 +24,7 @@ _PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
 
 
 class _CallCell(Cell):
-    def _meet_program(self, fds: list[int]) -> None:
+    def _meet_program(self, fds: list[int], *, wait: bool = True) -> None:
         self._wake(fds[2], until=fds[3])
         super()._meet_program(fds)
 

@@ -20,7 +20,7 @@ from jail.runners.waiting import GRACE
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypeVar
+    from typing import Any, TypeVar
 
     from jail.launcher.spec import Mount
     from jail.launcher.wire import Socket
@@ -121,6 +121,7 @@ class Pool:
                     ordered[worker] = self._request(self._launcher, plan, cell.terms, late, worker)
                 except OSError:
                     pass  # the next call builds its own jail, and reports what is wrong
+                self._spares.greet_next(late)
 
     def release(self, cell: Cell) -> None:
         """It has been closed, so its worker is free, unless something holds up the jail's end."""
@@ -254,9 +255,11 @@ def _complete(
     make: Callable[[Socket, Terms], Opened],
     fill: Callable[[Opened], None] | None,
 ) -> Opened:
-    opened = None
+    opened: Any = None
     try:
-        opened = make(spare.channel, spare.terms)
+        if spare.cell:  # only a plain jail has one, and is always made into a Cell
+            spare.cell.await_program()
+        opened = spare.cell or make(spare.channel, spare.terms)
         opened.worker = spare.worker
         if fill:
             fill(opened)
@@ -264,7 +267,7 @@ def _complete(
             spare = spare.mounting(plan.late)
         if spare.is_mounting:
             expect(spare.channel, "mounted")
-        return opened
+        return opened  # type: ignore[no-any-return]
     except BaseException:
         if opened:
             opened.close()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from jail.launcher import wire
 from jail.launcher.spec import pack_mounts
-from jail.plan.guess import late_in_sibling
 from jail.record import Record
+from jail.runners.cell import Cell
+from jail.runners.failures import SetupFailure
+from jail.runners.waiting import is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Spare(Record):
     fixed: tuple[Mount, ...]
     late: tuple[Mount, ...] | None  # None if they are to be mounted when the job arrives
     is_mounting: bool = False  # it will say when `late` is in place
+    cell: Cell | None = None  # if it has been heard to be ready
 
     def fits(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> bool:
         wanted = late, terms, plan.system, plan.fixed
@@ -39,7 +42,7 @@ class Spare(Record):
         return self._replace(late=late, is_mounting=True)
 
     def close(self) -> None:
-        self.channel.close()
+        (self.cell or self.channel).close()
         if self.worker:
             self.worker.dismiss()
 
@@ -64,6 +67,18 @@ class Spares:
         if len(self._ready) > MAX_SPARES:
             self._ready.pop(0).close()
 
+    def greet_next(self, late: tuple[Mount, ...] | None) -> None:
+        """Read now, if it takes no waiting, what the next run would have to read first."""
+        for index, spare in enumerate(self._ready):
+            if spare.worker and spare.late == late:
+                if not spare.cell and is_readable(spare.channel.fileno()):
+                    try:
+                        cell = Cell(spare.channel, spare.terms, wait=False)
+                        self._ready[index] = spare._replace(cell=cell)
+                    except (SetupFailure, OSError):
+                        self._ready.pop(index).close()
+                return
+
     def missing(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> int:
         return SPARES - sum([spare.fits(plan, terms, late) for spare in self._ready])
 
@@ -77,6 +92,8 @@ class Spares:
         last = self.last
         if last is None or folder == last.workspace:
             return
+        from jail.plan.guess import late_in_sibling
+
         for index, spare in enumerate(self._ready):
             if spare.fits(last, spare.terms, None):
                 if late := late_in_sibling(last, folder):
