@@ -23,10 +23,12 @@ _BY_MACHINE = {  # name: (x86_64, aarch64)
     "capset": (126, 91),
     "clone": (56, 220),
     "execve": (59, 221),
+    "futex": (202, 98),
     "memfd_create": (319, 279),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
+    "rseq": (334, 293),
     "rt_sigprocmask": (14, 135),
     "seccomp": (317, 277),
     "setns": (308, 268),
@@ -44,7 +46,9 @@ _syscall = library.syscall
 _syscall.restype = ctypes.c_long
 
 
-def call(name: str, *args: int | bytes | ctypes.Array[ctypes.c_char] | None) -> int:
+def call(
+    name: str, *args: int | bytes | ctypes.Array[ctypes.c_char] | ctypes.c_void_p | None
+) -> int:
     """Make a system call. Numbers travel as C ints; None is a zero of full width."""
     result: int = _syscall(NUMBERS[name], *args)
     if result < 0:

@@ -64,7 +64,7 @@ def _import_worker() -> None:
     global _Worker
     try:
         from jail.launcher.worker import Worker as _Worker
-    except (AttributeError, ValueError, MemoryError):  # see `kernel.vfork`
+    except (AttributeError, ValueError, MemoryError):  # see `kernel.lodger`
         pass
 
 

@@ -14,7 +14,7 @@ import _signal
 import gc
 import os
 
-from jail.kernel import landlock, process, vfork
+from jail.kernel import landlock, lodger, process, rseq
 from jail.launcher import cgroup, program, wire
 from jail.launcher.steps import StepError, live_as, step
 from jail.launcher.supervisor import Supervisor
@@ -32,16 +32,27 @@ _ALARM = _signal.SIGURG
 
 
 class Nursery:
-    def __init__(self, outside: Outside, setup: Setup) -> None:
+    def __init__(self, outside: Outside, setup: Setup, *inherited: wire.Socket) -> None:
         self._proc, self._setup, self._has_rules = outside.proc, setup, bool(outside.landlock)
         # Joining a network namespace that the launcher does not own would be refused.
         self._kinds = [kind for kind in _NAMESPACES if kind != "net" or not setup.host_network]
         self._born = 0
         with step("start the process that forks Python"):
             self.channel, theirs = wire.pair()
-            if process.fork_into(0) == 0:
-                live_as(lambda: self._serve(theirs), theirs)
+            self._pid = process.fork_into(0)
+        if self._pid == 0:
+            # Only these: a preloaded module's hook on fork may use descriptors of its own.
+            for channel in (self.channel, *inherited):
+                channel.close()
+            live_as(lambda: self._serve(theirs), theirs)
         theirs.close()
+
+    def close(self) -> None:
+        self.channel.close()
+        try:
+            os.waitpid(self._pid, 0)
+        except ChildProcessError:
+            pass  # it died while SIGCHLD was ignored
 
     def ask_for_program(self, jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
         """From init. The answer, on `channel`, is the program's pid."""
@@ -52,20 +63,20 @@ class Nursery:
 
     def _serve(self, channel: wire.Socket) -> None:
         process.prctl(process.PR_SET_NAME, b"pyjail-nursery")
-        self.channel.close()
-        process.close_all_but([0, 1, 2, self._proc, channel.fileno()])
+        self._rseq = rseq.find()
         while True:
             order, fds = wire.take_order(channel)
             if order[0] == "closed":
                 return
             process.setns(fds[0])
-            os.waitpid(vfork.run(self._go_between(fds[1:], order[1]), _ALARM), process.WAIT_FOR_ALL)
+            pid = lodger.run(self._go_between(fds[1:], order[1]), _ALARM, brief=True)
+            os.waitpid(pid, process.WAIT_FOR_ALL)
             # Only now may a job start: a program must not meet a process that shares our memory.
             wire.report(channel, self._born)
             for fd in fds:
                 os.close(fd)
 
-    def _go_between(self, fds: list[int], has_time: bool) -> vfork.Life:
+    def _go_between(self, fds: list[int], has_time: bool) -> lodger.Life:
         os.setsid()  # or kill(0) from the jail would reach us
         self._born = os.fork()
         if self._born == 0:
@@ -79,8 +90,10 @@ class Nursery:
     def _be_program(
         self, namespaces: list[int], caller: wire.Socket, fds: list[int], has_time: bool
     ) -> None:
-        vfork.disarm(_ALARM)
+        lodger.disarm(_ALARM)
         gc.enable()
+        if self._rseq:
+            rseq.register(*self._rseq)
         ruleset = landlock.Ruleset.adopt(fds.pop()) if self._has_rules else None
         with step("enter the jail's namespaces", "namespaces"):
             for namespace in namespaces:

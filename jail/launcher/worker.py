@@ -14,15 +14,17 @@ import gc
 import os
 import select
 
-from jail.kernel import handles, process, vfork
+from jail.kernel import handles, lodger, process
 from jail.launcher import cgroup, init, program, wire
 from jail.launcher.nursery import NursedSupervisor, Nursery
 from jail.launcher.spec import Job, Setup
-from jail.launcher.steps import report_failure, step
+from jail.launcher.steps import StepError, report_failure, step
 from jail.launcher.supervisor import Supervisor
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from jail.launcher.outside import Outside
     from jail.launcher.root import Template
 
@@ -33,29 +35,34 @@ class Worker:
     ) -> None:
         self._control, self._outside, self._template, self._name = control, outside, template, name
         self._setup = Setup(*wire.take_order(control)[0][1])
+        self._nursery: Nursery | None = None
         process.prctl(process.PR_SET_NAME, b"pyjail-worker")
-        os.set_inheritable(outside.caller, False)  # a program holds it until its job arrives
+        os.set_inheritable(outside.caller, False)  # a program holds it until it starts
         gc.disable()
         with step("start a worker", "worker"):
-            vfork.reserve_stack()
-        self._nursery = Nursery(outside, self._setup) if program.run_python else None
+            lodger.reserve_stack()
+            self._oom_score = _OomScore(outside.proc)
 
     def run(self, channel: wire.Socket) -> None:
         """Serve `channel`, and then each that the caller sends."""
-        parents = [parent for _, parent, _ in self._setup.cgroups]
-        while True:
-            with step("share memory with a jail's init", "worker"):
-                pid = vfork.run(self._be_init(channel), _signal.SIGURG, process.CLONE_NEWPID)
-            channel.close()
-            os.waitpid(pid, process.WAIT_FOR_ALL)
-            # The kernel makes a dying PID 1 ignore it, and our handlers were that process's too.
-            _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
-            cgroup.remove(self._name, parents)
-            if not (fds := _next_order(self._control, self._outside.caller)[1]):
-                return
+        if program.run_python:
+            self._nursery = Nursery(self._outside, self._setup, self._control, channel)
+        while self._serve(channel) and (fds := _next_order(self._control, self._outside.caller)[1]):
             channel = wire.adopt(fds[0])
+        if self._nursery:
+            self._nursery.close()
 
-    def _be_init(self, channel: wire.Socket) -> vfork.Life:
+    def _serve(self, channel: wire.Socket) -> bool:
+        """Whether the jail has left nothing in the next one's way."""
+        with step("share memory with a jail's init", "worker"):
+            pid = lodger.run(self._be_init(channel), _signal.SIGURG, process.CLONE_NEWPID)
+        channel.close()
+        os.waitpid(pid, process.WAIT_FOR_ALL)
+        # The kernel makes a dying PID 1 ignore it, and our handlers were that process's too.
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        return cgroup.remove(self._name, [parent for _, parent, _ in self._setup.cgroups])
+
+    def _be_init(self, channel: wire.Socket) -> lodger.Life:
         try:
             self._build_and_supervise(channel)
         except Exception as error:
@@ -74,35 +81,55 @@ class Worker:
             NursedSupervisor(jail, channel, self._nursery, mounts, complete).run()
         else:
             jail.mount(mounts, complete=complete)
-            _LendingSupervisor(jail, channel, complete).run()
+            _LendingSupervisor(jail, channel, complete, self._oom_score).run()
+
+
+class _OomScore:
+    """All who share memory share this too. So when a program raises its own, it raises ours."""
+
+    def __init__(self, proc: int) -> None:
+        self._fd = os.open("self/oom_score_adj", os.O_RDWR, dir_fd=proc)
+        self._usual = os.read(self._fd, 16)
+
+    def restore(self) -> None:
+        try:
+            os.write(self._fd, self._usual)
+        except ProcessLookupError:
+            pass  # the worker was killed, and the run may still end well
 
 
 class _LendingSupervisor(Supervisor):
-    def __init__(self, jail: init.Jail, channel: wire.Socket, complete: bool) -> None:
+    def __init__(
+        self, jail: init.Jail, channel: wire.Socket, complete: bool, oom_score: _OomScore
+    ) -> None:
         super().__init__(jail, channel)
-        self._complete = complete
+        self._complete, self._oom_score = complete, oom_score
 
     def _fork_program(self) -> None:
         """It returns only when the program has started, or never will."""
         with step("start the program's process", "namespaces"):
             self._handover, theirs = wire.pair()
             self._watch(self._handover.fileno(), self._take_listener)
-            self._pid = vfork.run(self._lodge(theirs.fileno()), _signal.SIGCHLD)
+            self._pid = lodger.run(self._lodge(theirs.fileno()), _signal.SIGCHLD)
+            self._oom_score.restore()
         theirs.close()
         self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)  # its signal may be lost
 
-    def _lodge(self, handover: int) -> vfork.Life:
+    def _lodge(self, handover: int) -> lodger.Life:
         # One that the caller passes on must wait until there is no Python for it to cut short.
         process.mask_signals(process.BLOCK, process.ALL_SIGNALS)
+        process.prctl(process.PR_SET_NAME, b"pyjail-spare")
         for_caller, caller = wire.pair()
         supervisor = wire.adopt(handover)
         try:
             if job := self._await_job(for_caller, caller, supervisor):
-                execution = vfork.Execution(job.argv, [*map(b"=".join, job.env.items())])
+                execution = lodger.Execution(job.argv, [*map(b"=".join, job.env.items())])
                 paths, codes = program.candidates(job), []
-                if wire.take_order(caller)[0] != ("go",):
+                # A descriptor that the job passes may have taken the pidfd's number.
+                alive = self._jail.outside.caller
+                if _next_order(caller, None if max((0, *job.fds)) > 2 else alive)[0] != ("go",):
                     return
-                yield vfork.unblocking_signals()
+                yield lodger.unblocking_signals()
                 for path in paths:
                     yield execution.of(path)
                     codes.append(execution.errno())
@@ -126,8 +153,10 @@ class _LendingSupervisor(Supervisor):
         if not self._complete:  # mounting takes the privileges that we are about to drop
             wire.report(caller, "ready")
             order, _ = _next_order(self._channel, alive)
-            if order[0] != "mount":
+            if order[0] == "closed":
                 return None
+            if order[0] != "mount":
+                raise StepError("start a program before its files are mounted", 0)
             try:
                 jail.serve(self._channel, order, [])
             except Exception as error:
@@ -141,8 +170,10 @@ class _LendingSupervisor(Supervisor):
         return program.take_on(*_next_order(caller, alive), caller, supervisor)
 
 
-def _next_order(channel: wire.Socket, caller: int) -> tuple[tuple[object, ...], list[int]]:
+def _next_order(channel: wire.Socket, caller: int | None) -> tuple[tuple[Any, ...], list[int]]:
     """The socket alone would not tell of the caller's death, if a child of the caller shares it."""
+    if caller is None:
+        return wire.take_order(channel)
     poll = select.poll()
     for fd in (channel.fileno(), caller):
         poll.register(fd, select.POLLIN)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # some Pythons cannot start without them
 # Each execve leaves a little behind in a worker: some memory, and Python's count of its C depth.
-_JAILS_PER_WORKER = 100
+JAILS_PER_WORKER = 100
 
 
 class Warm(Record):
@@ -40,25 +40,29 @@ class Warm(Record):
 class Worker:
     """The caller's end of a worker, which makes one jail after another until this is closed."""
 
-    def __init__(self, control: wire.Socket, crew: set[Worker]) -> None:
+    def __init__(self, control: wire.Socket, crew: set[wire.Socket]) -> None:
         self.control, self._crew = control, crew
         self.jails = 0
-        crew.add(self)
+        crew.add(control)
 
     def has_room(self) -> bool:
-        return self in self._crew and self.jails < _JAILS_PER_WORKER
+        return self.control in self._crew and self.jails < JAILS_PER_WORKER
 
     def dismiss(self) -> None:
         """It leaves when the jails that it was asked for have ended."""
-        self._crew.discard(self)
+        self._crew.discard(self.control)
         self.control.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "jails"):  # Ctrl-C can make us lose it, even before that
+            self.dismiss()
 
 
 class Launcher:
     def __init__(self, warm: Warm | None = None, *, fork: bool = False, bare: bool = False) -> None:
         """With `fork`, for a process that has one thread and has yet to read anything private."""
         self.user = user.current()
-        self._crew: set[Worker] = set()
+        self._crew: set[wire.Socket] = set()
         self._table = mounts.current()
         self._system: tuple[Mount, ...] | None = None
         self._places: cgroups.Places | None = None
@@ -178,8 +182,9 @@ class Launcher:
 
     def stop(self) -> None:
         """It leaves when the last of its jails has."""
-        for worker in list(self._crew):
-            worker.dismiss()
+        for control in list(self._crew):
+            control.close()
+        self._crew.clear()
         self._channel.close()
 
     def reap(self, seconds: float = 0) -> bool:

@@ -15,7 +15,7 @@ from jail.runners.failures import Replan, SetupFailure, expect, explain
 from jail.runners.launcher import Launcher
 from jail.runners.spares import Spare, Spares
 from jail.runners.terms import settle
-from jail.runners.waiting import GRACE
+from jail.runners.waiting import GRACE, is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     Opened = TypeVar("Opened", bound=Line)
 
 _ATTEMPTS = 4
+_PATIENCE = 5 * GRACE
+_MAX_MOUNTS_FOR_A_WORKER = 32  # it may make them inside the program's limits
 _REST = 0.008  # seconds between runs from which a spare has time to rehearse
 
 # Held across os.fork, so that no child inherits the far end of a socket that is being handed over.
@@ -79,10 +81,14 @@ class Pool:
     ) -> Opened:
         """A jail with all of the plan mounted. `fill` may write its workspace before the masks."""
         failure = SetupFailure()
+        if kind == "plain" and self._has_workers and len(plan.late) > _MAX_MOUNTS_FOR_A_WORKER:
+            kind = "served"
         for _ in range(_ATTEMPTS):
             running = self._launcher
             launcher, spare, was_waiting = self._take(plan, kind, deny_setid, fill is None)
             try:
+                if was_waiting and spare.worker and not spare.cell:
+                    _await_worker(spare)
                 return _complete(spare, plan, make, fill)
             except SetupFailure as error:
                 failure = error
@@ -154,6 +160,7 @@ class Pool:
             if self._launcher is not None and only in (None, self._launcher):
                 self._drop_spares()
                 self._terms.clear()
+                self._has_workers = self._keep_spares
                 self._launcher.stop()
                 _stopped.append(self._launcher)
                 _pools.remove(self)
@@ -189,7 +196,7 @@ class Pool:
             plan.system,
             terms.setup,
             plan.fixed + (late or ()),
-            complete=bool(late),
+            complete=late is not None,
             has_time=self._rested >= _REST,
             worker=worker or (self._has_workers and terms.suits_worker),
         )
@@ -247,6 +254,13 @@ class Pool:
         if self._launcher is not None:
             self._launcher.disown()
             self._launcher = None
+
+
+def _await_worker(spare: Spare) -> None:
+    """Something may hold up the end of its last jail, and then another worker has to do."""
+    if not is_readable(spare.channel.fileno(), _PATIENCE):
+        spare.close()
+        raise SetupFailure()
 
 
 def _complete(

@@ -72,11 +72,12 @@ class Spares:
         for index, spare in enumerate(self._ready):
             if spare.worker and spare.late == late:
                 if not spare.cell and is_readable(spare.channel.fileno()):
+                    del self._ready[index]  # as in `anticipate`
                     try:
                         cell = Cell(spare.channel, spare.terms, wait=False)
-                        self._ready[index] = spare._replace(cell=cell)
+                        self._ready.insert(index, spare._replace(cell=cell))
                     except (SetupFailure, OSError):
-                        self._ready.pop(index).close()
+                        spare.close()
                 return
 
     def missing(self, plan: Plan, terms: Terms, late: tuple[Mount, ...] | None) -> int:
@@ -97,7 +98,9 @@ class Spares:
         for index, spare in enumerate(self._ready):
             if spare.fits(last, spare.terms, None):
                 if late := late_in_sibling(last, folder):
-                    self._ready[index] = spare.mounting(late)
+                    # Out of the list meanwhile. After a Ctrl-C it would be taken for unmounted,
+                    # and the next run would get the guessed mounts in place of its own.
+                    self._ready.insert(index, self._ready.pop(index).mounting(late))
                 return
 
     def drop(self) -> None:

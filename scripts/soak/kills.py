@@ -20,9 +20,10 @@ from soak.report import PATIENCE, Report, Sizes
 # Each victim, the start of its process's name, and how many of every 20 kills are for it.
 VICTIMS = {
     "caller": ((), 3),
-    "launcher": (("pyjail-launcher",), 4),
-    "init": (("pyjail-init",), 7),
-    "spare": (("pyjail-spare",), 5),
+    "launcher": (("pyjail-launcher",), 3),
+    "worker": (("pyjail-worker", "pyjail-nursery"), 4),
+    "init": (("pyjail-init",), 5),
+    "spare": (("pyjail-spare",), 4),
     "runtime": (("runtime", "runsc", "runc", "crun", "exe", "gvisor"), 1),
 }
 _KINDS = {"run": 12, "popen": 6, "interpreter": 9, "sandbox": 12, "container": 1}
@@ -95,7 +96,7 @@ class Trial:
         named = sorted((p for p in found if found[p].startswith(VICTIMS[victim][0])), key=_pid)
         if victim == "runtime":
             named = [process for process in named if _has_command_line(process)]
-        elif pick < _AIMED and victim in ("launcher", "init"):
+        elif pick < _AIMED and victim in ("launcher", "worker", "init"):
             named, pick = _above_the_program(named, found), pick / _AIMED
         if not named:
             return False
