@@ -14,11 +14,17 @@ _STACK = 32 << 10  # the calls need next to none, but a signal's frame can be la
 
 _unlocked = ctypes.CDLL(None)
 _get, _make, _swap = _unlocked.getcontext, _unlocked.makecontext, _unlocked.swapcontext
+_allocate = _unlocked.malloc
+_allocate.restype = ctypes.c_void_p
 
 
 class Chain:
     def __init__(self, length: int) -> None:
-        self._memory = ctypes.create_string_buffer((_CONTEXT + _STACK) * length + _CONTEXT)
+        """Its memory is never freed. Unlike a buffer of ctypes', most of it is never touched."""
+        size = (_CONTEXT + _STACK) * length + _CONTEXT
+        if not (start := _allocate(size)):
+            raise MemoryError
+        self._memory = (ctypes.c_char * size).from_address(start)
 
     def run(self, *calls: tuple[Any, ...]) -> None:
         """Each is a function and its arguments. Python's lock is free until the last returns."""

@@ -119,6 +119,11 @@ def remove(name: str, parents: Iterable[str]) -> bool:
     return is_done
 
 
+def remove_unless_held(name: str, parents: list[str]) -> bool:
+    """A cgroup is empty before its init has read the counters, and between a sandbox's calls."""
+    return not any(_is_held(f"{parent}/{name}") for parent in parents) and remove(name, parents)
+
+
 def sweep(parent: str) -> None:
     """Remove the empty cgroups of launchers that were killed, unless their jail lives on."""
     start = prefix()
@@ -128,12 +133,10 @@ def sweep(parent: str) -> None:
         return
     for name in names:
         if not _is_running(name[len(start) :].partition("-")[0]):
-            if not _is_held(f"{parent}/{name}"):
-                remove(name, [parent])
+            remove_unless_held(name, [parent])
 
 
 def _is_held(path: str) -> bool:
-    """A sandbox outlives its launcher, and its cgroup is empty between calls."""
     try:
         folder = os.open(path, os.O_RDONLY)
         try:

@@ -205,4 +205,4 @@ class Launcher:
                 return
             if pid in self._jails:
                 self._in_use.append(self._jails.pop(pid))
-            self._in_use = [group for group in self._in_use if not cgroup.remove(*group)]
+            self._in_use = [held for held in self._in_use if not cgroup.remove_unless_held(*held)]

@@ -111,8 +111,12 @@ class _LendingSupervisor(Supervisor):
             self._handover, theirs = wire.pair()
             self._watch(self._handover.fileno(), self._take_listener)
             self._pid = lodger.run(self._lodge(theirs.fileno()), _signal.SIGCHLD)
-            self._oom_score.restore()
         theirs.close()
+        # We are woken just before it lets go of our memory, and would still lower its score too.
+        hung_up = select.poll()
+        hung_up.register(self._handover, 0)
+        hung_up.poll()
+        self._oom_score.restore()
         self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)  # its signal may be lost
 
     def _lodge(self, handover: int) -> lodger.Life:

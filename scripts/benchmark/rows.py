@@ -275,10 +275,13 @@ def idle(bench: Bench) -> list[Row]:
         switches = sum(sum(helper.num_ctx_switches()) for helper in helpers)
         time.sleep(2)
         woken = sum(sum(helper.num_ctx_switches()) for helper in helpers) - switches
+        # A worker, its init and its waiting program are one address space, which each reports.
+        above = {helper: {parent.name() for parent in helper.parents()} for helper in helpers}
+        own = [helper for helper in helpers if "pyjail-worker" not in above[helper]]
         try:
-            memory, measure = sum(helper.memory_full_info().pss for helper in helpers), "PSS"
+            memory, measure = sum(helper.memory_full_info().pss for helper in own), "PSS"
         except psutil.AccessDenied:  # they are not dumpable, so only root can see their shares
-            memory, measure = sum(helper.memory_info().rss for helper in helpers), "summed RSS"
+            memory, measure = sum(helper.memory_info().rss for helper in own), "summed RSS"
     result = f"{memory / 1e6:.1f} MB ({measure}, {len(helpers)} processes), {woken} wake-ups in 2 s"
     return [
         Row(

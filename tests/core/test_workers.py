@@ -178,13 +178,15 @@ def test_a_run_outlives_its_worker(launcher):
     assert cgroups_of(launcher) == []
 
 
-def test_the_timeout_holds_while_init_sleeps(ws):
+def test_the_timeout_holds_while_init_sleeps(ws, monkeypatch):
     """A lease on the program's file holds up its execve."""
     (ws / "script").write_text("#!/bin/sh\n")
     (ws / "script").chmod(0o755)
     with open(ws / "script") as leased:
         fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        # After the risk score has read it.
+        lease = leased, fcntl.F_SETLEASE, fcntl.F_WRLCK
+        monkeypatch.setattr("jail.audit.writer.begin", lambda *args: fcntl.fcntl(*lease))
         done = jailed(["./script"], keys={"timeout": 0.1, "workspace_mode": "direct"})
     assert (done.returncode, done.receipt.reason) == (-9, "timeout")
 
