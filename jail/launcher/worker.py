@@ -103,7 +103,8 @@ class _LendingSupervisor(Supervisor):
         self, jail: init.Jail, channel: wire.Socket, complete: bool, oom_score: _OomScore
     ) -> None:
         super().__init__(jail, channel)
-        self._complete, self._oom_score = complete, oom_score
+        self._complete = complete
+        self._oom_score: _OomScore | None = oom_score
 
     def _fork_program(self) -> None:
         """It returns only when the program has started, or never will."""
@@ -112,12 +113,14 @@ class _LendingSupervisor(Supervisor):
             self._watch(self._handover.fileno(), self._take_listener)
             self._pid = lodger.run(self._lodge(theirs.fileno()), _signal.SIGCHLD)
         theirs.close()
-        # We are woken just before it lets go of our memory, and would still lower its score too.
-        hung_up = select.poll()
-        hung_up.register(self._handover, 0)
-        hung_up.poll()
-        self._oom_score.restore()
         self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)  # its signal may be lost
+
+    def _tick(self) -> None:
+        # No sooner: we are woken just before execve lets go of our memory, and so of our score.
+        if self._oom_score:
+            self._oom_score.restore()
+            self._oom_score = None
+        super()._tick()
 
     def _lodge(self, handover: int) -> lodger.Life:
         # One that the caller passes on must wait until there is no Python for it to cut short.

@@ -54,7 +54,6 @@ cut -d' ' -f5,6 /proc/$$/stat; cut -d' ' -f5,6 /proc/self/mountinfo
 """
 
 
-@pytest.mark.guest
 def test_a_workers_program_is_as_a_forked_one_is(launcher):
     forked = pyjail("exec", "--runner", "jail", "--", "sh", "-c", STATE).stdout
     assert "NoNewPrivs:\t1" in forked
@@ -78,6 +77,7 @@ def test_only_the_program_is_first_to_go_when_memory_runs_out(launcher):
         program = psutil.Process(running.pid)
         eventually(lambda: {*map(score, program.parents()[:2])} == {score(psutil.Process())})
         assert score(program) == 1000
+    assert {jailed(["cat", "/proc/self/oom_score_adj"]).stdout for _ in range(10)} == {"1000\n"}
 
 
 def test_helpers_add_nothing_to_the_hosts_load(launcher):
@@ -154,8 +154,10 @@ def test_a_worker_does_not_keep_the_arguments_of_its_jobs(launcher):
     assert sizes[1] - sizes[0] < 5 << 20  # they were 10M
 
 
-@pytest.mark.guest
-@pytest.mark.parametrize("victim", ["pyjail-worker", "pyjail-init", "pyjail-spare"])
+@pytest.mark.parametrize(
+    "victim",
+    ["pyjail-worker", pytest.param("pyjail-init", marks=pytest.mark.guest), "pyjail-spare"],
+)
 def test_idle_helpers_can_be_killed(launcher, victim):
     family = psutil.Process(launcher).children(recursive=True)
     for process in (victims := helpers(launcher, victim)):
