@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import os
 from struct import pack
 
@@ -37,6 +38,7 @@ SIGCHLD = 17
 ALL_SIGNALS = (1 << 64) - 1
 BLOCK, UNBLOCK, SET_MASK = range(3)
 WAIT_FOR_ALL = 0x40000000  # __WALL: also for a child whose exit signal is not SIGCHLD
+_TIOCSCTTY = 0x540E
 _CAPABILITY_VERSION_3 = 0x20080522
 
 
@@ -81,6 +83,11 @@ def drop_privileges() -> None:
             raise
     set_capabilities(0)
     prctl(PR_SET_NO_NEW_PRIVS, 1)
+
+
+def take_terminal(fd: int) -> None:
+    """Make it the controlling terminal of the session that we lead."""
+    fcntl.ioctl(fd, _TIOCSCTTY, 0)
 
 
 def close_all_but(keep: Iterable[int]) -> None:

@@ -5,6 +5,7 @@
        |              `- program program.py: confines itself, waits, then runs one job
        `--- a socket to each
 
-In a sandbox, init (lasting.py) forks one supervisor for each call. spec.py holds what the caller
-sends, and wire.py how it travels.
+Most jails have a worker (worker.py) between the launcher and init, whose memory they borrow in
+place of a fork. In a sandbox, init (lasting.py) forks one supervisor for each call. spec.py holds
+what the caller sends, and wire.py how it travels.
 """

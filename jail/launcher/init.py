@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 0x1
-_TIOCSCTTY = 0x540E
 _TIOCSPTLCK = 0x40045431
 _TIOCGPTPEER = 0x5441
 
@@ -75,7 +74,7 @@ class Jail:
         if controlling:
             # We lead the session, as a shell would. If the program did, the kernel would count
             # its process group as orphaned and discard Ctrl-Z.
-            fcntl.ioctl(slave, _TIOCSCTTY, 0)
+            process.take_terminal(slave)
         self.terminal = slave
         return master, slave
 

@@ -1,4 +1,4 @@
-"""The launcher: one small thread that forks jails, and removes their cgroups when they end."""
+"""The launcher: one small thread that forks jails and workers, and removes their cgroups."""
 
 from __future__ import annotations
 

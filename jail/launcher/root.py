@@ -12,7 +12,7 @@ import os
 import stat
 
 from jail.kernel import landlock, mount, process
-from jail.launcher.spec import LAYER, Mount
+from jail.launcher.spec import LAYER, Mount, most_files
 from jail.launcher.steps import step
 from jail.launcher.tree import FOLDER, Tree
 
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 _PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
 _FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay"))
-_BYTES_PER_FILE = 1024  # empty files cost kernel memory too, so the disk limit caps their number
 _NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
 _MAX_TERMINALS = 256
 
@@ -126,7 +125,7 @@ class Root(Tree):
             os.symlink(link.source, link.target[1:], dir_fd=top)
         process.setns(self._namespace)  # takes the topmost mount on / as our root
 
-        files = setup.disk and max(setup.disk // _BYTES_PER_FILE, 1024)
+        files = setup.disk and most_files(setup.disk)
         # A write through mmap may move a tmpfs file's access time and no other.
         flags = _PLAIN | mount.MOUNT_ATTR_STRICTATIME
         self.disk = mount.new("tmpfs", flags, size=setup.disk or _NO_LIMIT, nr_inodes=files or 0)

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _ROOT = f"{BUNDLE}/root"
 _BINARY = f"{PRIVATE}/runtime"
-_TIOCSCTTY = 0x540E
 _SI_KERNEL = 0x80
 _SIGINFO_SIZE = 128
 
@@ -134,7 +133,7 @@ def _take_signals(console: int | None) -> int:
     """A descriptor for all signals. gVisor gets none from a terminal, so we take those for it."""
     os.setsid()
     if console is not None:
-        fcntl.ioctl(console, _TIOCSCTTY, 0)
+        process.take_terminal(console)
     process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
     # Children that reap themselves are not added to our usage, which counts as the program's.
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)

@@ -10,7 +10,7 @@ from jail.launcher import cgroup, identity, program, wire
 from jail.launcher.init import Jail
 from jail.launcher.runtime_init import connect
 from jail.launcher.runtime_spec import OURS, Engagement
-from jail.launcher.spec import TOOLS_SOCKET, Setup
+from jail.launcher.spec import TOOLS_SOCKET, Setup, most_files
 from jail.launcher.steps import StepError, live_as, step
 from jail.launcher.supervisor import Supervisor
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 _CGROUPS = "/sys/fs/cgroup"
 _CONTROLLERS = {"memory": "memory", "processes": "pids", "cpus": "cpu", "cpu_time": "cpuacct"}
-_BYTES_PER_FILE = 1024
 
 
 def main() -> None:
@@ -133,9 +132,7 @@ class _EnginesSupervisor(Supervisor):
         disks = [os.fstatvfs(fd) for fd in self._disks]
         size = sum((disk.f_blocks - disk.f_bfree) * disk.f_frsize for disk in disks)
         files = sum(disk.f_files - disk.f_ffree for disk in disks)
-        if size <= limit + os.sysconf("SC_PAGE_SIZE") and files <= max(
-            limit // _BYTES_PER_FILE, 1024
-        ):
+        if size <= limit + os.sysconf("SC_PAGE_SIZE") and files <= most_files(limit):
             return ""
         if not self._disk_was_full:
             self._disk_was_full = True

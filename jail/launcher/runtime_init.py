@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import _signal
 import _socket
-import fcntl
 import os
 import resource
 import select
@@ -22,7 +21,6 @@ from jail.launcher.spec import Job
 from jail.launcher.steps import live_as, step
 
 _TICK = 0.1
-_TIOCSCTTY = 0x540E
 
 
 def connect() -> wire.Socket:
@@ -142,7 +140,7 @@ class Init:
             if number == job.terminal:
                 self._terminal = os.dup(fds[index])
                 if not self._own_kernel:
-                    fcntl.ioctl(self._terminal, _TIOCSCTTY, 0)
+                    process.take_terminal(self._terminal)
         near, far = wire.pair()
         self._pid = os.fork()
         if self._pid == 0:

@@ -57,6 +57,11 @@ class Setup(Record):
     terminal: bool = False  # its program will read a terminal, which is opened ahead
 
 
+def most_files(disk: int) -> int:
+    """Empty files cost kernel memory too, so the disk limit caps their number."""
+    return max(disk // 1024, 1024)
+
+
 class Job(Record):
     """One program to run. Its descriptors travel beside it, and become the numbers in `fds`."""
 

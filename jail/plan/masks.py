@@ -67,6 +67,10 @@ def hidden(look: Survey, workspace: str, patterns: Iterable[str]) -> Iterator[st
         for path in found:
             try:
                 yield look.resolve(path)
+                # A link too, or removing it would unmask its target for the next run.
+                folder, name = os.path.split(path)
+                if os.path.islink(link := os.path.join(look.resolve(folder), name)):
+                    yield link
             except OSError:
                 continue  # a loop of symlinks leads to nothing that could be read
 

@@ -7,6 +7,7 @@ import os
 import stat
 
 from jail import errors, text
+from jail.host.mounts import KERNEL_FILESYSTEMS
 from jail.record import Record
 from jail.workspace import content, tree
 from jail.workspace.builder import Builder
@@ -20,11 +21,7 @@ if TYPE_CHECKING:
     from jail.workspace.cursor import Task
     from jail.workspace.tree import Paths
 
-# Their files are views of the kernel: endless, or a window on the host's processes.
-_KERNEL_FILESYSTEMS = frozenset(
-    b"autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs fusectl"
-    b" mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs sysfs tracefs".split()
-)
+_KERNEL_FILESYSTEMS = {name.encode() for name in (*KERNEL_FILESYSTEMS, "sysfs")}  # never copied
 
 
 class Manifest(Record):

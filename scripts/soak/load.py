@@ -19,7 +19,9 @@ from soak.report import PATIENCE, Report, Sizes
 THREADS = 8
 _DISTINCT = 250  # commands of each kind, so that the bounded caches fill during the warm-up
 # Each of the two pools may hold one spare more or less, and the allocator keeps some memory.
-_SLACK = {"descriptors of the caller": 2, "processes": 4, "cgroups": 4}
+# Each of the two pools may hold one spare more: two descriptors, two cgroups, and three or four
+# processes. And any of their six spares may have been heard to be ready: four descriptors more.
+_SLACK = {"descriptors of the caller": 2 * 2 + 6 * 4, "processes": 3 + 4, "cgroups": 2 * 2}
 _SLACK |= dict.fromkeys(("memory of the caller", "memory of the launchers"), 8 << 20)
 _PLAIN = jail.Policy(runner="jail", timeout=PATIENCE)
 

@@ -42,6 +42,16 @@ def test_a_symlinked_env_file_cannot_be_unmasked_for_the_next_run(ws):
     assert jailed("cat .env", keys={"read": [".env"]}).stdout == "canary"
 
 
+@pytest.mark.parametrize("pattern", ["key", "k*"])
+def test_a_hidden_symlink_cannot_be_unmasked_for_the_next_run(ws, pattern):
+    (ws / "production").write_text("canary")
+    (ws / "key").symlink_to("production")
+    for mode in ("direct", "direct", "overlay", "copy"):
+        keys = {"workspace_mode": mode, "hide": [pattern]}
+        assert jailed("cat key production; rm key", keys=keys).stdout == ""
+    assert jailed("cat key").stdout == "canary"
+
+
 def test_an_archive_cannot_pass_its_parent_off_as_a_repository(tmp_path, ws, outside):
     (outside / "secret").write_text("canary")
     (tmp_path / "objects").mkdir()
