@@ -9,7 +9,8 @@ very little. A lodger pays nothing. In return it has to keep three rules:
 - Nothing untrusted runs in it before `execve`.
 
 If it dies anywhere else, the interpreter is broken, and the parent ends too. That takes no Python,
-whose lock the lodger may have died holding: its exit signal has `_exit` as a handler.
+whose lock the lodger may have died holding: the parent sleeps on, and the lodger's exit signal has
+`_exit` as its handler.
 
 Importing this fails without glibc, or where ctypes may not make a callback.
 """
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     Life: TypeAlias = Generator[tuple[Any, ...], None, None]
 
 _SHARING = 0x100 | 0x800  # CLONE_VM, CLONE_SIGHAND
-_CLONE_VFORK, _CLONE_PARENT_SETTID, _CLONE_CHILD_CLEARTID = 0x4000, 0x100000, 0x200000
+_CLONE_PARENT_SETTID, _CLONE_CHILD_CLEARTID = 0x100000, 0x200000
 _FUTEX_WAIT = 0
 _MAX_DEPTH = 2
 _ROOM = 128 << 10  # bytes of stack for each parent, which needs a tenth of that
@@ -43,7 +44,7 @@ _NO_PROGRAM = 125  # the status of one that never called execve
 
 # Unlike `libc.library`, these give up the interpreter lock, so that the other side can take it.
 _unlocked = ctypes.CDLL(None, use_errno=True)
-_clone, _syscall = _unlocked.clone, _unlocked.syscall
+_syscall = _unlocked.syscall
 _set_handler, _exit = libc.library.signal, libc.library._exit
 _find_errno = libc.library["__errno_location"]
 _find_errno.restype = ctypes.c_void_p
@@ -61,61 +62,69 @@ def reserve_stack() -> None:
     ctypes.memset(_stack_top - _ROOM * (_MAX_DEPTH + 1), 0, 1)
 
 
-def run(life: Life, alarm: int, namespaces: int = 0, *, brief: bool = False) -> int:
+def run(life: Life, alarm: int, namespaces: int = 0) -> int:
     """Start a lodger, and return its pid once it has ended or has called `execve`.
 
     `alarm` is its exit signal, which must be one that is ignored by default. It stays blocked here
     afterwards. Only for a process with one thread, whose garbage collector is off.
     """
     global _depth
-    steps = _guarded(life, alarm)
-    calls = starmap(call, steps)
+    words = _Words(lodging=1)
+    calls = starmap(call, _guarded(life, alarm, words))
     _depth += 1
     process.mask_signals(process.UNBLOCK, 1 << alarm - 1)  # first, to drop the last lodger's
     _set_handler(alarm, _exit)
-    arguments = _stack_top - _ROOM * _depth, _SHARING | namespaces | alarm, id(calls)
-    pid, code = (_vfork if brief else _clone_and_sleep)(*arguments)
-    if steps.gi_running:  # type: ignore[attr-defined]
-        os._exit(alarm)  # a moment before the signal would have
+    _clone_and_sleep(_SHARING | namespaces | alarm, calls, words)
+    if words.in_python or (words.pid and words.lodging):  # something else has woken us
+        os._exit(_NO_PROGRAM)
     process.mask_signals(process.BLOCK, 1 << alarm - 1)
     _depth -= 1
     life.close()
-    if pid <= 0:
+    if not words.pid:
         disarm(alarm)
-        raise OSError(code, os.strerror(code), "clone")
-    return pid
+        raise OSError(words.errno, os.strerror(words.errno), "clone")
+    return int(words.pid)
 
 
-def _vfork(stack: int, flags: int, calls: int) -> tuple[int, int]:
-    pid = _clone(_exhaust, ctypes.c_void_p(stack), flags | _CLONE_VFORK, ctypes.c_void_p(calls))
-    return pid, ctypes.get_errno()
+class _Words(ctypes.Structure):
+    """The first four are a timespec, in the upper half of whose seconds the kernel puts the pid.
+
+    So a sleep with that timeout has no end if there is a lodger, and otherwise no length. The
+    kernel clears `lodging` when the lodger lets go of the memory.
+    """
+
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in ("timeout", "pid", "_", "__", "lodging", "in_python", "errno")
+    )
 
 
-def _clone_and_sleep(stack: int, flags: int, calls: int) -> tuple[int, int]:
-    """The same, but in a sleep that the kernel does not count towards the host's load average."""
-    words = (ctypes.c_int * 6)(0, 0, 0, 0, 1, 0)
-    # The kernel clears `lodging` when the memory is given back. It puts the pid in the upper half
-    # of the timeout's seconds: so the sleep has no end if there is a lodger, and else no length.
-    timeout, pid, _, _, lodging, code = (ctypes.addressof(words) + 4 * n for n in range(6))
+def _clone_and_sleep(flags: int, calls: object, words: _Words) -> None:
+    """CLONE_VFORK would do, but the kernel counts that sleep towards the host's load average."""
+    timeout, pid, _, _, lodging, in_python, code = range(
+        start := ctypes.addressof(words), start + ctypes.sizeof(words), 4
+    )
     flags |= _CLONE_PARENT_SETTID | _CLONE_CHILD_CLEARTID
-    chain = _chains[_depth] = _chains.get(_depth) or Chain(3)
+    chain = _chains[_depth] = _chains.get(_depth) or Chain(4)
     chain.run(
-        (_clone, _exhaust, stack, flags, calls, pid, 0, lodging),
+        (_unlocked.clone, _exhaust, _stack_top - _ROOM * _depth, flags, id(calls), pid, 0, lodging),
         (_unlocked.memcpy, code, _find_errno(), 4),
         (_syscall, libc.NUMBERS["futex"], lodging, _FUTEX_WAIT, 1, timeout),
+        (_syscall, libc.NUMBERS["futex"], in_python, _FUTEX_WAIT, 1, 0),  # until the alarm
     )
-    if words[1] and words[4]:
-        os._exit(_NO_PROGRAM)  # woken while it still runs
-    return words[1], words[5]
 
 
-def _guarded(life: Life, alarm: int) -> Life:
+def _guarded(life: Life, alarm: int, words: _Words) -> Life:
     """Handlers are shared, so the lodger can itself say when its end would do no harm."""
+    words.in_python = 1
     process.mask_signals(process.BLOCK, 1 << alarm - 1)
     for step in life:
+        words.in_python = 0
         disarm(alarm)
         yield step
         _set_handler(alarm, _exit)
+        words.in_python = 1
+    words.in_python = 0
     disarm(alarm)
     yield int, _NO_PROGRAM
 

@@ -69,7 +69,7 @@ class Nursery:
             if order[0] == "closed":
                 return
             process.setns(fds[0])
-            pid = lodger.run(self._go_between(fds[1:], order[1]), _ALARM, brief=True)
+            pid = lodger.run(self._go_between(fds[1:], order[1]), _ALARM)
             os.waitpid(pid, process.WAIT_FOR_ALL)
             # Only now may a job start: a program must not meet a process that shares our memory.
             wire.report(channel, self._born)
