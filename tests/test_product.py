@@ -126,6 +126,7 @@ def test_the_demo_command(repository, state):
     assert not (repository / "hello.txt").exists()
 
 
+@pytest.mark.any_user
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(repository, ws, outside, monkeypatch, source):
     monkeypatch.setenv("PYJAIL_HOME", str(outside / "state"))  # the profile must be found anew

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import jail
+from jail.runners import pool
 from tests.support import IS_ROOT, PATIENCE, bare, eventually, python, sleepers, unique_seconds
 
 pytestmark = pytest.mark.core
@@ -260,6 +261,7 @@ def test_no_descriptor_leaks():
         with pytest.raises(jail.TimeoutExpired):
             jail.run(["sleep", "99"], timeout=0.001, capture_output=True)
         jail.run("true")
+        pool.shared._drop_spares()  # how many they hold depends on how far they have got
         return psutil.Process().num_fds()
 
     gc.disable()  # they must be closed, not collected

@@ -8,7 +8,9 @@ from tests.support import PROJECT, bare
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("suite", ["subprocess", "library"])
+@pytest.mark.parametrize(
+    "suite", [pytest.param("subprocess", marks=pytest.mark.any_user), "library"]
+)
 def test_cpythons_own_tests(suite):
     done = bare([sys.executable, PROJECT / "scripts/cpython_tests.py", suite], input="")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -15,7 +15,7 @@ import pytest
 from tests.integrations.batches import batch, rows_in, running, send
 from tests.support import eventually, sleepers, unique_seconds
 
-pytestmark = pytest.mark.usefixtures("ws")
+pytestmark = [pytest.mark.usefixtures("ws"), pytest.mark.any_user]
 
 WORKER = """
 import asyncio, sys, distributed

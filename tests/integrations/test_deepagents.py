@@ -27,6 +27,7 @@ EXPECTED_FAILURES = {
 
 
 @pytest.mark.filterwarnings("ignore:Class-scoped fixtures")  # the suite's own
+@pytest.mark.any_user
 class TestStandardSuite(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     @classmethod

@@ -45,6 +45,7 @@ def sandbox_env(request, sample, monkeypatch):
     return asyncio.run(sample())
 
 
+@pytest.mark.any_user
 def test_a_real_eval_finds_the_provider_by_name(ws, outside):
     (ws / "answers.txt").write_text("42 63")
     (outside / "policy.toml").write_text('env = ["GREETING=hello"]')

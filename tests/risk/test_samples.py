@@ -6,6 +6,8 @@ import pytest
 from jail.policy import Policy
 from tests.risk.support import describe, load, score
 
+pytestmark = pytest.mark.any_user
+
 RULES_OF_GROUP = {
     "download": {"download-run"},
     "obfuscation": {"obfuscation", "unknown", "destruction"},
