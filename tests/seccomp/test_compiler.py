@@ -13,8 +13,6 @@ from jail.plan import seccomp
 from jail.plan.seccomp import bpf, compiler, export, guard, library
 from jail.plan.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, U32, U64, USER_NOTIF
 from tests.seccomp.model import (
-
-pytestmark = pytest.mark.any_user
     BOTH,
     Built,
     arguments,
