@@ -24,6 +24,8 @@ from tests.seccomp.model import (
     profile,
 )
 
+pytestmark = pytest.mark.any_user
+
 
 def samples(table, rng, each):
     for number, name in enumerate([*table.names, *[""] * 100]):
