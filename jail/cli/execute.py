@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _signal
 import errno
+import gc
 import os
 
 from jail import errors
@@ -27,18 +28,21 @@ _FOR_THE_PROGRAM = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.S
 def plain(command: list[str]) -> NoReturn:
     """With the default policy. The order of the imports lets the jail be built meanwhile."""
     status = FAILED
+    gc.disable()  # the imports make no garbage, and after the fork a search for it copies pages
     try:
         from jail.runners.launcher import Launcher
 
         launcher = Launcher(fork=True)
         from jail.plan.memo import make_plan
         from jail.policy import Policy
+
+        launcher.use_system((plan := make_plan(Policy(), None)).system)
         from jail.runners import choice, pool
 
         jails = pool.Pool(keep_spares=False, launcher=launcher)
         writes_terminal = os.isatty(1) or os.isatty(2)
         kind = choice.kind_of_jail(reads_terminal=os.isatty(0), needs_init=writes_terminal)
-        jails.prepare(make_plan(Policy(), None), kind)
+        jails.prepare(plan, kind)
         from jail.api.call import Call
         from jail.api.venue import Venue
 
@@ -56,6 +60,8 @@ def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = N
     from jail.api.run import Run
     from jail.api.streams import Streams
 
+    gc.freeze()
+    gc.enable()  # see `plain`
     run = Run(call, venue, Streams((0, 1, 2)))
     try:
         run.start(lambda: _forward_signals(run))

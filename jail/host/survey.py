@@ -64,8 +64,10 @@ class Survey:
 
     def holds(self) -> bool:
         for path, (contents, signature) in self._seen.items():
-            if _signature(_lstat(path), contents) != signature:
-                return False
+            # Most of what is absent stays so, and this way of asking raises no exception.
+            if signature or os.access(path, os.F_OK, follow_symlinks=False, effective_ids=True):
+                if _signature(_lstat(path), contents) != signature:
+                    return False
         return self.repeatable
 
 

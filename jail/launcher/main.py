@@ -57,6 +57,7 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [_signal.SIGCHLD, _signal.SIGTTOU])
     gc.freeze()  # a collection in a child would copy every page that it shares with us
+    gc.enable()  # a caller that has forked us had it off
     Launcher(channel, rights).run()
 
 
@@ -118,8 +119,13 @@ class Launcher:
         match order:
             case "jail", parents:
                 self._fork_jail(parents, *map(wire.adopt, fds))
-            case "template", mounts, host_user:
-                self._build_template(mounts, host_user)
+            case "template", mounts:
+                self._build_template(mounts)
+            case "map root", host_user:
+                try:
+                    self._outside.mapping((0, 0), host_user)  # once, and not in every jail
+                except OSError:
+                    pass  # a jail that needs it tries again, and says what is wrong
             case "become", python, env, workspace, modules:
                 arguments = self._rights, "warm", workspace, *modules
                 _restart_as(boot.command(python, *arguments, isolated=False), env)
@@ -127,13 +133,10 @@ class Launcher:
                 wire.report(self._channel, "pong")
         return bool(order[0] != "closed")
 
-    def _build_template(self, mounts: list[tuple[object, ...]], host_user: int | None) -> None:
+    def _build_template(self, mounts: list[tuple[object, ...]]) -> None:
         if isinstance(self._template, Template):
             os.close(self._template.namespace)
         try:
-            if host_user:
-                with step("create a user namespace", "namespaces"):
-                    self._outside.mapping((0, 0), host_user)  # once, and not in every jail
             self._template = Template(self._outside, unpack_mounts(mounts))
         except StepError as error:
             self._template = error

@@ -60,6 +60,11 @@ class Preloaded:
     def rehearse(self) -> None:
         """Touch the pages that any job will, while nobody waits. The streams lead nowhere yet."""
         self._can_run(Job([b"", b"-c"], b"", self._env, "", 0, {}, ()))
+        _change_environment(present := dict(os.environb), {})
+        _change_environment({}, present)
+        limit = sys.getrecursionlimit()
+        _discount_our_frames()
+        sys.setrecursionlimit(limit)
         _open_streams()
         _renew_modules()
         exec(compile(_REHEARSAL, "<string>", "exec"), vars(sys.modules["__main__"]))
@@ -86,10 +91,7 @@ class Preloaded:
             if (null := os.open("/dev/null", os.O_RDWR)) != fd:
                 os.dup2(null, fd, inheritable=False)
                 os.close(null)
-        for name in self._env.keys() - job.env.keys():
-            os.environb.pop(name, None)
-        for name, value in job.env.items() - self._env.items():
-            os.environb[name] = value
+        _change_environment(self._env, job.env)
         if job.env.get(b"TZ") != self._env.get(b"TZ"):
             time.tzset()
         _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
@@ -98,6 +100,14 @@ class Preloaded:
         sys.dont_write_bytecode = bool(job.env.get(b"PYTHONDONTWRITEBYTECODE"))
         if extra := job.env.get(b"PYTHONPATH"):
             sys.path[:0] = map(os.path.abspath, os.fsdecode(extra).split(":"))
+
+
+def _change_environment(old: dict[bytes, bytes], new: dict[bytes, bytes]) -> None:
+    """Only the difference, so that what the imports have set stays."""
+    for name in old.keys() - new.keys():
+        os.environb.pop(name, None)
+    for name, value in new.items() - old.items():
+        os.environb[name] = value
 
 
 def _renew_modules() -> None:

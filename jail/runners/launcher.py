@@ -89,6 +89,8 @@ class Launcher:
         if warm:
             env = {os.fsencode(name): os.fsencode(value) for name, value in warm.env.items()}
             self._order("become", warm.python, env, warm.workspace, warm.preload)
+        if rights == "root":
+            self._order("map root", user.UNPRIVILEGED_ID)
 
     def cgroups(self) -> cgroups.Places:
         if self._places is None:
@@ -153,10 +155,14 @@ class Launcher:
         finally:
             theirs.close()
 
-    def _fork_jail(self, system: tuple[Mount, ...], setup: Setup, *fds: int) -> None:
+    def use_system(self, system: tuple[Mount, ...]) -> None:
+        """Have the template built that the next jails start from."""
         if system is not self._system and system != self._system:
-            self._order("template", pack_mounts(system), setup.host_user)
+            self._order("template", pack_mounts(system))
         self._system = system
+
+    def _fork_jail(self, system: tuple[Mount, ...], setup: Setup, *fds: int) -> None:
+        self.use_system(system)
         self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=fds)
 
     def await_start(self) -> None:
