@@ -115,6 +115,11 @@ class _LendingSupervisor(Supervisor):
         theirs.close()
         self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)  # its signal may be lost
 
+    def _rehearse(self) -> None:
+        """The program is running already, and its ending will find all this in the CPU's caches."""
+        if self._jail.has_time and self._status is None:
+            repr(self._ending())
+
     def _tick(self) -> None:
         # No sooner: we are woken just before execve lets go of our memory, and so of our score.
         if self._oom_score:
