@@ -178,6 +178,20 @@ def test_what_a_preload_sets_up_is_the_programs_and_not_inits(venv, outside):
     assert (outside / "log").read_text() == ""
 
 
+def test_a_preloads_hook_on_fork_touches_no_descriptor_of_the_jails(venv, outside):
+    source = f"""
+        import os
+        logs = [open({str(outside / "log")!r}, "a") for _ in range(8)]
+        def reopen():
+            for log in logs:
+                log.close()
+            logs[:] = [open(os.devnull, "a") for _ in logs]
+        os.register_at_fork(after_in_child=reopen)
+    """
+    with jail.Interpreter([venv.install("hooked", source)], venv.python, PLAIN) as warm:
+        assert [said(warm, "print('ran')") for _ in range(3)] == ["ran"] * 3
+
+
 def test_numpy_and_pandas_are_preloaded_and_every_call_is_seeded_anew():
     code = """if True:
         import sys

@@ -291,6 +291,12 @@ def test_the_process_limit_holds_without_a_cgroup(ws, no_cgroups):
     assert "processes" in limits_met(done) or "Cannot fork" in done.stderr
 
 
+def test_huge_pages_are_off_under_the_watchdog(ws, no_cgroups):
+    ask = python("import ctypes; print(ctypes.CDLL(None).prctl(42, 0, 0, 0, 0))")  # GET_THP_DISABLE
+    assert run(ask).stdout == "1\n"
+    assert run(ask, memory=None).stdout == bare(ask).stdout
+
+
 def test_the_cpus_limit_pauses_the_run(ws, no_cgroups):
     done = run(python("import time\nwhile time.process_time() < 0.3: pass"), cpus=0.25)
     assert done.returncode == 0
