@@ -63,6 +63,14 @@ def order(channel: Socket, *message: Any, fds: Sequence[int] = ()) -> None:
         _send(channel, _IN_FILE, [*fds, file.fileno()], 0)
 
 
+def order_unless_gone(channel: Socket, *message: Any, fds: Sequence[int] = ()) -> None:
+    """For when the helper's death is learnt from the next report, with its reason."""
+    try:
+        order(channel, *message, fds=fds)
+    except (BrokenPipeError, ConnectionResetError):
+        pass
+
+
 def take_order(channel: Socket) -> tuple[tuple[Any, ...], list[int]]:
     """The next order and its descriptors. It is `("closed",)` when the caller has gone."""
     data, fds, _ = _receive(channel, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host.survey import Survey
+from jail.host.survey import Survey, within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 
@@ -79,7 +79,7 @@ def _etc_entry(look: Survey, path: str) -> list[Mount]:
     status = look.lstat(real)
     if status is None or not status.st_mode & stat.S_IROTH:
         return []
-    if "/" + real.split("/")[1] in SYSTEM_TREES:
+    if any(within(real, tree) for tree in SYSTEM_TREES):
         return [Mount("link", path, real)]  # the time zone's name is read from this link
     return [Mount("system", path, real, identity=(status.st_dev, status.st_ino))]
 

@@ -174,7 +174,7 @@ class Cell(Line):
     def offer(self, job: Job, fds: Sequence[int]) -> None:
         """If it can, the program makes ready for the job meanwhile. Nothing runs before `start`."""
         if self.worker and not self._was_offered:
-            self._tell_program("offer", job._values(), fds=fds)
+            wire.order_unless_gone(self._program, "offer", job._values(), fds=fds)
             self._was_offered = True
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
@@ -183,20 +183,14 @@ class Cell(Line):
             job = job._replace(new_group=True)  # a signal to its group must spare its supervisor
         if self.worker:
             self.offer(job, fds)
-            self._tell_program("go")
+            wire.order_unless_gone(self._program, "go")
         else:
-            self._tell_program("job", job._values(), fds=fds)
+            wire.order_unless_gone(self._program, "job", job._values(), fds=fds)
         self.order("start", timeout)
         now = time.monotonic()
         self._give_up_at = self.next_tick = timeout and now + timeout + GRACE
         if self.terms.watched and not self.terms.setup.lasting:
             self.next_tick = now + WATCHDOG_INTERVAL
-
-    def _tell_program(self, *message: Any, fds: Sequence[int] = ()) -> None:
-        try:
-            wire.order(self._program, *message, fds=fds)
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # it was killed just now, which the supervisor reports, or has said why it failed
 
     def await_exec(self) -> None:
         """Raises SetupFailure unless the program's end of the socket closed, as execve does."""

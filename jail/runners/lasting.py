@@ -26,7 +26,7 @@ _PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
 class _CallCell(Cell):
     def _meet_program(self, fds: list[int], *, wait: bool = True) -> None:
         self._wake(fds[2], until=fds[3])
-        super()._meet_program(fds)
+        super()._meet_program(fds, wait=wait)
 
     def await_exec(self) -> None:
         self._wake(self._program_fd, until=self._program.fileno())

@@ -134,7 +134,7 @@ class Launcher:
             if worker is True:
                 worker = self._hire(system, setup, far.fileno())
             else:
-                _order(worker.control, "jail", fds=(far.fileno(),))
+                wire.order_unless_gone(worker.control, "jail", fds=(far.fileno(),))
             worker.jails += 1
             return near, worker
         except BaseException:
@@ -173,7 +173,8 @@ class Launcher:
             raise (self.failure() or failure if failure.cause == "gone" else failure) from None
 
     def _order(self, *message: object, fds: tuple[int, ...] = ()) -> None:
-        _order(self._channel, *message, fds=fds)
+        # If it has died, the jail's socket closes unanswered, and `failure` tells why.
+        wire.order_unless_gone(self._channel, *message, fds=fds)
 
     def failure(self) -> SetupFailure | None:
         """Why it ended, if it has and left word."""
@@ -211,13 +212,6 @@ class Launcher:
         if pidfd >= 0:
             os.close(pidfd)
             os.close(self._log)
-
-
-def _order(channel: wire.Socket, *message: object, fds: tuple[int, ...]) -> None:
-    try:
-        wire.order(channel, *message, fds=fds)
-    except (BrokenPipeError, ConnectionResetError):
-        pass  # it has died. The jail's socket closes unanswered, and `failure` tells why.
 
 
 def _spawn(places: dict[int, int], rights: str) -> int:

@@ -35,10 +35,7 @@ class Spare(Record):
         return (self.late, self.terms, self.system, self.fixed) == wanted
 
     def mounting(self, late: tuple[Mount, ...]) -> Spare:
-        try:
-            wire.order(self.channel, "mount", pack_mounts(late))
-        except (BrokenPipeError, ConnectionResetError):
-            pass  # it has died, as whoever takes it will find
+        wire.order_unless_gone(self.channel, "mount", pack_mounts(late))
         return self._replace(late=late, is_mounting=True)
 
     def close(self) -> None:
