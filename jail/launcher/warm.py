@@ -17,6 +17,7 @@ from types import FrameType, ModuleType
 
 from jail.kernel import libc, process
 from jail.launcher.spec import Job
+from jail.launcher.warm_streams import Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Preloaded:
         self._env, self._fds, self._restore_signals = env, fds, restore_signals
         self._settings = [name for name in env if name[:6] == b"PYTHON" and name not in _SET_HERE]
         self._modules = len(sys.modules)
+        self._streams = Streams()
 
     def run(self, job: Job, caller: Socket) -> None:
         """It returns only if the job needs a new interpreter."""
@@ -51,7 +53,7 @@ class Preloaded:
         argv = [os.fsdecode(argument) for argument in job.argv]
         caller.close()  # as execve would: the caller now knows that the program has started
         self._become_a_new_process(job)
-        _open_streams()
+        self._streams.adopt(job.env)
         gc.freeze()  # from here on, the collector sees only what is the program's
         _renew_modules()
         sys.orig_argv = argv
@@ -65,7 +67,7 @@ class Preloaded:
         limit = sys.getrecursionlimit()
         _discount_our_frames()
         sys.setrecursionlimit(limit)
-        _open_streams()
+        self._streams.rehearse()
         _renew_modules()
         exec(compile(_REHEARSAL, "<string>", "exec"), vars(sys.modules["__main__"]))
         _flush(report=False)
@@ -125,30 +127,6 @@ def _renew_modules() -> None:
         sys.modules["__mp_main__"] = main
         vars(processes)["ORIGINAL_DIR"] = os.getcwd()
         processes.current_process().authkey = os.urandom(32)
-
-
-def _open_streams() -> None:
-    """Reconfigure the launcher's streams, since preloaded modules may hold on to them."""
-    encoding, _, errors = os.environ.get("PYTHONIOENCODING", "").partition(":")
-    unbuffered = bool(os.environ.get("PYTHONUNBUFFERED"))
-    for fd, name in enumerate(("stdin", "stdout", "stderr")):
-        old = getattr(sys, f"__{name}__")
-        raw = _io.FileIO(fd, "w" if fd else "r", closefd=False)
-        raw.name = f"<{name}>"
-        buffer = old.buffer
-        if fd and unbuffered:
-            buffer = raw
-        else:
-            buffer.__init__(raw)
-        old.__init__(
-            buffer,
-            encoding or old.encoding,
-            "backslashreplace" if fd == 2 else errors or ("strict" if encoding else old.errors),
-            "\n",
-            line_buffering=not unbuffered and (fd == 2 or raw.isatty()),
-            write_through=unbuffered,
-        )
-        old.mode = raw.mode[0]
 
 
 def _guarded(argv: list[str]) -> int:

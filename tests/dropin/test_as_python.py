@@ -1,8 +1,13 @@
 """A warm call and a new interpreter are given the same program, and must do the same."""
 
+import functools
 import gzip
+import itertools
+import os
 import re
+import subprocess
 import textwrap
+import time
 import zipfile
 
 import pytest
@@ -126,6 +131,34 @@ def test_same_as_a_new_interpreter(warm, venv, ws, name):
     assert outcome(warm.run_file("script.py", ["-x"], env=ENV, **CAPTURE)) == cold(
         venv, "script.py", "-x"
     )
+
+
+DESCRIBE_STREAMS = """
+import os, sys
+def tell(stream):
+    try: return stream.tell()
+    except OSError as error: return type(error)
+streams = sys.stdin, sys.stdout, sys.stderr
+facts = [(s, s.errors, s.line_buffering, s.seekable(), s.buffer, tell(s)) for s in streams]
+os.write(int(sys.argv[1]), repr([facts, sys.stdin.read()]).encode())
+"""
+
+
+@pytest.mark.parametrize("kinds", itertools.product([jail.PIPE, jail.DEVNULL], repeat=3), ids=str)
+def test_streams_of_each_kind(warm, venv, kinds):
+    def described(run):
+        read, write = os.pipe()
+        streams = dict(zip(("stdin", "stdout", "stderr"), kinds, strict=True))
+        run([str(write)], env=ENV, pass_fds=[write], check=True, **streams)
+        os.close(write)
+        with open(read) as file:
+            return file.read()
+
+    command = [venv.python, "-c", DESCRIBE_STREAMS]
+    expected = described(lambda args, **options: subprocess.run([*command, *args], **options))
+    for _ in range(4):
+        assert described(functools.partial(warm.run, DESCRIBE_STREAMS)) == expected
+        time.sleep(0.02)  # after a pause, a spare rehearses with streams of its own
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
