@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from jail import errors
+from jail import errors, risk
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.venue import Venue
@@ -66,7 +66,10 @@ class Interpreter:
         self._close = weakref.finalize(self, venue.pool.stop)
         self._close.atexit = False  # the pools see to that, and an exit handler may still call us
         try:
-            venue.pool.start().await_start()
+            launcher = venue.pool.start()
+            # While it starts, so that the first call need not wait for the score's imports.
+            risk.assess_python("", cwd=plan.cwd, policy=plan.policy, view=venue.view(plan))
+            launcher.await_start()
         except SetupFailure as failure:
             venue.pool.stop()
             if not may_fall_back(venue.policy, failure):  # then every call starts cold

@@ -1,6 +1,6 @@
 """What runs in the helper processes. Standard library only.
 
-    caller --- launcher          main.py: forks jails on request, and never sees a job
+    caller --- launcher          forking.py: forks jails on request, and never sees a job
        |          `- init        init.py: PID 1 of one jail; builds it, then supervisor.py
        |              `- program program.py: confines itself, waits, then runs one job
        `--- a socket to each

@@ -76,7 +76,8 @@ class Launcher:
             for fd in (opened[0], theirs.fileno(), opened[1]):
                 opened.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10))
             places = dict(zip((2, boot.CHANNEL_FD, boot.CALLER_FD), opened[2:], strict=True))
-            self.pid = _fork(places, rights) if fork else _spawn(places, rights)
+            stage = "cold" if warm else "first"
+            self.pid = _fork(places, rights) if fork else _spawn(places, rights, stage)
             self._log = opened.pop(0)  # its standard error
         except BaseException:
             self._channel.close()
@@ -214,8 +215,8 @@ class Launcher:
             os.close(self._log)
 
 
-def _spawn(places: dict[int, int], rights: str) -> int:
-    command = boot.command(sys.executable, rights, isolated=True)
+def _spawn(places: dict[int, int], rights: str, stage: str) -> int:
+    command = boot.command(sys.executable, rights, stage, isolated=True)
     env = {name: os.environ[name] for name in _START_VARIABLES if name in os.environ}
     actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_DUP2, fd, to) for to, fd in places.items()]
     actions += [(os.POSIX_SPAWN_OPEN, to, "/dev/null", os.O_RDWR, 0) for to in (0, 1)]
