@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 SHOWS_THE_HOST = frozenset(("system", "bind", "view", "overlay"))
 # An overlay refuses most of these, and none can hold a socket or a FIFO.
-_SAFE_TO_BIND = frozenset(("sysfs", "vfat", "msdos", "exfat", "iso9660"))
+SAFE_TO_BIND = frozenset(("sysfs", "vfat", "msdos", "exfat", "iso9660"))
 
 
 class Grants:
@@ -57,7 +57,7 @@ class Grants:
         elif not stat.S_ISDIR(status.st_mode) or not os.access(source, os.X_OK):
             return
         elif filesystem == "sysfs" or not self.table.beneath(source):
-            self.bind("system" if filesystem in _SAFE_TO_BIND else "view", source, target)
+            self.bind("system" if filesystem in SAFE_TO_BIND else "view", source, target)
         else:  # an overlay cannot span mounts, so this folder is put together from its entries
             self.add(Mount("folder", target, "read"))
             self.pieces.add(target)

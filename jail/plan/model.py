@@ -35,6 +35,10 @@ class Plan(Record):
     def mounts(self) -> tuple[Mount, ...]:
         return self.system + self.fixed + self.late
 
+    def writable(self) -> list[str]:
+        """The workspace and the `write` grants: where this run or an earlier one may put files."""
+        return [self.workspace, *(m.target for m in self.late if m.kind == "bind" and m.writable)]
+
 
 _ACCESS = {
     "system": "read",

@@ -116,6 +116,17 @@ def test_a_runtime_in_the_workspace_is_never_run(ws, outside, monkeypatch):
     assert not (outside / "ran").exists()
 
 
+@pytest.mark.parametrize("granted", ["bin", "bin/crun"])
+def test_nor_is_one_that_a_write_grant_covers(outside, monkeypatch, granted):
+    (outside / "bin").mkdir()
+    (outside / "bin/crun").write_text("#!/bin/sh\n")
+    (outside / "bin/crun").chmod(0o755)
+    monkeypatch.setenv("PATH", str(outside / "bin"))
+    policy = jail.Policy(runner="container", runtime="crun", write=[outside / granted])
+    with pytest.raises(jail.UnavailableError, match="not installed: crun"):
+        jail.run(["/bin/true"], policy=policy)
+
+
 def test_nor_is_one_in_a_workspace_under_usr(outside):
     script = f"""mount -t tmpfs none /usr/src; mkdir -p /usr/src/app/bin; cd /usr/src/app
         printf '#!/bin/sh\\n: >{outside}/ran' >bin/podman; chmod +x bin/podman
@@ -126,7 +137,7 @@ def test_nor_is_one_in_a_workspace_under_usr(outside):
 
 def test_a_workspace_that_holds_the_systems_programs_keeps_its_runtimes(monkeypatch):
     monkeypatch.setenv("PATH", "/usr/bin")
-    assert choosing._find("podman", "/usr") == "/usr/bin/podman"
+    assert choosing._find("podman", ["/usr"]) == "/usr/bin/podman"
 
 
 def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monkeypatch):
@@ -135,6 +146,25 @@ def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monke
     found = {name: detail for name, _, detail in container.probe()}
     assert not (outside / "ran").exists()
     assert "comes from the current folder" in found["podman"]
+
+
+def test_an_image_is_refused_if_pythons_path_would_be_read_as_mount_options(only, monkeypatch):
+    only(podman="exit 1")
+    monkeypatch.setattr(inside, "python", lambda: "/opt/a,source=/b/python")
+    with pytest.raises(jail.UnavailableError, match="this Python's /opt/a,source=/b/python"):
+        jail.run(["/bin/true"], policy=jail.Policy(image="example.com/none"))
+
+
+def test_runsc_does_not_start_on_a_toolchain_that_takes_no_overlay(outside):
+    """The kernel stacks filesystems no more than two deep."""
+    script = f"""mount -t tmpfs none {outside}; cd {outside}; mkdir -p ws empty more one two 0/bin
+        echo 'home = /usr/bin' >0/pyvenv.cfg; ln -s /usr/bin/python3 0/bin/python
+        mount -t overlay none -o lowerdir=0:empty one
+        mount -t overlay none -o lowerdir=one:more two
+        cd ws; export PATH={outside}/two/bin:$PATH
+        {" ".join(PYJAIL)} exec --runner container --runtime runsc -- true"""
+    said = with_own_mounts(script).stderr
+    assert f"no container runtime works (runsc: cannot mount {outside}/two read-only" in said
 
 
 @pytest.mark.parametrize("engine", ["podman", "docker"])

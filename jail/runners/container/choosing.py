@@ -40,7 +40,7 @@ def adapt(plan: Plan) -> Plan:
 
 def open_cell(plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool) -> Cell:
     def attempt(name: str, binary: str) -> Cell:
-        return _open(name, binary, plan, fill, deny_setid, plan.workspace)
+        return _open(name, binary, plan, fill, deny_setid, plan.writable())
 
     return _first_to_start(plan, attempt, in_sandbox=False)
 
@@ -54,15 +54,15 @@ def cell_in(jail: LastingJail, plan: Plan) -> Cell:
 def probe() -> list[tuple[str, bool, str]]:
     """For each runtime: whether a container of it starts, and its path or else the fix."""
     try:
-        here = os.getcwd()  # the workspace of a run from here
+        here = [os.getcwd()]  # the workspace of a run from here
     except FileNotFoundError:
-        here = ""  # it has been deleted, and so holds no program
+        here = []  # it has been deleted, and so holds no program
     return [(name, *_try(name, here)) for name in RUNTIMES]
 
 
-def _try(name: str, here: str) -> tuple[bool, str]:
+def _try(name: str, here: list[str]) -> tuple[bool, str]:
     if (binary := _find(name, here)) is None:
-        if ignored := search.find(name, ""):
+        if ignored := search.find(name, ()):
             why = f"{ignored} is not run, because it comes from the current folder"
             return False, printable(f"{why}; cd elsewhere, or {_install([name])}")
         return False, f"not installed; {_install([name])}"
@@ -86,9 +86,9 @@ def _open(
     plan: Plan,
     fill: Callable[[Line], None] | None,
     deny_setid: bool,
-    untrusted: str,
+    untrusted: list[str],
 ) -> Cell:
-    """No program in the folder `untrusted` is run on the host."""
+    """No program in the `untrusted` places is run on the host."""
     if name in nested.RUNTIMES:
         return nested.open_cell(name, binary, plan, fill, deny_setid)
     if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
@@ -118,7 +118,7 @@ def _candidates(plan: Plan, *, in_sandbox: bool) -> tuple[dict[str, str], dict[s
     """The runtimes worth trying, with their programs, and why each of the others is not."""
     usable, resting, reasons = {}, {}, {}
     for name in _wanted(plan.policy):
-        binary = _find(name, plan.workspace)
+        binary = _find(name, plan.writable())
         until, failure = _failed.get(_key(name, plan.policy), (0, ""))
         if binary is None:
             reasons[name] = ""
@@ -149,8 +149,8 @@ def _wanted(policy: Policy) -> list[str]:
     return [name for name in RUNTIMES if not (policy.image and name in nested.RUNTIMES)]
 
 
-def _find(name: str, workspace: str) -> str | None:
-    path = search.find(name, workspace)
+def _find(name: str, untrusted: list[str]) -> str | None:
+    path = search.find(name, untrusted)
     return os.path.realpath(path) if path and name in nested.RUNTIMES else path
 
 

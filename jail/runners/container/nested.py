@@ -52,9 +52,8 @@ def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
         return None
     if runtime == "runsc" and (policy.processes or _GVISOR_THREADS) < _GVISOR_THREADS:
         return f"in a sandbox, gVisor's threads need --processes {_GVISOR_THREADS} or more"
-    written = [plan.workspace, *(m.target for m in plan.late if m.kind == "bind" and m.writable)]
     pythons = inside.python(), os.path.realpath(sys.base_prefix)
-    if any(within(path, folder) for path in pythons for folder in written):
+    if any(within(path, folder) for path in pythons for folder in plan.writable()):
         return "an earlier call could have altered the Python that runs the container's init"
     return None
 
@@ -87,9 +86,7 @@ def _with_views(plan: Plan) -> Plan:
         if mount.kind != "system" or mount.target not in plan.toolchains:
             return mount
         holder = table.holding(mount.source)
-        if not os.path.isdir(mount.source) or (
-            holder and holder.filesystem in grants._SAFE_TO_BIND
-        ):
+        if not os.path.isdir(mount.source) or (holder and holder.filesystem in grants.SAFE_TO_BIND):
             return mount  # it cannot hold a socket
         # An overlay cannot span mounts.
         return mount if table.beneath(mount.source) else mount._replace(kind="view")

@@ -49,6 +49,9 @@ def objection(plan: Plan) -> str | None:
             f"it cannot mount from the state folder {state}, because of a character in its name;"
             " set PYJAIL_HOME to another folder"
         )
+    for path in python_files() if plan.policy.image else ():
+        if not _fits_an_option(path):
+            return f"it cannot mount this Python's {path}, because of a character in its name"
     by_target = {mount.target: mount for mount in mounts}
     for mount in mounts:
         around = enclosing(by_target, mount.target)
