@@ -11,7 +11,6 @@ It forks through a go-between in the jail's PID namespace, at whose end init ado
 from __future__ import annotations
 
 import _signal
-import gc
 import os
 
 from jail.kernel import landlock, lodger, process, rseq
@@ -91,7 +90,6 @@ class Nursery:
         self, namespaces: list[int], caller: wire.Socket, fds: list[int], has_time: bool
     ) -> None:
         lodger.disarm(_ALARM)
-        gc.enable()
         if self._rseq:
             rseq.register(*self._rseq)
         ruleset = landlock.Ruleset.adopt(fds.pop()) if self._has_rules else None

@@ -45,6 +45,7 @@ class Preloaded:
         self._settings = [name for name in env if name[:6] == b"PYTHON" and name not in _SET_HERE]
         self._modules = len(sys.modules)
         self._streams = Streams()
+        self._collects = gc.isenabled()
 
     def run(self, job: Job, caller: Socket) -> None:
         """It returns only if the job needs a new interpreter."""
@@ -55,6 +56,7 @@ class Preloaded:
         self._become_a_new_process(job)
         self._streams.adopt(job.env)
         gc.freeze()  # from here on, the collector sees only what is the program's
+        (gc.enable if self._collects else gc.disable)()
         _renew_modules()
         sys.orig_argv = argv
         _exit(_guarded(argv), self._modules)

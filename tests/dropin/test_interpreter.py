@@ -178,6 +178,12 @@ def test_what_a_preload_sets_up_is_the_programs_and_not_inits(venv, outside):
     assert (outside / "log").read_text() == ""
 
 
+@pytest.mark.parametrize(("source", "state"), [("", "True"), ("import gc; gc.disable()", "False")])
+def test_the_collector_is_as_the_preload_left_it(venv, source, state):
+    with jail.Interpreter([venv.install("collecting", source)], venv.python, PLAIN) as warm:
+        assert said(warm, "import gc; print(gc.isenabled())") == state
+
+
 def test_a_preloads_hook_on_fork_touches_no_descriptor_of_the_jails(venv, outside):
     source = f"""
         import os
