@@ -14,7 +14,7 @@ from jail.plan import seccomp
 from jail.receipt import Event
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.waiting import GRACE, any_readable, is_readable
+from jail.runners.waiting import GRACE, is_readable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class Cell(Line):
     def await_program(self) -> None:
         self.pid = self.pid or expect(self._program, "ready").pid
         # It may have died since, and in a sandbox a waiting program can outlive its supervisor.
-        if any_readable(self._program_fd, self._root):
+        if is_readable(self._program_fd) or is_readable(self._root):
             raise SetupFailure()
 
     def open_terminal(self, controlling: bool) -> list[int]:

@@ -117,25 +117,26 @@ class Launcher:
         *,
         complete: bool,
         has_time: bool,
-        worker: Worker | bool,
+        worker: Worker | None,
+        may_hire: bool,
     ) -> tuple[wire.Socket, Worker | None]:
         """Have a jail built. Its init reports on the socket when it is ready.
 
-        `worker` says whether to start a worker for it, or is one whose last jail had this `system`
-        and `setup`.
+        A `worker` must be one whose last jail had this `system` and `setup`. Without one, the jail
+        is made by a new worker if `may_hire`, and is otherwise forked.
         """
         near, far = wire.pair()
         try:
             wire.ask_for_senders(near)
-            values = None if worker else setup._values()  # a worker is told once
+            values = None if worker or may_hire else setup._values()  # a worker is told once
             wire.order(near, "build", values, pack_mounts(mounts), complete, has_time)
-            if worker is False:
-                self._fork_jail(system, setup, far.fileno())
-                return near, None
-            if worker is True:
+            if worker:
+                wire.order_unless_gone(worker.control, "jail", fds=(far.fileno(),))
+            elif may_hire:
                 worker = self._hire(system, setup, far.fileno())
             else:
-                wire.order_unless_gone(worker.control, "jail", fds=(far.fileno(),))
+                self._fork_jail(system, setup, far.fileno())
+                return near, None
             worker.jails += 1
             return near, worker
         except BaseException:

@@ -198,7 +198,8 @@ class Pool:
             plan.fixed + (late or ()),
             complete=late is not None,
             has_time=self._rested >= _REST,
-            worker=worker or (self._has_workers and terms.suits_worker),
+            worker=worker,
+            may_hire=self._has_workers and terms.suits_worker,
         )
         return Spare(channel, worker, terms, plan.system, plan.fixed, late)
 

@@ -11,10 +11,3 @@ def is_readable(fd: int, seconds: float = 0) -> bool:
     poll = select.poll()
     poll.register(fd, select.POLLIN)
     return bool(poll.poll(min(seconds, _LONGEST) * 1000))
-
-
-def any_readable(*fds: int) -> bool:
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return bool(poll.poll(0))
