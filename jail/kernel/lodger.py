@@ -9,8 +9,9 @@ very little. A lodger pays nothing. In return it has to keep three rules:
 - Nothing untrusted runs in it before `execve`.
 
 If it dies anywhere else, the interpreter is broken, and the parent ends too. That takes no Python,
-whose lock the lodger may have died holding: the parent sleeps on, and the lodger's exit signal has
-`_exit` as its handler.
+whose lock the lodger may have died holding: the parent sleeps on, and the lodger's exit signal, the
+alarm, has `_exit` as its handler. Handlers are shared, so the lodger disarms the alarm for a step.
+It does that in C, after it has given up the lock: a death just before would hang the parent.
 
 Importing this fails without glibc, or where ctypes may not make a callback.
 """
@@ -46,12 +47,15 @@ _NO_PROGRAM = 125  # the status of one that never called execve
 _unlocked = ctypes.CDLL(None, use_errno=True)
 _syscall = _unlocked.syscall
 _set_handler, _exit = libc.library.signal, libc.library._exit
+# A struct sigaction, with SA_NOCLDSTOP: a lodger that is only stopped has broken nothing.
+_ARMED = pack("P128xi12x", ctypes.cast(_exit, ctypes.c_void_p).value, 1)
+_sigaction = libc.library.sigaction
 _find_errno = libc.library["__errno_location"]
 _find_errno.restype = ctypes.c_void_p
 _exhaust = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)(sum)
 # Lodgers use the main stack, beneath their parent: a fork of one must be able to grow it.
 _stack_top = ctypes.c_size_t.in_dll(_unlocked, "__libc_stack_end").value & ~0xFFF
-_chains: dict[int, Chain] = {}
+_chains: dict[int, tuple[Chain, Chain, Chain]] = {}
 _depth = 0
 
 
@@ -70,11 +74,21 @@ def run(life: Life, alarm: int, namespaces: int = 0) -> int:
     """
     global _depth
     words = _Words(lodging=1)
-    calls = starmap(call, _guarded(life, alarm, words))
     _depth += 1
+    if _depth not in _chains:
+        _chains[_depth] = Chain(4), Chain(4), Chain(5)
+    for_sleep, for_life, for_steps = _chains[_depth]
+    calls = starmap(call, _guarded(life, alarm, words, for_steps))
+    process.mask_signals(process.BLOCK, 1 << alarm - 1)  # the lodger starts with this mask
+    *_, start = for_life.prepare(
+        (_exhaust, id(calls)),
+        *_disarming(alarm, words),
+        (_exit, _NO_PROGRAM),
+        stack=_stack_top - _ROOM * _depth,
+    )
     process.mask_signals(process.UNBLOCK, 1 << alarm - 1)  # first, to drop the last lodger's
-    _set_handler(alarm, _exit)
-    _clone_and_sleep(_SHARING | namespaces | alarm, calls, words)
+    _sigaction(alarm, _ARMED, None)
+    _clone_and_sleep(_SHARING | namespaces | alarm, start, words, for_sleep)
     if words.in_python or (words.pid and words.lodging):  # something else has woken us
         os._exit(_NO_PROGRAM)
     process.mask_signals(process.BLOCK, 1 << alarm - 1)
@@ -98,44 +112,51 @@ class _Words(ctypes.Structure):
         for name in ("timeout", "pid", "_", "__", "lodging", "in_python", "errno")
     )
 
+    def marking(self, in_python: int) -> tuple[Any, ...]:
+        """A call for a chain."""
+        return _unlocked.memset, ctypes.addressof(self) + _Words.in_python.offset, in_python, 1
 
-def _clone_and_sleep(flags: int, calls: object, words: _Words) -> None:
+
+def _clone_and_sleep(flags: int, start: object, words: _Words, chain: Chain) -> None:
     """CLONE_VFORK would do, but the kernel counts that sleep towards the host's load average."""
     timeout, pid, _, _, lodging, in_python, code = range(
-        start := ctypes.addressof(words), start + ctypes.sizeof(words), 4
+        first := ctypes.addressof(words), first + ctypes.sizeof(words), 4
     )
     flags |= _CLONE_PARENT_SETTID | _CLONE_CHILD_CLEARTID
-    chain = _chains[_depth] = _chains.get(_depth) or Chain(4)
+    stack = _stack_top - _ROOM * _depth - 4096  # beneath what `start` has put there
     chain.run(
-        (_unlocked.clone, _exhaust, _stack_top - _ROOM * _depth, flags, id(calls), pid, 0, lodging),
+        (_unlocked.clone, _unlocked.setcontext, stack, flags, start, pid, 0, lodging),
         (_unlocked.memcpy, code, _find_errno(), 4),
         (_syscall, libc.NUMBERS["futex"], lodging, _FUTEX_WAIT, 1, timeout),
         (_syscall, libc.NUMBERS["futex"], in_python, _FUTEX_WAIT, 1, 0),  # until the alarm
     )
 
 
-def _guarded(life: Life, alarm: int, words: _Words) -> Life:
-    """Handlers are shared, so the lodger can itself say when its end would do no harm."""
+def _guarded(life: Life, alarm: int, words: _Words, chain: Chain) -> Life:
+    """Each step of `life`, with the alarm off and every signal let in for as long as it takes."""
     words.in_python = 1
-    process.mask_signals(process.BLOCK, 1 << alarm - 1)
-    for step in life:
-        words.in_python = 0
-        disarm(alarm)
-        yield step
-        _set_handler(alarm, _exit)
-        words.in_python = 1
-    words.in_python = 0
-    disarm(alarm)
-    yield int, _NO_PROGRAM
+    try:
+        for step in life:
+            before, after = _disarming(alarm, words), _arming(alarm, words)
+            calls = chain.prepare(*before, step, *after)
+            chain.unblock_signals(len(before))
+            yield calls
+    except GeneratorExit:
+        raise  # in the parent, after a step that never returned
+    except BaseException:
+        os._exit(_NO_PROGRAM)  # with the alarm armed
+
+
+def _disarming(alarm: int, words: _Words) -> tuple[tuple[Any, ...], ...]:
+    return words.marking(0), (_set_handler, alarm, 0)
+
+
+def _arming(alarm: int, words: _Words) -> tuple[tuple[Any, ...], ...]:
+    return (_sigaction, alarm, _ARMED, 0), words.marking(1)
 
 
 def disarm(alarm: int) -> None:
     _set_handler(alarm, None)
-
-
-def unblocking_signals() -> tuple[Any, ...]:
-    """A call to yield. A signal that was waiting may end the lodger there."""
-    return _syscall, libc.NUMBERS["rt_sigprocmask"], process.SET_MASK, bytes(8), None, 8
 
 
 class Execution:

@@ -105,9 +105,13 @@ def mask_signals(how: int, signals: int) -> None:
     call("rt_sigprocmask", how, pack("Q", signals), None, 8)
 
 
+def watch_signals(signals: int) -> int:
+    """A descriptor that is readable after one of `signals`, which the caller must keep blocked."""
+    return call("signalfd4", -1, pack("Q", signals), 8, os.O_CLOEXEC | os.O_NONBLOCK)
+
+
 def child_signals() -> int:
-    """A descriptor that is readable after SIGCHLD, which the caller must keep blocked."""
-    return call("signalfd4", -1, pack("Q", 1 << SIGCHLD - 1), 8, os.O_CLOEXEC | os.O_NONBLOCK)
+    return watch_signals(1 << SIGCHLD - 1)
 
 
 def peek(pid: int, start: int, size: int) -> bytes:

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from jail.launcher.outside import Outside
     from jail.launcher.root import Template
 
+_IGNORED = (_signal.SIGCONT, _signal.SIGCHLD, _signal.SIGWINCH)  # not SIGURG, which is an alarm
+_HARMFUL = process.ALL_SIGNALS - sum(1 << number - 1 for number in _IGNORED)
+
 
 class Worker:
     def __init__(
@@ -141,7 +144,6 @@ class _LendingSupervisor(Supervisor):
                 alive = self._jail.outside.caller
                 if _next_order(caller, None if max((0, *job.fds)) > 2 else alive)[0] != ("go",):
                     return
-                yield lodger.unblocking_signals()
                 for path in paths:
                     yield execution.of(path)
                     codes.append(execution.errno())
@@ -164,7 +166,7 @@ class _LendingSupervisor(Supervisor):
         jail.group.join()
         if not self._complete:  # mounting takes the privileges that we are about to drop
             wire.report(caller, "ready")
-            order, _ = _next_order(self._channel, alive)
+            order, _ = _order_for_spare(self._channel, alive)
             if order[0] == "closed":
                 return None
             if order[0] != "mount":
@@ -179,14 +181,27 @@ class _LendingSupervisor(Supervisor):
         program.get_ready(caller, supervisor, jail.setup.seccomp, keep=alive)
         if self._complete:
             wire.report(caller, "ready")
-        return program.take_on(*_next_order(caller, alive), caller, supervisor)
+        return program.take_on(*_order_for_spare(caller, alive), caller, supervisor)
 
 
-def _next_order(channel: wire.Socket, caller: int | None) -> tuple[tuple[Any, ...], list[int]]:
+def _order_for_spare(channel: wire.Socket, caller: int) -> tuple[tuple[Any, ...], list[int]]:
+    """A signal that comes before the order would lie in wait for the job. So the spare leaves."""
+    signals = process.watch_signals(_HARMFUL)
+    try:
+        return _next_order(channel, caller, signals)
+    finally:
+        os.close(signals)
+
+
+def _next_order(
+    channel: wire.Socket, caller: int | None, *wakers: int
+) -> tuple[tuple[Any, ...], list[int]]:
     """The socket alone would not tell of the caller's death, if a child of the caller shares it."""
     if caller is None:
         return wire.take_order(channel)
     poll = select.poll()
-    for fd in (channel.fileno(), caller):
+    for fd in (channel.fileno(), caller, *wakers):
         poll.register(fd, select.POLLIN)
-    return (("closed",), []) if caller in dict(poll.poll()) else wire.take_order(channel)
+    ready = dict(poll.poll())
+    has_order = channel.fileno() in ready and caller not in ready
+    return wire.take_order(channel) if has_order else (("closed",), [])

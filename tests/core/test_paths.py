@@ -171,6 +171,12 @@ if IS_ROOT:  # only root can make files of other owners
         jailed("touch new", keys={"workspace_mode": "direct"})
         assert ((ws / "new").stat().st_uid, (ws / "new").stat().st_gid) == (12345, 54321)
 
+    def test_each_call_in_a_new_folder_of_a_new_owner(tmp_path):
+        for owner in range(12345, 12351):
+            (folder := tmp_path / str(owner)).mkdir(0o700)
+            os.chown(folder, owner, owner)
+            assert jailed("touch new && echo made", cwd=folder).stdout == "made\n"
+
     def test_files_of_mixed_owners_are_copied(ws):
         (ws / "foreign").write_text("a")
         os.chown(ws / "foreign", 12345, 12345)

@@ -169,6 +169,26 @@ def test_idle_helpers_can_be_killed(launcher, victim):
     assert cgroups_of(launcher) == []
 
 
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGURG", "SIGTSTP"])
+def test_a_signal_to_an_idle_spare_never_reaches_a_job(launcher, name):
+    for spare in (spares := helpers(launcher, "pyjail-spare")):
+        spare.send_signal(signal.Signals[name])
+    eventually(lambda: all(map(is_gone, spares)))
+    assert [jailed("echo again").stdout for _ in range(4)] == ["again\n"] * 4
+
+
+def test_a_spare_that_was_stopped_for_a_while_still_serves(launcher):
+    spares = helpers(launcher, "pyjail-spare")
+    for spare in spares:
+        spare.suspend()
+    eventually(lambda: {spare.status() for spare in spares} == {psutil.STATUS_STOPPED})
+    for spare in spares:
+        spare.resume()
+    with jail.Popen(["cat"], stdin=jail.PIPE, policy=PLAIN) as running:
+        assert running.pid in {spare.pid for spare in spares}
+    assert running.returncode == 0
+
+
 def test_a_run_outlives_its_worker(launcher):
     with jail.Popen(["cat"], stdin=jail.PIPE, stdout=jail.PIPE, policy=PLAIN) as process:
         worker = psutil.Process(process.pid).parent().parent()
@@ -237,6 +257,8 @@ def life():
         ctypes.PyDLL(None).kill(os.getpid(), 9)
     if sys.argv[1] == "without it":
         ctypes.CDLL(None).kill(os.getpid(), 9)
+    if sys.argv[1] == "by an exception":
+        raise KeyboardInterrupt
     yield ctypes.CDLL(None).kill, os.getpid(), 9
 gc.disable()
 lodger.run(life(), signal.SIGURG)
@@ -246,11 +268,45 @@ print("parent")
 
 @pytest.mark.parametrize(
     ("how", "said"),
-    [("with the lock", "child\n"), ("without it", "child\n"), ("in a step", "child\nparent\n")],
+    [
+        ("with the lock", "child\n"),
+        ("without it", "child\n"),
+        ("by an exception", "child\n"),
+        ("in a step", "child\nparent\n"),
+    ],
 )
 def test_a_parent_never_goes_on_with_an_interpreter_that_a_child_broke(how, said):
     done = bare(python(KILLED_CHILD, how), timeout=60)
     assert (done.stdout, done.stderr) == (said, "")
+
+
+KILLED_AT_RANDOM = """
+import ctypes, gc, os, random, signal, time
+from jail.kernel import lodger
+def life(tell):
+    os.write(tell, b"%d" % os.getpid())
+    step = ctypes.CDLL(None).getpid,
+    while True:
+        yield step
+gc.disable()
+random.seed(1)
+for _ in range(60):
+    hear, tell = os.pipe()
+    if (parent := os.fork()) == 0:
+        signal.alarm(20)
+        lodger.run(life(tell), signal.SIGURG)
+        os._exit(0)
+    child = int(os.read(hear, 16))
+    time.sleep(random.random() / 1000)
+    os.kill(child, 9)
+    assert os.WIFEXITED(os.waitpid(parent, 0)[1]), "the parent hung"
+print("done")
+"""
+
+
+def test_no_moment_of_a_childs_death_hangs_its_parent():
+    done = bare(python(KILLED_AT_RANDOM), timeout=60)
+    assert (done.stdout, done.stderr) == ("done\n", "")
 
 
 def test_a_warm_program_inherits_nothing_that_init_has_seen(tmp_path, ws):
