@@ -114,7 +114,7 @@ class Launcher:
     def _fork_worker(
         self, template: Template, channel: wire.Socket, control: wire.Socket, name: str
     ) -> int:
-        if _Worker is None and program.run_python is None:
+        if _Worker is None and program.preloaded is None:
             import_worker()
         if (worker := _Worker) is None:
             raise StepError("start a worker", 0, "worker")

@@ -44,8 +44,7 @@ def preload(workspace: str, *modules: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     libc.library.fflush(None)
-    preloaded = warm.Preloaded(env, _open_descriptors() - before, _take_handlers())
-    program.run_python, program.rehearse_python = preloaded.run, preloaded.rehearse
+    program.preloaded = warm.Preloaded(env, _open_descriptors() - before, _take_handlers())
     program.rehearse()  # or each program would spend 2 ms on what the compiler sets up at first use
 
 

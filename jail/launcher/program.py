@@ -15,15 +15,14 @@ from jail.launcher.steps import StepError, step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
     from jail.kernel.landlock import Ruleset
     from jail.launcher.init import Jail
     from jail.launcher.spec import Setup
+    from jail.launcher.warm import Preloaded
 
-run_python: Callable[[Job, wire.Socket], None] | None = None  # set in a warm launcher
-rehearse_python: Callable[[], None] | None = None
+preloaded: Preloaded | None = None  # set in a warm launcher
 
 _SAMPLE = {b"VARIABLE_%d" % n: b"x" * 8 * n for n in range(12)}
 _REHEARSAL = Job([b"/dev/null/"], b"/dev/null/", _SAMPLE, ".", 0o077, {}, (0,))
@@ -84,9 +83,9 @@ def wait_and_run(
         process.prctl(process.PR_SET_DUMPABLE, 1)  # or the audit could not read the first exec
     if order[0] == "offer" and wire.take_order(caller)[0] != ("go",):
         return
-    if job.python and run_python:
+    if job.python and preloaded:
         supervisor.close()
-        run_python(job, caller)
+        preloaded.run(job, caller)
     _execute(job)
 
 
@@ -105,6 +104,8 @@ def get_ready(
         os.set_inheritable(os.open("/dev/null", os.O_RDWR), True)
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)
+    if preloaded:
+        preloaded.streams.drop_output()
     if has_time:
         rehearse()
     # A user's profile may deny what the later steps need, so it has to come last.
@@ -144,8 +145,8 @@ def rehearse() -> None:
     try:
         _set_up(job := Job(*order[1]), fds)
         resource.setrlimit(resource.RLIMIT_CORE, resource.getrlimit(resource.RLIMIT_CORE))
-        if rehearse_python:
-            rehearse_python()
+        if preloaded:
+            preloaded.rehearse()
         else:
             _execute(job)
     except StepError:

@@ -16,8 +16,8 @@ from importlib.machinery import BuiltinImporter, SourceFileLoader
 from types import FrameType, ModuleType
 
 from jail.kernel import libc, process
+from jail.launcher import warm_streams
 from jail.launcher.spec import Job
-from jail.launcher.warm_streams import Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class Preloaded:
         self._env, self._fds, self._restore_signals = env, fds, restore_signals
         self._settings = [name for name in env if name[:6] == b"PYTHON" and name not in _SET_HERE]
         self._modules = len(sys.modules)
-        self._streams = Streams()
+        self.streams = warm_streams.Streams()
         self._collects = gc.isenabled()
 
     def run(self, job: Job, caller: Socket) -> None:
@@ -54,7 +54,7 @@ class Preloaded:
         argv = [os.fsdecode(argument) for argument in job.argv]
         caller.close()  # as execve would: the caller now knows that the program has started
         self._become_a_new_process(job)
-        self._streams.adopt(job.env)
+        self.streams.adopt(_encoding(job), _is_on(job, b"PYTHONUNBUFFERED"))
         gc.freeze()  # from here on, the collector sees only what is the program's
         (gc.enable if self._collects else gc.disable)()
         _renew_modules()
@@ -69,7 +69,7 @@ class Preloaded:
         limit = sys.getrecursionlimit()
         _discount_our_frames()
         sys.setrecursionlimit(limit)
-        self._streams.rehearse()
+        self.streams.rehearse()
         _renew_modules()
         exec(compile(_REHEARSAL, "<string>", "exec"), vars(sys.modules["__main__"]))
         _flush(report=False)
@@ -81,6 +81,8 @@ class Preloaded:
             if changed and name.startswith(_READ_AT_START) and name not in _SET_HERE:
                 return False
         if any(name not in job.env for name in self._settings):
+            return False
+        if not warm_streams.is_known(_encoding(job)):
             return False
         path = job.argv[1]
         return path == b"-c" or (
@@ -101,9 +103,18 @@ class Preloaded:
         _signal.signal(_signal.SIGPIPE, _signal.SIG_IGN)
         _signal.signal(_signal.SIGXFSZ, _signal.SIG_IGN)
         self._restore_signals()
-        sys.dont_write_bytecode = bool(job.env.get(b"PYTHONDONTWRITEBYTECODE"))
+        sys.dont_write_bytecode = _is_on(job, b"PYTHONDONTWRITEBYTECODE")
         if extra := job.env.get(b"PYTHONPATH"):
             sys.path[:0] = map(os.path.abspath, os.fsdecode(extra).split(":"))
+
+
+def _encoding(job: Job) -> str:
+    return os.fsdecode(job.env.get(b"PYTHONIOENCODING", b""))
+
+
+def _is_on(job: Job, flag: bytes) -> bool:
+    """CPython takes zero, like nothing, for "no"."""
+    return bool(job.env.get(flag, b"").strip(b"0"))
 
 
 def _change_environment(old: dict[bytes, bytes], new: dict[bytes, bytes]) -> None:

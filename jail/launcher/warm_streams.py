@@ -7,40 +7,54 @@ copies twenty pages after a fork, so they are left open on the kind of file that
 from __future__ import annotations
 
 import _io
+import codecs
 import os
 import stat
 import sys
 
-_NAMES = ("stdin", "stdout", "stderr")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_NAMES = ("<stdin>", "<stdout>", "<stderr>")
 
 
 class Streams:
     def __init__(self) -> None:
         """In the launcher, whose standard input is /dev/null."""
         self._null = os.fstat(0).st_rdev
-        _open(0)
+        originals: list[Any] = [sys.__stdin__, sys.__stdout__, sys.__stderr__]
+        # One that a preload has detached or closed stays so, as it would in a new interpreter.
+        self._streams = {fd: s for fd, s in enumerate(originals) if s.buffer and not s.closed}
         ends = os.pipe()
-        for fd in (1, 2):
+        for fd, stream in self._streams.items():
             own = os.dup(fd)
-            os.dup2(ends[1], fd)
-            _open(fd)
+            os.dup2(ends[1] if fd else own, fd)
+            _reopen(stream, fd)
             os.dup2(own, fd)
             os.close(own)
         for end in ends:
             os.close(end)
 
-    def adopt(self, env: dict[bytes, bytes]) -> None:
-        """In the program, once its descriptors are the job's."""
-        encoding = os.fsdecode(env.get(b"PYTHONIOENCODING", b""))
-        unbuffered = bool(env.get(b"PYTHONUNBUFFERED"))
-        for fd in range(3):
-            if encoding or unbuffered or not self._is_as_opened(fd):
-                _open(fd, encoding, unbuffered)
+    def drop_output(self) -> None:
+        """While they lead to /dev/null. What a preload's hook on fork wrote is not the job's."""
+        for stream in (sys.stdout, sys.stderr, *self._streams.values()):
+            try:
+                stream.flush()
+            except Exception:
+                continue  # the job's own flush will tell of it
+
+    def adopt(self, encoding: str, unbuffered: bool) -> None:
+        """In the program, once its descriptors are the job's. `encoding` is PYTHONIOENCODING."""
+        for fd, stream in self._streams.items():
+            # Another encoder may remember that it has written its byte-order mark.
+            if encoding or unbuffered or stream.encoding != "utf-8" or not self._is_as_opened(fd):
+                _reopen(stream, fd, encoding, unbuffered)
 
     def rehearse(self) -> None:
         """While standard input is still /dev/null, so that nothing changes."""
-        if self._is_as_opened(0):
-            _open(0)
+        if 0 in self._streams and self._is_as_opened(0):
+            _reopen(self._streams[0], 0)
 
     def _is_as_opened(self, fd: int) -> bool:
         """All that a stream learns when it is opened is the same for every pipe."""
@@ -50,22 +64,31 @@ class Streams:
         return stat.S_ISCHR(status.st_mode) and status.st_rdev == self._null
 
 
-def _open(fd: int, asked: str = "", unbuffered: bool = False) -> None:
+def is_known(encoding: str) -> bool:
+    """If not, only a new interpreter fails in the expected way."""
+    try:
+        "".encode(encoding.partition(":")[0] or "utf-8")
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+def _reopen(stream: Any, fd: int, asked: str = "", unbuffered: bool = False) -> None:
     encoding, _, errors = asked.partition(":")
-    old = getattr(sys, f"__{_NAMES[fd]}__")
-    raw = _io.FileIO(fd, "w" if fd else "r", closefd=False)
-    raw.name = f"<{_NAMES[fd]}>"
-    buffer = old.buffer
+    raw: Any = _io.FileIO(fd, "w" if fd else "r", closefd=False)
+    raw.name = _NAMES[fd]
+    buffer = stream.buffer
     if fd and unbuffered:
         buffer = raw
     else:
-        buffer.__init__(raw)
-    old.__init__(
+        least = _io.DEFAULT_BUFFER_SIZE if sys.version_info >= (3, 14) else 1
+        buffer.__init__(raw, max(raw._blksize, least))
+    stream.__init__(
         buffer,
-        encoding or old.encoding,
-        "backslashreplace" if fd == 2 else errors or ("strict" if encoding else old.errors),
+        codecs.lookup(encoding).name if encoding else stream.encoding,
+        "backslashreplace" if fd == 2 else errors or ("strict" if encoding else stream.errors),
         "\n",
-        line_buffering=not unbuffered and (fd == 2 or raw.isatty()),
-        write_through=unbuffered,
+        line_buffering=not unbuffered and (stream.line_buffering or raw.isatty()),
+        write_through=unbuffered or stream.write_through,
     )
-    old.mode = raw.mode[0]
+    stream.mode = raw.mode[0]

@@ -48,7 +48,7 @@ class Worker:
 
     def run(self, channel: wire.Socket) -> None:
         """Serve `channel`, and then each that the caller sends."""
-        if program.run_python:
+        if program.preloaded:
             self._nursery = Nursery(self._outside, self._setup, self._control, channel)
         while self._serve(channel) and (fds := _next_order(self._control, self._outside.caller)[1]):
             channel = wire.adopt(fds[0])

@@ -8,6 +8,7 @@ import re
 import subprocess
 import textwrap
 import time
+import uuid
 import zipfile
 
 import pytest
@@ -50,6 +51,7 @@ PROGRAMS = {
     " print(s, s.errors, s.line_buffering, s.seekable(), s.buffer)",
     "closed stdout": "import sys; print(1); sys.stdout.close()",
     "failed flush": "import os; print(1); os.close(1)",
+    "full buffer": "import os, sys; sys.stdout.buffer.write(b'x' * 5000); os._exit(0)",
     "replaced stdout": "import io, sys; print('first'); sys.stdout = io.StringIO(); print('no')",
     "no stderr": "import sys; sys.stderr.close(); sys.exit(5)",
     "hook": "import sys; sys.excepthook = lambda *e: print(e[1], sys.exc_info()); 1 / 0",
@@ -184,7 +186,10 @@ def test_other_kinds_of_file(warm, venv, ws, path):
     [
         ("PYTHONPATH=lib:/nowhere", True),
         ("PYTHONUNBUFFERED=1", True),
+        ("PYTHONUNBUFFERED=0", True),
+        ("PYTHONDONTWRITEBYTECODE=0", True),
         ("PYTHONIOENCODING=ascii:replace", True),
+        ("PYTHONIOENCODING=UTF8", True),
         ("TZ=EST5", True),
         ("PYTHONOPTIMIZE=1", False),
         ("PYTHONWARNINGS=error", False),
@@ -195,6 +200,7 @@ def test_variables_that_python_reads_at_its_start(warm, venv, setting, is_warm):
     code = textwrap.dedent("""
         import os, sys, time
         print("é", sys.path, __debug__, sys.warnoptions, time.tzname)
+        print(sys.stdout.encoding, sys.dont_write_bytecode)
         os.write(1, b"direct")
         sys.exit("logs" in sys.modules)
     """)
@@ -202,6 +208,32 @@ def test_variables_that_python_reads_at_its_start(warm, venv, setting, is_warm):
         is_warm,
         cold(venv, "-c", code, env=env)[1],
     )
+
+
+def test_an_unknown_encoding_fails_as_in_a_new_interpreter(warm):
+    done = warm.run("pass", env=ENV | {"PYTHONIOENCODING": "none"}, **CAPTURE)
+    assert done.returncode == 1 and "unknown encoding: none" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "sys.stdout.reconfigure(encoding='utf-8-sig')",
+        "sys.stdout.reconfigure(line_buffering=True)",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.detach(), 'ascii', 'replace')",
+        "sys.stdout = io.TextIOWrapper(sys.stdout.buffer, 'ascii', 'replace')",
+        "sys.stdin.close()",
+        "os.register_at_fork(before=lambda: print('fork'), after_in_child=lambda: print('child'))",
+    ],
+)
+def test_what_a_preload_does_to_the_streams(venv, source):
+    name = venv.install(f"streams{uuid.uuid4().hex}", f"import io, os, sys; {source}")
+    code = f"import os, sys, {name}; print('é', sys.stdin.closed); os.write(1, b'direct')"
+    policy = jail.Policy(runner="jail", env=["LANG=C.UTF-8"])
+    with jail.Interpreter([name], venv.python, policy) as warm:
+        for _ in range(4):
+            assert outcome(warm.run(code, env=ENV, **CAPTURE)) == cold(venv, "-c", code)
+            time.sleep(0.02)  # after a pause, a spare rehearses
 
 
 def test_files_that_were_never_closed_are_whole(warm):
