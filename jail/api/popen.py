@@ -23,7 +23,7 @@ from jail.api.results import TimeoutExpired, with_receipt
 from jail.api.run import Run
 from jail.api.streams import PIPE, Streams
 from jail.api.venue import Venue
-from jail.runners.pool import fork_lock
+from jail.forks import fork_lock
 
 if TYPE_CHECKING:
     from jail.api.signatures import Flag, Name, Off, On, Spawn
@@ -116,7 +116,7 @@ class Popen(subprocess.Popen[AnyStr]):
     def communicate(self, input: Any = None, timeout: float | None = None) -> tuple[AnyStr, AnyStr]:
         deadline = None if timeout is None else time.monotonic() + timeout
         if self._unsent is None:
-            data = self._text.encode(input or "") if self._text else input or b""
+            data = self._text.encode(input) if self._text and input else input or b""
             self._unsent = memoryview(data).cast("B")
             with contextlib.suppress(BrokenPipeError):
                 if self.stdin and not self.stdin.closed:

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from jail.forks import fork_lock
 from jail.launcher import wire
 from jail.runners.cell import Cell, Line
 from jail.runners.failures import SetupFailure
-from jail.runners.pool import fork_lock
 from jail.runners.spares import SPARES
 from jail.runners.terms import Terms
 from jail.runners.waiting import GRACE, is_readable

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import os
 import stat
 import time
 
+from jail.forks import fork_lock
 from jail.host.user import UNPRIVILEGED_ID
 from jail.plan import memo, seccomp, workspace
 from jail.runners.cell import Line
@@ -36,8 +36,6 @@ _PATIENCE = 5 * GRACE
 _MAX_MOUNTS_FOR_A_WORKER = 32  # it may make them inside the program's limits
 _REST = 0.008  # seconds between runs from which a spare has time to rehearse
 
-# Held across os.fork, so that no child inherits the far end of a socket that is being handed over.
-fork_lock = _thread.RLock()
 _pools: list[Pool] = []
 _stopped: list[Launcher] = []
 
@@ -291,7 +289,6 @@ def _complete(
 
 
 def _after_fork() -> None:
-    fork_lock._at_fork_reinit()  # type: ignore[attr-defined]
     while _pools:
         _pools.pop()._disown()
     while _stopped:
@@ -311,7 +308,5 @@ def reap(seconds: float) -> None:
 
 
 shared = Pool()
-os.register_at_fork(
-    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_after_fork
-)
+os.register_at_fork(after_in_child=_after_fork)
 atexit.register(shut_down)

@@ -114,6 +114,23 @@ def test_forks_while_other_threads_run_jails():
     """)
 
 
+@pytest.mark.parametrize("module", ["jail/api/calls.py", "jail/risk/shell/__init__.py"])
+def test_a_fork_while_another_thread_is_in_one_of_our_imports(module):
+    code = """
+        def linger(event, details):
+            if event == "exec" and sys.argv[1] in getattr(details[0], "co_filename", ""):
+                inside.set()
+                time.sleep(0.2)
+        inside = threading.Event()
+        sys.addaudithook(linger)
+        (thread := threading.Thread(target=works)).start()
+        inside.wait()
+        assert os.waitpid(in_a_child(lambda: (signal.alarm(20), works())), 0)[1] == 0
+        thread.join()
+    """
+    caller(code, module)
+
+
 @pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_multiprocessing_workers(ws, method):
     (ws / "main.py").write_text(f"""if __name__ == "__main__":

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from jail import errors, text
+from jail.forks import fork_lock
 from jail.host.cgroups import Places
 from jail.host.user import User
 from jail.kernel import landlock
@@ -21,7 +22,6 @@ from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.landlock import calls, grants
 from jail.runners.landlock.staging import Staging
 from jail.runners.launcher import Launcher
-from jail.runners.pool import fork_lock
 from jail.runners.terms import Terms, settle
 from jail.runners.waiting import GRACE, is_readable
 
