@@ -10,6 +10,7 @@ import time
 
 from jail.kernel import libc
 from jail.launcher import program, warm
+from jail.launcher.shadows import Shadows
 from jail.launcher.steps import StepError
 
 TYPE_CHECKING = False
@@ -36,7 +37,7 @@ def preload(workspace: str, *modules: str) -> None:
         __import__("linecache").clearcache()  # where its `-c` has put our own first lines
     sys.argv[:] = ["-c"]
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-    before = _open_descriptors()
+    before, usual = _open_descriptors(), set(sys.modules)
     with _KeepOut(workspace):
         for name in modules:
             _import(name)
@@ -44,7 +45,8 @@ def preload(workspace: str, *modules: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     libc.library.fflush(None)
-    program.preloaded = warm.Preloaded(env, _open_descriptors() - before, _take_handlers())
+    fds, shadows = _open_descriptors() - before, Shadows(sys.modules.keys() - usual)
+    program.preloaded = warm.Preloaded(env, fds, shadows, _take_handlers())
     program.rehearse()  # or each program would spend 2 ms on what the compiler sets up at first use
 
 

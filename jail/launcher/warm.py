@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, NoReturn
 
+    from jail.launcher.shadows import Shadows
     from jail.launcher.wire import Socket
 
 _FLUSH_FAILED = 120  # CPython's own status for it
@@ -32,18 +33,23 @@ _SET_HERE = (b"PYTHONPATH", b"PYTHONUNBUFFERED", b"PYTHONIOENCODING", b"PYTHONDO
 _NOT_SOURCE = (b".pyc", b".pyz", b".zip")
 _REHEARSAL = "def f(x):\n    return [n for n in x if n]\nassert f([1]), ''\nprint(f('a'), 1)\n"
 _flush_c_streams = libc.library.fflush
+_leave = os._exit  # a program may replace that, and we must not return into the launcher's code
 
 
 class Preloaded:
     """What the launcher had when its imports were done."""
 
     def __init__(
-        self, env: dict[bytes, bytes], fds: set[int], restore_signals: Callable[[], None]
+        self,
+        env: dict[bytes, bytes],
+        fds: set[int],
+        shadows: Shadows,
+        restore_signals: Callable[[], None],
     ) -> None:
         """`env` is what it was started with, and `fds` what the imports left open."""
         self._env, self._fds, self._restore_signals = env, fds, restore_signals
         self._settings = [name for name in env if name[:6] == b"PYTHON" and name not in _SET_HERE]
-        self._modules = len(sys.modules)
+        self._modules, self._shadows = len(sys.modules), shadows
         self.streams = warm_streams.Streams()
         self._collects = gc.isenabled()
 
@@ -85,9 +91,10 @@ class Preloaded:
         if not warm_streams.is_known(_encoding(job)):
             return False
         path = job.argv[1]
-        return path == b"-c" or (
-            os.path.isfile(path) and os.access(path, os.R_OK) and not path.endswith(_NOT_SOURCE)
-        )
+        if path != b"-c" and not _is_source(path):
+            return False
+        first = "." if path == b"-c" else os.path.dirname(os.path.realpath(os.fsdecode(path)))
+        return not self._shadows.fall_on(None if sys.flags.safe_path else first, _python_path(job))
 
     def _become_a_new_process(self, job: Job) -> None:
         process.prctl(process.PR_SET_NAME, os.path.basename(job.argv[0])[:15])
@@ -104,8 +111,16 @@ class Preloaded:
         _signal.signal(_signal.SIGXFSZ, _signal.SIG_IGN)
         self._restore_signals()
         sys.dont_write_bytecode = _is_on(job, b"PYTHONDONTWRITEBYTECODE")
-        if extra := job.env.get(b"PYTHONPATH"):
-            sys.path[:0] = map(os.path.abspath, os.fsdecode(extra).split(":"))
+        sys.path[:0] = _python_path(job)
+
+
+def _is_source(path: bytes) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and not path.endswith(_NOT_SOURCE)
+
+
+def _python_path(job: Job) -> list[str]:
+    folders = os.fsdecode(job.env.get(b"PYTHONPATH", b""))
+    return [*map(os.path.abspath, folders.split(":"))] if folders else []
 
 
 def _encoding(job: Job) -> str:
@@ -203,7 +218,8 @@ def _without_our_frame(error: BaseException) -> BaseException:
 
 def _status_of(leaving: SystemExit) -> int:
     if leaving.code is None or isinstance(leaving.code, int):
-        return (leaving.code or 0) & 0xFF
+        code = leaving.code or 0
+        return code & 0xFF if -sys.maxsize - 1 <= code <= sys.maxsize else 0xFF
     _complain(leaving.code)
     return 1
 
@@ -251,7 +267,7 @@ def _exit(status: int, preloaded: int) -> NoReturn:
             _signal.signal(-status, _signal.SIG_DFL)
             os.kill(os.getpid(), -status)
     finally:
-        os._exit(status & 0xFF)
+        _leave(status & 0xFF)
 
 
 class _Witness:

@@ -35,6 +35,8 @@ PROGRAMS = {
     "warning": "import warnings\nwarnings.warn('old', DeprecationWarning)\nprint(1 is 1)",
     "exit 3": "import sys; sys.exit(3)",
     "exit 258": "raise SystemExit(258)",
+    "exit 2**64": "raise SystemExit(2**64)",
+    "mocked os._exit": "import os; os._exit = print; print('once')",
     "exit -1": "exit(-1)",
     "exit text": "import sys; print('out'); sys.exit('text')",
     "os._exit": "import os; print('lost'); os._exit(4)",
@@ -208,6 +210,31 @@ def test_variables_that_python_reads_at_its_start(warm, venv, setting, is_warm):
         is_warm,
         cold(venv, "-c", code, env=env)[1],
     )
+
+
+@pytest.mark.parametrize(
+    ("path", "is_warm"),
+    [
+        ("logs.py", False),
+        ("logs/__init__.py", False),
+        ("lib/logs.py", False),
+        ("lib/sitecustomize.py", False),
+        ("logs/today.py", True),
+        ("logs.txt", True),
+        ("os.py", True),
+        ("jail.py", True),
+        ("__future__.py", True),
+    ],
+)
+def test_a_module_of_the_jobs_comes_before_a_preloaded_one(warm, venv, ws, path, is_warm):
+    (ws / path).parent.mkdir(exist_ok=True)
+    (ws / path).write_text("print('mine')")
+    code = "import sys; was_warm = 'logs' in sys.modules; import logs, os; sys.exit(was_warm)"
+    (ws / "script.py").write_text(code)
+    env = ENV | {"PYTHONPATH": "lib"}
+    expected = is_warm, cold(venv, "-c", code, env=env)[1]
+    assert outcome(warm.run(code, env=env, **CAPTURE)) == expected
+    assert outcome(warm.run_file("script.py", env=env, **CAPTURE)) == expected
 
 
 def test_an_unknown_encoding_fails_as_in_a_new_interpreter(warm):

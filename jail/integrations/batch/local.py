@@ -81,17 +81,8 @@ class Machine:
         options |= {"stdin": DEVNULL} if job.stdin is None else {"input": job.stdin}
         if job.kind != "python":
             return run_in(venue, job.words, options | {"shell": job.kind == "shell"})
-        argv = [sys.executable, "-c", *job.words]
-        if self._shadows_a_module(job):
-            return run_in(venue, argv, options)
         venue.pool = self._warm()._venue.pool
-        return run_in(venue, argv, options, python=True)
-
-    def _shadows_a_module(self, job: Job) -> bool:
-        """Such a job starts cold, since a warm Python may have imported the real one already."""
-        taken = {name.partition(".")[0] for name in self.settings.preload}
-        names = (path.partition("/")[0].removesuffix(".py") for path in job.files)
-        return any(name in taken or name in sys.stdlib_module_names for name in names)
+        return run_in(venue, [sys.executable, "-c", *job.words], options, python=True)
 
     def _warm(self) -> Interpreter:
         with self._lock:
