@@ -52,9 +52,10 @@ class Supervisor:
             self._kill_all()
         self._report()
         # Whoever lets go of the jail last pays for taking it down, and that should not be the
-        # caller. In a sandbox, what the call left running also needs its denied calls answered.
+        # caller. In a sandbox, what the call left running also needs its denied calls answered,
+        # and its output may have been handed to another call's process.
         self._deadline = self._next_tick = None
-        while self._has_caller or self._collect(os.WNOHANG):
+        while self._has_caller or self._collect(os.WNOHANG) or self._is_discarding():
             self._turn()
 
     def _rehearse(self) -> None:
@@ -189,6 +190,9 @@ class Supervisor:
                 self._forget(pipe)
         except OSError:
             self._forget(pipe)
+
+    def _is_discarding(self) -> bool:
+        return self._jail.setup.lasting and self._discard in self._handlers.values()
 
     def _tick(self) -> None:
         now = time.monotonic()

@@ -173,6 +173,27 @@ squares, subprocess.check_output([sys.executable, "-c", "print('squares' in dir(
     assert session.python(cell) == "([49], b'False\\n')\n"
 
 
+def test_a_process_that_a_later_cell_starts_can_go_on_writing(session):
+    session.python("import subprocess, time")
+    script = "until test -e /tmp/write-now; do sleep 0.01; done; echo late"
+    session.python(f"writer = subprocess.Popen({script!r}, shell=True)")
+    assert session.python("open('/tmp/write-now', 'w').close(); writer.wait()") == "0\n"
+
+
+def test_a_cell_that_buffers_its_output_still_gets_it(session):
+    cell = "import sys; sys.stdout = open(1, 'w', closefd=False); print('hello')"
+    assert session.python(cell) == "hello\n"
+    assert session.python("sys.stdout = sys.__stdout__; 2") == "2\n"
+
+
+def test_files_named_like_standard_modules_do_not_break_cells(ws):
+    for name in ("ast", "token", "traceback"):
+        (ws / f"{name}.py").write_text("X = 1")
+    with served(ws, "--runner", "jail") as session:
+        assert session.python("1 + 1") == "2\n"
+        assert "ZeroDivisionError" in session.python("1 / 0", fails=True)
+
+
 def test_figures_come_back_as_images_once(session):
     cell = (
         "import matplotlib.pyplot as plt\nplt.plot([1, 2]); plt.savefig('/tmp/a.png'); plt.show()"

@@ -144,6 +144,8 @@ def work(channel: socket.socket) -> None:
     import itertools
     import warnings
 
+    for name in ("ast", "base64", "linecache", "traceback"):
+        __import__(name)  # now, or a file of the workspace's could stand in for it
     own_pid = os.getpid()
     sys.path[:] = ["", *(entry for entry in sys.path if entry != HOME)]
     # Or every Python that a cell starts would hand its code back to this one.
@@ -157,6 +159,7 @@ def work(channel: socket.socket) -> None:
         os.dup2(output, 2)
         os.close(output)
         status = run_cell(os.fsdecode(cell[1:]), f"<cell {number}>", reports)
+        flush()
         if os.getpid() != own_pid:
             os._exit(status)  # the cell forked, and this is its child
         silence(1, 2)
@@ -215,6 +218,15 @@ def complain(text: str) -> None:
         sys.stderr.write(text)
     except (OSError, ValueError):
         pass  # the call has gone, or the cell closed the stream; the variables are still good
+
+
+def flush() -> None:
+    """Ours are unbuffered, but a cell may have put streams of its own in their place."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except Exception:
+            continue  # as in `complain`
 
 
 def send_figures(value: object, reports: int) -> None:
