@@ -193,6 +193,14 @@ def test_an_interrupted_batch_resumes_without_repeats(outside, tmp_path, number)
     assert sorted((outside / "ran").read_text().split()) == list("01234")
 
 
+def test_a_job_whose_program_was_not_found_runs_when_it_is_mended(tmp_path):
+    flags = "--output", (results := tmp_path / "results")
+    assert batch([{"id": 1, "argv": ["ehco"]}, {"id": 2, "shell": "ehco"}], *flags).returncode == 1
+    assert batch([{"id": 1, "argv": ["echo"]}, {"id": 2, "shell": "echo"}], *flags).returncode == 0
+    seen = [(row["id"], row["returncode"]) for row in rows_in(results.read_text())]
+    assert seen == [(2, 127), (1, 0)]
+
+
 def test_ctrl_c_ends_a_batch_that_waits_for_input():
     with running("-") as process:
         send(process, {"id": 1, "argv": ["true"]})

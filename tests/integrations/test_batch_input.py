@@ -123,6 +123,18 @@ def test_ids_keep_their_type_and_stay_out_of_python_memory():
     assert held < 100_000
 
 
+def test_a_long_row_is_the_same_line_but_is_never_held_whole(tmp_path):
+    made = row("a", 1, 0, (b"\0\xff" * 4_000_000, "é😀\n".encode()), error="too much")
+    with contextlib.closing(Results(str(tmp_path / "results"), Ids())) as results:
+        tracemalloc.start()
+        results.write(made)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    line = (tmp_path / "results").read_text()
+    assert line.encode() == json.dumps(made).encode() + b"\n"
+    assert peak < len(line) / 2
+
+
 FIRST = b'{"id": "a", "line": 1, "returncode": 3, "stdout": "", "stderr": "", "receipt": {}}\n'
 SECOND = FIRST.replace(b'"a"', b'"b"')
 NOT_RUN = json.dumps(row("b", 2, error="refused")).encode() + b"\n"

@@ -20,6 +20,7 @@ Row = dict[str, Any]
 
 FINISHED = 0  # in place of a line number: an earlier batch ran this id
 _ROW_START = b'{"id": '
+_PIECE = 1 << 20  # characters
 
 
 def row(
@@ -76,10 +77,11 @@ class Results:
 
     def write(self, made: Row) -> None:
         """Unbuffered, so that a kill can cost no row but the one being written."""
-        data = memoryview((json.dumps(made) + "\n").encode())
         with self._explained():
-            while data:
-                data = data[os.write(self._fd, data) :]
+            for piece in _pieces(made):
+                data = memoryview(piece.encode())
+                while data:
+                    data = data[os.write(self._fd, data) :]
 
     def close(self) -> None:
         os.close(self._fd)
@@ -94,6 +96,23 @@ class Results:
             raise errors.JailError(
                 f"cannot write to {self._name}: {error.strerror}; mend that, and run it again"
             ) from None
+
+
+def _pieces(made: Row) -> Iterator[str]:
+    """Its line, whole unless it is long: escaping can make output six times the size."""
+    if all(len(made.get(name, "")) <= _PIECE for name in ("stdout", "stderr")):
+        yield json.dumps(made) + "\n"
+        return
+    for index, (name, value) in enumerate(made.items()):
+        start = f'{", " if index else "{"}"{name}": '
+        if isinstance(value, str):
+            yield start + '"'
+            for offset in range(0, len(value), _PIECE):
+                yield json.dumps(value[offset : offset + _PIECE])[1:-1]
+            yield '"'
+        else:
+            yield start + json.dumps(value)
+    yield "}\n"
 
 
 def _open(path: str, ids: Ids) -> int:
@@ -136,6 +155,8 @@ def _rows(file: BinaryIO, path: str) -> Iterator[tuple[bytes, Id | None]]:
                 continue
             found = None
         match found:
+            case {"id": _, "error": str(), "receipt": {"returncode": None}}:  # it could not start
+                yield line, None
             case {"id": str() | int() as job_id, "returncode": int()}:
                 yield line, job_id
             case {"returncode": None, "error": str()}:
