@@ -40,7 +40,9 @@ def run_in(
             raise ValueError("stdout and stderr arguments may not be used with capture_output.")
         stdout = stderr = PIPE
     text = TextMode.take(options) if options else None
-    if feed is not None:
+    if isinstance(feed, str | bytes) and not feed:
+        feed = b""  # `subprocess` takes either kind in either mode, and sends no byte-order mark
+    elif feed is not None:
         feed = text.encode(feed) if text else memoryview(feed).tobytes()
     standard = [arguments.descriptor(stream, n) for n, stream in enumerate((stdin, stdout, stderr))]
     call = arguments.parse(args, options, attended=True, python=python)

@@ -31,6 +31,12 @@ def test_run(sp):
         done.check_returncode()
 
 
+def test_empty_input_is_no_input_in_any_mode(sp):
+    assert sp.check_output(["wc", "-c"], input="") == b"0\n"
+    assert sp.check_output(["wc", "-c"], input="", encoding="utf-8-sig") == "0\n"
+    assert sp.Popen(["wc", "-c"], **PIPES, encoding="utf-8-sig").communicate() == ("0\n", "")
+
+
 def test_the_relatives_of_run(sp):
     assert sp.call("exit 4", shell=True) == 4
     assert sp.call(["echo"], stdout=sp.PIPE) == 0

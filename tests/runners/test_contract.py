@@ -68,6 +68,11 @@ def test_a_missing_program_raises_as_in_subprocess(runner):
     assert (caught.value.errno, caught.value.filename) == (errno.ENOENT, "no-such-program")
 
 
+def test_an_argument_past_the_kernels_limit_raises_as_in_subprocess(runner):
+    with pytest.raises(OSError, match="Argument list too long"):
+        runner.run(["true", "x" * 32 * os.sysconf("SC_PAGESIZE")])
+
+
 def test_changes_are_kept_off_the_host_until_applied(runner, ws):
     for name in ("edited", "removed", "same"):
         (ws / name).write_text("old\n")

@@ -40,6 +40,7 @@ RUNTIMES = ("runsc", "crun", "runc")
 _GVISOR_THREADS = 256
 _GVISOR_THREADS_PER_PROCESS = 16
 _MAX_PIDS = 1 << 22
+_MAX_WORD = 32 * os.sysconf("SC_PAGESIZE")  # for one argument or variable, with its null byte
 _MIN_PATIENCE = 20.0  # seconds to start in, even for a run with a shorter timeout
 
 
@@ -192,6 +193,7 @@ class NestedCell(Cell):
         self._tell("terminal", [n for n, fd in zip(job.fds, fds, strict=True) if fd == self._slave])
         with ExitStack() as stack:
             if self.runtime == "runsc":
+                _check_lengths(job)
                 fds = [_for_gvisor(fd, stack) for fd in fds]
             super().start(job, fds, timeout)
 
@@ -268,6 +270,12 @@ def _finite(text: str) -> float:
 
 def _needs_jails_network(plan: Plan, terms: Terms) -> bool:
     return terms.setup.lasting or terms.setup.host_network or needs_gateway(plan.policy)
+
+
+def _check_lengths(job: Job) -> None:
+    """gVisor would blame the program's name."""
+    if max(map(len, [*job.argv, *map(b"=".join, job.env.items())])) >= _MAX_WORD:
+        raise SetupFailure("run the program", str(errno.E2BIG), "exec")
 
 
 def _for_gvisor(fd: int, stack: ExitStack) -> int:
