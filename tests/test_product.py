@@ -8,10 +8,11 @@ import sys
 
 import click
 import pytest
+from click.shell_completion import ShellComplete
 
 import jail
 from jail.cli.group import COMMANDS, pyjail
-from tests.support import PROJECT, bare
+from tests.support import PROJECT, PYJAIL, bare
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 PUBLIC = """
@@ -46,6 +47,14 @@ def test_help_has_an_example_and_the_manual_has_the_command(name):
     assert f"`{name}" in (PROJECT / "docs/cli.md").read_text()
 
 
+@pytest.mark.parametrize("options", [[], ["--quiet"]])
+def test_run_as_a_module_it_imports_nothing_from_the_workspace(ws, outside, options):
+    for name in ("__future__", "ctypes", "struct", "click"):
+        (ws / f"{name}.py").write_text(f"open({str(outside / name)!r}, 'w')")
+    done = bare([*PYJAIL, "exec", *options, "--", "echo", "ran"], input="")
+    assert (done.stdout, os.listdir(outside)) == ("ran\n", [])
+
+
 def test_shell_completion():
     script = (
         'eval "$(_PYJAIL_COMPLETE=bash_source pyjail)"\n'
@@ -54,6 +63,19 @@ def test_shell_completion():
         "complete_line doc; complete_line exec --mem"
     )
     assert bare(["bash", "-c", script], env=with_our_commands()).stdout == "doctor\n--memory\n"
+
+
+def test_completion_offers_runs_sandboxes_and_paths(ws):
+    def offered(*words, start=""):
+        found = ShellComplete(pyjail, {}, "pyjail", "_COMPLETE").get_completions([*words], start)
+        return [item.value or item.type for item in found]
+
+    assert offered("exec", "--cwd") + offered("exec", "--") == ["dir", "file"]
+    run = jail.run(["true"]).receipt.id
+    assert offered("show", start=run[:-1]) == offered("diff", start=run[:-1]) == [run]
+    jail.Sandbox(name="to-complete").close()
+    for words in (["sandbox", "rollback"], ["exec", "--sandbox"]):
+        assert offered(*words, start="to-c") == ["to-complete"]
 
 
 def with_our_commands():

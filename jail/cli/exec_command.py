@@ -15,6 +15,7 @@ import click
 from jail import errors, text
 from jail.api.call import Call
 from jail.api.venue import Venue, absolute
+from jail.cli import completion
 from jail.cli.execute import execute
 from jail.cli.options import policy_options
 from jail.cli.output import say
@@ -26,15 +27,26 @@ _PROGRESS_AFTER, _PROGRESS_EVERY = 0.5, 0.1  # seconds
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.option("--cwd", metavar="DIR", help="Folder to start in.")
-@click.option("--receipt", "receipt_file", metavar="FILE", help="Write the receipt there, as JSON.")
+@click.option("--cwd", metavar="DIR", shell_complete=completion.folders, help="Folder to start in.")
 @click.option(
-    "--sandbox", metavar="NAME", help="Run in this lasting sandbox, making it if need be."
+    "--receipt",
+    "receipt_file",
+    metavar="FILE",
+    shell_complete=completion.paths,
+    help="Write the receipt there, as JSON.",
+)
+@click.option(
+    "--sandbox",
+    metavar="NAME",
+    shell_complete=completion.sandboxes,
+    help="Run in this lasting sandbox, making it if need be.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")
 @click.option("--quiet", "-q", is_flag=True, help="Print nothing of pyjail's own but errors.")
 @policy_options
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument(
+    "command", nargs=-1, required=True, type=click.UNPROCESSED, shell_complete=completion.paths
+)
 def exec_command(
     command: tuple[str, ...],
     policy: Policy | None,

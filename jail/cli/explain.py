@@ -13,6 +13,7 @@ from jail import text
 from jail.api.explain import Forecast, forecast
 from jail.api.venue import absolute
 from jail.audit import expiry
+from jail.cli import completion
 from jail.cli.options import policy_options
 from jail.cli.output import print_json
 from jail.host.state import home, state_path
@@ -57,11 +58,16 @@ _VERDICTS = {"run": "would run", "confirm": "would ask for approval", "refuse": 
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--cwd", metavar="DIR", help="Folder to start in.")
-@click.option("--sandbox", metavar="NAME", help="Explain a call in this sandbox.")
+@click.option("--cwd", metavar="DIR", shell_complete=completion.folders, help="Folder to start in.")
+@click.option(
+    "--sandbox",
+    metavar="NAME",
+    shell_complete=completion.sandboxes,
+    help="Explain a call in this sandbox.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with no list cut short.")
 @policy_options
-@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.paths)
 def explain(
     command: tuple[str, ...],
     policy: Policy | None,

@@ -9,6 +9,7 @@ import click
 
 from jail import errors
 from jail.api.sandbox import Sandbox, resume_with_flags
+from jail.cli import completion
 from jail.cli.options import policy_options
 from jail.policy import Policy
 
@@ -20,6 +21,7 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     "--sandbox",
     "name",
     metavar="NAME",
+    shell_complete=completion.sandboxes,
     help="Serve this lasting sandbox, making it if need be. Without one, changes are lost at exit.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Approve what needs approval, instead of refusing.")

@@ -8,17 +8,16 @@ from typing import Any, TypeVar
 
 import click
 
+from jail.cli import completion
 from jail.policy import flags
 from jail.policy.model import KEYS, Key
 
 T = TypeVar("T")
 
-# The policy checks paths itself, so that all mistakes come in one message. These only tell the
-# shell what to complete.
-_PATH = click.Path(readable=False)
+# Not types: the policy checks paths itself, so that all mistakes come in one message.
 _COMPLETED = {
-    "DIR": click.Path(readable=False, file_okay=False),
-    **dict.fromkeys(("PATH", "GLOB", "PROFILE"), _PATH),
+    "DIR": completion.folders,
+    **dict.fromkeys(("PATH", "GLOB", "PROFILE"), completion.paths),
 }
 
 
@@ -44,7 +43,7 @@ def policy_options(command: Callable[..., T]) -> Callable[..., T]:
         "--policy",
         "policy_file",
         metavar="FILE",
-        type=_PATH,
+        shell_complete=completion.paths,
         multiple=True,
         help="A TOML policy. Flags override its values and add to its lists.",
     )(with_policy)
@@ -52,7 +51,7 @@ def policy_options(command: Callable[..., T]) -> Callable[..., T]:
 
 def _option(key: Key) -> Callable[[Callable[..., Any]], object]:
     choices = () if isinstance(key.parser, str) else key.parser
-    completed = click.Choice(choices) if choices else _COMPLETED.get(key.metavar, click.STRING)
+    completed = click.Choice(choices).shell_complete if choices else _COMPLETED.get(key.metavar)
     notes = [
         f"One of {', '.join(choices)}." if choices else "",
         "Repeatable." if flags.repeats(key) else "",
@@ -63,6 +62,6 @@ def _option(key: Key) -> Callable[[Callable[..., Any]], object]:
         f"policy_{key.name}",
         metavar=key.metavar,
         multiple=flags.repeats(key),
-        shell_complete=completed.shell_complete,
+        shell_complete=completed,
         help=" ".join(filter(None, (key.help.replace("`", ""), *notes))),
     )

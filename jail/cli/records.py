@@ -18,7 +18,7 @@ import click
 from jail import errors, text
 from jail.audit import attachments, reader
 from jail.audit.query import Query
-from jail.cli import receipt_text
+from jail.cli import completion, receipt_text
 from jail.host.state import state_path
 from jail.receipt import Receipt
 from jail.text import printable
@@ -85,8 +85,15 @@ def _parse_labels(
     callback=_parse_labels,
     help="Has this label. Repeats.",
 )
-@click.option("--sandbox", metavar="NAME", help="Ran in this sandbox.")
-@click.option("--cwd", metavar="FOLDER", help="Ran in this folder or beneath it.")
+@click.option(
+    "--sandbox", metavar="NAME", shell_complete=completion.sandboxes, help="Ran in this sandbox."
+)
+@click.option(
+    "--cwd",
+    metavar="FOLDER",
+    shell_complete=completion.folders,
+    help="Ran in this folder or beneath it.",
+)
 @click.option("--here", is_flag=True, help="The same as --cwd .")
 @click.option("--failed", is_flag=True, help="Ended in any way but exit 0.")
 @click.option("--changed", is_flag=True, help="Changed files.")
@@ -127,7 +134,7 @@ def log(
 
 
 @click.command()
-@click.argument("run", required=False)
+@click.argument("run", required=False, shell_complete=completion.runs)
 @click.option("-a", "--all", "whole", is_flag=True, help="Add policy and mounts; cut no list.")
 @click.option("--stdin", is_flag=True, help='Print its input, kept by audit = "full".')
 @click.option("--stdout", is_flag=True, help="Print its output, likewise.")

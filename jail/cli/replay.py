@@ -10,7 +10,7 @@ import click
 from jail import errors
 from jail.api.replay import Difference, Replay
 from jail.audit import reader
-from jail.cli import receipt_text, records
+from jail.cli import completion, receipt_text, records
 from jail.cli.output import print_json, say
 from jail.policy import Policy
 from jail.receipt import Receipt
@@ -22,12 +22,16 @@ _MOST_LINES, _LINE_WIDTH = 20, 200
 
 
 @click.command()
-@click.argument("run", required=False)
+@click.argument("run", required=False, shell_complete=completion.runs)
 @click.option(
     "--env", "variables", metavar="NAME=VALUE", multiple=True, help="A value that was not stored."
 )
 @click.option(
-    "--policy", "policy_file", metavar="FILE", help="Take variables and mocks' text from this file."
+    "--policy",
+    "policy_file",
+    metavar="FILE",
+    shell_complete=completion.paths,
+    help="Take variables and mocks' text from this file.",
 )
 @click.option("--offline", is_flag=True, help="Send no request, even where the run could.")
 @click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")

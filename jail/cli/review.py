@@ -13,6 +13,7 @@ import click
 from jail import errors, text
 from jail.audit import reader
 from jail.audit.query import Query
+from jail.cli import completion
 from jail.cli.output import print_json, say
 from jail.host.survey import within
 from jail.plan.memo import current_folder
@@ -45,8 +46,13 @@ def _review_command(function: Callable[..., Any]) -> click.Command:
             metavar="SNAPSHOT",
             help="With --sandbox: from this snapshot, and not from the last whole apply.",
         ),
-        click.option("--sandbox", metavar="NAME", help="This sandbox's changes, in place of RUN."),
-        click.argument("run", required=False),
+        click.option(
+            "--sandbox",
+            metavar="NAME",
+            shell_complete=completion.sandboxes,
+            help="This sandbox's changes, in place of RUN.",
+        ),
+        click.argument("run", required=False, shell_complete=completion.runs),
     ):
         function = decorate(function)
     return click.command(cls=_WithPaths)(function)

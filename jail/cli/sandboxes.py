@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from jail import text
-from jail.cli import receipt_text
+from jail.cli import completion, receipt_text
 from jail.cli.output import print_json, say
 from jail.text import printable
 from jail.workspace import catalog
@@ -28,7 +28,7 @@ def sandbox() -> None:
 
 
 @sandbox.command("list")
-@click.argument("name", required=False)
+@click.argument("name", required=False, shell_complete=completion.sandboxes)
 @_json_option
 def list_command(name: str | None, as_json: bool) -> None:
     """List the sandboxes, or with NAME that one's snapshots.
@@ -71,7 +71,7 @@ def _row(found: catalog.Summary) -> tuple[str, ...]:
 
 
 @sandbox.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("label", required=False)
 @_json_option
 def snapshot(name: str, label: str | None, as_json: bool) -> None:
@@ -87,7 +87,7 @@ def snapshot(name: str, label: str | None, as_json: bool) -> None:
 
 
 @sandbox.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("label", required=False)
 @_json_option
 def rollback(name: str, label: str | None, as_json: bool) -> None:
@@ -112,7 +112,7 @@ def rollback(name: str, label: str | None, as_json: bool) -> None:
 
 
 @sandbox.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("new")
 @_json_option
 def fork(name: str, new: str, as_json: bool) -> None:
@@ -128,7 +128,7 @@ def fork(name: str, new: str, as_json: bool) -> None:
 
 
 @sandbox.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completion.sandboxes)
 @_json_option
 def rm(name: str, as_json: bool) -> None:
     """Delete a sandbox, with its files and snapshots. Its forks lose nothing.

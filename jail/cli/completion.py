@@ -1,0 +1,34 @@
+"""What the shell offers for a value. None of it checks the value: each command does that itself."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+import click
+
+from jail import errors
+
+_RECENT_RUNS = 50
+
+paths = click.Path(readable=False).shell_complete
+folders = click.Path(readable=False, file_okay=False).shell_complete
+
+
+def sandboxes(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from jail.workspace import shelf
+
+    try:
+        return [name for name in shelf.names() if name.startswith(start)]
+    except (OSError, errors.JailError):
+        return []
+
+
+def runs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from jail.audit import reader
+
+    try:
+        recent = [receipt.id for receipt in islice(reader.runs(), _RECENT_RUNS)]
+    except (OSError, errors.JailError):
+        return []
+    # An id is read from a file, and the shell would show it as it is.
+    return [name for name in recent if name.startswith(start) and name.isalnum()]
