@@ -31,7 +31,7 @@ from jail.kernel.chain import Chain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Generator
+    from collections.abc import Callable, Generator
     from typing import Any, TypeAlias
 
     Life: TypeAlias = Generator[tuple[Any, ...], None, None]
@@ -66,8 +66,10 @@ def reserve_stack() -> None:
     ctypes.memset(_stack_top - _ROOM * (_MAX_DEPTH + 1), 0, 1)
 
 
-def run(life: Life, alarm: int, namespaces: int = 0) -> int:
+def run(life: Life | Callable[[], None], alarm: int, namespaces: int = 0) -> int:
     """Start a lodger, and return its pid once it has ended or has called `execve`.
+
+    One that makes no such call may have a function as its `life`.
 
     `alarm` is its exit signal, which must be one that is ignored by default. It stays blocked here
     afterwards. Only for a process with one thread, whose garbage collector is off.
@@ -80,20 +82,19 @@ def run(life: Life, alarm: int, namespaces: int = 0) -> int:
     for_sleep, for_life, for_steps = _chains[_depth]
     calls = starmap(call, _guarded(life, alarm, words, for_steps))
     process.mask_signals(process.BLOCK, 1 << alarm - 1)  # the lodger starts with this mask
-    *_, start = for_life.prepare(
-        (_exhaust, id(calls)),
-        *_disarming(alarm, words),
-        (_exit, _NO_PROGRAM),
-        stack=_stack_top - _ROOM * _depth,
-    )
+    for_life.set(0, (_exhaust, id(calls)), stack=_stack_top - _ROOM * _depth)
+    for_life.set(1, words.marking(0))
+    for_life.set(2, (_set_handler, alarm, 0))
+    for_life.set(3, (_exit, _NO_PROGRAM))
     process.mask_signals(process.UNBLOCK, 1 << alarm - 1)  # first, to drop the last lodger's
     _sigaction(alarm, _ARMED, None)
-    _clone_and_sleep(_SHARING | namespaces | alarm, start, words, for_sleep)
+    _clone_and_sleep(_SHARING | namespaces | alarm, for_life.first, words, for_sleep)
     if words.in_python or (words.pid and words.lodging):  # something else has woken us
         os._exit(_NO_PROGRAM)
     process.mask_signals(process.BLOCK, 1 << alarm - 1)
     _depth -= 1
-    life.close()
+    if not callable(life):
+        life.close()
     if not words.pid:
         disarm(alarm)
         raise OSError(words.errno, os.strerror(words.errno), "clone")
@@ -132,27 +133,27 @@ def _clone_and_sleep(flags: int, start: object, words: _Words, chain: Chain) -> 
     )
 
 
-def _guarded(life: Life, alarm: int, words: _Words, chain: Chain) -> Life:
+def _guarded(life: Life | Callable[[], None], alarm: int, words: _Words, chain: Chain) -> Life:
     """Each step of `life`, with the alarm off and every signal let in for as long as it takes."""
     words.in_python = 1
     try:
-        for step in life:
-            before, after = _disarming(alarm, words), _arming(alarm, words)
-            calls = chain.prepare(*before, step, *after)
-            chain.unblock_signals(len(before))
-            yield calls
+        if callable(life):
+            life()
+            return
+        while True:
+            # These four beforehand, since a caller is waiting by the time that the step is known.
+            chain.set(0, words.marking(0), process.ALL_SIGNALS)
+            chain.set(1, (_set_handler, alarm, 0), process.ALL_SIGNALS)
+            chain.set(3, (_sigaction, alarm, _ARMED, 0), process.ALL_SIGNALS)
+            chain.set(4, words.marking(1), process.ALL_SIGNALS)
+            if (step := next(life, None)) is None:
+                return
+            chain.set(2, step, 0)
+            yield chain.call
     except GeneratorExit:
         raise  # in the parent, after a step that never returned
     except BaseException:
         os._exit(_NO_PROGRAM)  # with the alarm armed
-
-
-def _disarming(alarm: int, words: _Words) -> tuple[tuple[Any, ...], ...]:
-    return words.marking(0), (_set_handler, alarm, 0)
-
-
-def _arming(alarm: int, words: _Words) -> tuple[tuple[Any, ...], ...]:
-    return (_sigaction, alarm, _ARMED, 0), words.marking(1)
 
 
 def disarm(alarm: int) -> None:

@@ -67,15 +67,18 @@ class Nursery:
             order, fds = wire.take_order(channel)
             if order[0] == "closed":
                 return
-            process.setns(fds[0])
-            pid = lodger.run(self._go_between(fds[1:], order[1]), _ALARM)
-            os.waitpid(pid, process.WAIT_FOR_ALL)
+            self._bear(fds, order[1])
             # Only now may a job start: a program must not meet a process that shares our memory.
             wire.report(channel, self._born)
             for fd in fds:
                 os.close(fd)
 
-    def _go_between(self, fds: list[int], has_time: bool) -> lodger.Life:
+    def _bear(self, fds: list[int], has_time: bool) -> None:
+        process.setns(fds[0])
+        pid = lodger.run(lambda: self._go_between(fds[1:], has_time), _ALARM)
+        os.waitpid(pid, process.WAIT_FOR_ALL)
+
+    def _go_between(self, fds: list[int], has_time: bool) -> None:
         os.setsid()  # or kill(0) from the jail would reach us
         self._born = os.fork()
         if self._born == 0:
@@ -84,7 +87,6 @@ class Nursery:
             live_as(
                 lambda: self._be_program(fds[:count], caller, fds[count + 1 :], has_time), caller
             )
-        yield from ()
 
     def _be_program(
         self, namespaces: list[int], caller: wire.Socket, fds: list[int], has_time: bool

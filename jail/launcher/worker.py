@@ -58,20 +58,19 @@ class Worker:
     def _serve(self, channel: wire.Socket) -> bool:
         """Whether the jail has left nothing in the next one's way."""
         with step("share memory with a jail's init", "worker"):
-            pid = lodger.run(self._be_init(channel), _signal.SIGURG, process.CLONE_NEWPID)
+            pid = lodger.run(lambda: self._be_init(channel), _signal.SIGURG, process.CLONE_NEWPID)
         channel.close()
         os.waitpid(pid, process.WAIT_FOR_ALL)
         # The kernel makes a dying PID 1 ignore it, and our handlers were that process's too.
         _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
         return cgroup.remove(self._name, [parent for _, parent, _ in self._setup.cgroups])
 
-    def _be_init(self, channel: wire.Socket) -> lodger.Life:
+    def _be_init(self, channel: wire.Socket) -> None:
         try:
             self._build_and_supervise(channel)
         except Exception as error:
             report_failure(channel, error)
         gc.collect()  # while its sockets' numbers still mean those sockets
-        yield from ()
 
     def _build_and_supervise(self, channel: wire.Socket) -> None:
         order, _ = wire.take_order(channel)
