@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from jail.runners.cell import WATCHDOG_INTERVAL, Cell, Line
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.lasting import LastingJail
 from jail.workspace.changes import NONE, Applied, Changes
-from jail.workspace.store import Store
+from jail.workspace.store import Snapshot, Store
 
 if TYPE_CHECKING:
     from jail.gateway.session import Session
@@ -176,6 +177,17 @@ class Residence(Venue):
                 self.store.save(self.jail.layer)
                 self._save_after = max(SAVE_AFTER, (time.monotonic() - began) / _SAVING_SHARE)
 
+    def restore(self, snapshot: Snapshot | str) -> None:
+        """With no process left in the jail."""
+        try:
+            self.store.restore(self.jail.layer, snapshot, self.owner)
+        except BaseException as error:
+            self.shut(save=False)  # no call may work in half a snapshot
+            if not isinstance(error, errors.PolicyError):  # which says that `disk` is full
+                raise
+            self.check_open()
+            keeping.warn("the snapshot needed the room of /tmp and HOME, which are now empty", None)
+
     def shut(self, *, save: bool = True) -> None:
         """End the jail. Its files are saved after the last process that could write has gone."""
         try:
@@ -208,6 +220,8 @@ class Residence(Venue):
                 raise errors.RefusedError(
                     "refused: the sandbox has spent its cpu_time; open it again, or raise the limit"
                 )
+            if self.holds_files:
+                _keep_open(self.jail.layer)
             is_tracked = self.holds_files and (self.single or self.policy.audit == "full")
             before = self.mark("before", emit) if is_tracked else None
             try:
@@ -280,6 +294,12 @@ class Residence(Venue):
         for call in self._calls:
             call.cell.kill(reason)
         self.jail.clear()
+
+
+def _keep_open(workspace: int) -> None:
+    """After `chmod 644 .` no call could start there, not even to undo it."""
+    if not (mode := os.fstat(workspace).st_mode) & stat.S_IXUSR:
+        os.fchmod(workspace, stat.S_IMODE(mode) | stat.S_IXUSR)
 
 
 def plan_policy(policy: Policy) -> Policy:

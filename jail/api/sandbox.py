@@ -134,7 +134,8 @@ class Sandbox:
     def _transfer(self, script: str, path: Path, data: bytes) -> bytes:
         name = os.fsdecode(path)
         options = {"input": data, "capture_output": True, "env": {}}
-        done = run_in(self._home, ["/bin/sh", "-c", script, "sh", name], options, ours=True)
+        argv = ["/bin/sh", "-c", script, "sh", "./-" if name == "-" else name]  # not the input
+        done = run_in(self._home, argv, options, ours=True)
         if done.returncode == 0:
             return bytes(done.stdout)
         if done.receipt.reason == "output":
@@ -181,7 +182,7 @@ class Sandbox:
             home.store.find(snapshot)  # a wrong name must not cost the running processes
             home.end_processes("signaled")
             home.check_open()  # a jail that was slow to empty has been killed
-            home.store.restore(home.jail.layer, snapshot, home.owner)
+            home.restore(snapshot)
             self._note(str(home.store.last_snapshot), "rollback")
 
     def _note(self, snapshot: str, action: str) -> None:

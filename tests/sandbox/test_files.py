@@ -196,6 +196,45 @@ def test_the_hosts_own_folder_has_no_snapshots(sandboxes, ws, mode):
         box.snapshot()
 
 
+@pytest.mark.parametrize("name", [None, "task"])
+def test_a_rollback_takes_the_room_of_tmp_if_it_must(sandboxes, name):
+    box = sandboxes(name, disk="8M")
+    fill = "head -c 5M /dev/urandom >"
+    digest = output(box, f"{fill} data; cksum data")
+    made = box.snapshot()
+    output(box, f"rm data; {fill} /tmp/scratch")
+    with pytest.warns(UserWarning, match="/tmp and HOME, which are now empty"):
+        box.rollback(made)
+    assert output(box, "cksum data; test ! -e /tmp/scratch") == digest
+    assert not list(box.changes(made))
+
+
+def test_no_call_sees_half_of_an_interrupted_rollback(box, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    output(box, "echo old > data")
+    made = box.snapshot()
+    output(box, "echo newer > data")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("jail.workspace.restore._fill", interrupt)
+        box.rollback(made)
+    assert output(box, "cat data") == "old\n"
+    assert not list(box.changes(made))
+
+
+def test_a_call_cannot_lock_the_next_out_of_the_workspace(box):
+    output(box, "chmod 644 .")
+    assert output(box, "stat -c %a .") == "744\n"
+
+
+def test_a_file_may_be_called_dash(box):
+    with pytest.raises(FileNotFoundError):
+        box.read_file("-")
+    box.write_file("-", "data")
+    assert box.read_file("-") == b"data"
+
+
 def test_misuse_is_refused_in_one_line(sandboxes, outside, state):
     box = sandboxes("task")
     with pytest.raises(jail.ConflictError, match="task is in use"):

@@ -99,7 +99,10 @@ class Tools:
         return _answer(f"snapshot {made.id}".encode(), [])
 
     async def rollback(self, snapshot: str) -> CallToolResult:
-        """Restore the workspace to a snapshot, given by id or label. This ends every process."""
+        """Restore the workspace to a snapshot, given by id or label. This ends every process.
+
+        /tmp and HOME are kept, unless the snapshot needs their room.
+        """
         with _told_to_the_model():
             await in_thread(lambda: self._sandbox.rollback(snapshot))
         self._cells.forget()
