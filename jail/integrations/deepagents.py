@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import uuid
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 from jail import STDOUT, RefusedError, Sandbox
 from jail.integrations.extras import needs
@@ -14,6 +17,8 @@ with needs("deepagents"):
         ExecuteResponse,
         FileDownloadResponse,
         FileUploadResponse,
+        GrepResult,
+        LsResult,
     )
     from deepagents.backends.sandbox import BaseSandbox
 
@@ -26,6 +31,7 @@ __all__ = ["JailBackend"]
 
 # The base class parses JSON from `execute`, up to 500K of a file with every character escaped.
 _MAX_OUTPUT = 4 << 20
+_MAX_FAULT = 1000  # characters
 _NOT_RUN = (RefusedError, OSError, ValueError)  # the last two: too long, or with a NUL
 _FILE_ERRORS = {
     errno.ENOENT: "file_not_found",
@@ -34,6 +40,7 @@ _FILE_ERRORS = {
     errno.EISDIR: "is_directory",
     errno.ENOTDIR: "invalid_path",
 }
+_responses: ContextVar[list[ExecuteResponse]] = ContextVar("responses")
 
 
 class JailBackend(BaseSandbox):
@@ -57,8 +64,8 @@ class JailBackend(BaseSandbox):
         try:
             done = self._commands.run(shell(command), stderr=STDOUT, timeout=self._limit(timeout))
         except _NOT_RUN as error:
-            return ExecuteResponse(f"pyjail: {error}", 125)
-        return _response(done)
+            return _noted(ExecuteResponse(f"pyjail: {error}", 125))
+        return _noted(_response(done))
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
@@ -66,12 +73,33 @@ class JailBackend(BaseSandbox):
                 shell(command), stderr=STDOUT, timeout=self._limit(timeout)
             )
         except _NOT_RUN as error:
-            return ExecuteResponse(f"pyjail: {error}", 125)
-        return _response(done)
+            return _noted(ExecuteResponse(f"pyjail: {error}", 125))
+        return _noted(_response(done))
 
     def _limit(self, timeout: int | None) -> float | None:
         """To deepagents, 0 means no limit. The policy's still holds."""
         return self._timeout if timeout is None else timeout or None
+
+    # The base class would pass off what it can parse of a cut or failed command as the whole.
+    def ls(self, path: str) -> LsResult:
+        with _noting() as responses:
+            found = super().ls(path)
+        return LsResult(error=fault) if (fault := _fault(responses)) else found
+
+    async def als(self, path: str) -> LsResult:
+        with _noting() as responses:
+            found = await super().als(path)
+        return LsResult(error=fault) if (fault := _fault(responses)) else found
+
+    def grep(self, *args: Any, **options: Any) -> GrepResult:
+        with _noting() as responses:
+            found = super().grep(*args, **options)
+        return GrepResult(error=fault) if (fault := _fault(responses)) else found
+
+    async def agrep(self, *args: Any, **options: Any) -> GrepResult:
+        with _noting() as responses:
+            found = await super().agrep(*args, **options)
+        return GrepResult(error=fault) if (fault := _fault(responses)) else found
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [self._upload(path, content) for path, content in files]
@@ -99,6 +127,29 @@ def _response(done: Finished) -> ExecuteResponse:
     was_cut = len(done.stdout) > _MAX_OUTPUT or done.receipt.reason == "output"
     output = with_remarks(clipped(done.stdout, _MAX_OUTPUT), said)
     return ExecuteResponse(output, done.status, was_cut)
+
+
+@contextlib.contextmanager
+def _noting() -> Iterator[list[ExecuteResponse]]:
+    token = _responses.set([])
+    try:
+        yield _responses.get()
+    finally:
+        _responses.reset(token)
+
+
+def _noted(response: ExecuteResponse) -> ExecuteResponse:
+    _responses.get([]).append(response)
+    return response
+
+
+def _fault(responses: list[ExecuteResponse]) -> str | None:
+    for response in responses:
+        if response.truncated:
+            return "the result is too long to return; choose a narrower path or pattern"
+        if response.exit_code:
+            return response.output.strip()[-_MAX_FAULT:] or f"exit code {response.exit_code}"
+    return None
 
 
 def _absolute(path: str) -> str:

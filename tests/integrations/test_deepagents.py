@@ -86,6 +86,27 @@ def test_long_output_keeps_its_head_and_tail(box):
     assert done.output.startswith("1\n2\n") and done.output.endswith("\n1000000\n")
 
 
+async def test_a_listing_or_search_that_was_cut_is_an_error(box, ws, monkeypatch):
+    monkeypatch.setattr("jail.integrations.deepagents._MAX_OUTPUT", 1000)
+    backend, folder = JailBackend(box), str(ws)
+    backend.execute("for n in $(seq 100); do echo hit > $n; done")
+    for found in (
+        backend.ls(folder),
+        await backend.als(folder),
+        backend.grep("hit", folder),
+        await backend.agrep("hit", folder),
+    ):
+        assert "too long to return" in found.error
+    assert len(backend.grep("hit", folder, max_count=2).matches) == 2
+
+
+def test_a_listing_that_was_refused_is_not_an_empty_one(ws):
+    with jail.Sandbox(policy=jail.Policy(budget={"runs": 1})) as box:
+        first, second = (JailBackend(box).ls(str(ws)) for _ in range(2))
+    assert (first.entries, first.error) == ([], None)
+    assert "budget" in second.error
+
+
 def test_a_question_is_refused_unless_somebody_approves(box):
     command = "echo ZWNobyBoaQ== | base64 -d | sh"
     refused = JailBackend(box).execute(command)

@@ -183,7 +183,13 @@ def test_a_process_that_a_later_cell_starts_can_go_on_writing(session):
 def test_a_cell_that_buffers_its_output_still_gets_it(session):
     cell = "import sys; sys.stdout = open(1, 'w', closefd=False); print('hello')"
     assert session.python(cell) == "hello\n"
-    assert session.python("sys.stdout = sys.__stdout__; 2") == "2\n"
+    assert session.python("sys.stdout = None; 2") == "2\n"
+
+
+@pytest.mark.parametrize("cell", ["sys.stdout.close()", "sys.stdout = sys.stderr = None"])
+def test_a_cell_that_breaks_the_streams_does_so_for_itself_alone(session, cell):
+    assert "ZeroDivisionError" in session.python(f"import sys; x = 5; {cell}; 1 / 0", fails=True)
+    assert session.python("print('é'); x") == "é\n5\n"
 
 
 def test_files_named_like_standard_modules_do_not_break_cells(ws):

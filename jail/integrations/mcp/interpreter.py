@@ -14,6 +14,7 @@ Only the standard library may be used, from Python 3.10 on.
 
 from __future__ import annotations
 
+import io
 import os
 import select
 import signal
@@ -158,6 +159,7 @@ def work(channel: socket.socket) -> None:
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.close(output)
+        reopen_streams()
         status = run_cell(os.fsdecode(cell[1:]), f"<cell {number}>", reports)
         flush()
         if os.getpid() != own_pid:
@@ -173,17 +175,17 @@ def run_cell(cell: str, name: str, reports: int) -> int:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             value = evaluate(cell, name)
             if value is not None:
-                print(repr(value))
+                show(f"{value!r}\n")
             send_figures(value, reports)
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
     except SystemExit as stop:
         if isinstance(stop.code, int | None):
             return (stop.code or 0) & 0xFF
-        complain(f"{stop.code}\n")
+        show(f"{stop.code}\n")
         return 1
     except BaseException as error:
-        complain(explained(error))
+        show(explained(error))
         return 1
     return 0
 
@@ -213,11 +215,24 @@ def explained(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def complain(text: str) -> None:
+def show(text: str) -> None:
+    """Past `sys.stdout`, which a cell may have closed or sent elsewhere."""
+    flush()
     try:
-        sys.stderr.write(text)
-    except (OSError, ValueError):
-        pass  # the call has gone, or the cell closed the stream; the variables are still good
+        with open(1, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as file:
+            file.write(text)
+    except OSError:
+        pass  # the call has gone; the variables are still good
+
+
+def reopen_streams() -> None:
+    for fd, name in enumerate(("stdout", "stderr"), 1):
+        try:
+            getattr(sys, name).flush()
+        except Exception:  # an earlier cell has closed it, or has put something else there
+            raw = io.FileIO(fd, "w", closefd=False)
+            stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+            setattr(sys, name, stream)
 
 
 def flush() -> None:
@@ -226,7 +241,7 @@ def flush() -> None:
         try:
             stream.flush()
         except Exception:
-            continue  # as in `complain`
+            continue  # as in `show`, or the cell has closed it
 
 
 def send_figures(value: object, reports: int) -> None:
@@ -239,7 +254,6 @@ def send_figures(value: object, reports: int) -> None:
         pyplot.close("all")  # first, or one that cannot be drawn would fail every later cell
     for figure in figures:
         import base64
-        import io
 
         figure.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
         report(reports, "figure", base64.b64encode(image.getvalue()).decode())
