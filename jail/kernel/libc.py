@@ -29,6 +29,7 @@ _BY_MACHINE = {  # name: (x86_64, aarch64)
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
     "rseq": (334, 293),
+    "rt_sigaction": (13, 134),
     "rt_sigprocmask": (14, 135),
     "seccomp": (317, 277),
     "setns": (308, 268),

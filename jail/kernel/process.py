@@ -105,6 +105,12 @@ def mask_signals(how: int, signals: int) -> None:
     call("rt_sigprocmask", how, pack("Q", signals), None, 8)
 
 
+def reset_libc_signals() -> None:
+    """`posix_spawn` leaves glibc's own two ignored, and its `sigaction` refuses to touch them."""
+    for number in (32, 33):
+        call("rt_sigaction", number, bytes(32), None, 8)
+
+
 def watch_signals(signals: int) -> int:
     """A descriptor that is readable after one of `signals`, which the caller must keep blocked."""
     return call("signalfd4", -1, pack("Q", signals), 8, os.O_CLOEXEC | os.O_NONBLOCK)

@@ -32,12 +32,12 @@ def preload(workspace: str, *modules: str) -> None:
         raise StepError("use a Python that is started through another program", 0, "")
     with open("/proc/self/environ", "rb") as file:
         env = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0") if entry)
-    _forget_our_imports()
+    usual = _forget_our_imports()
     if sys.version_info >= (3, 13):
         __import__("linecache").clearcache()  # where its `-c` has put our own first lines
     sys.argv[:] = ["-c"]
     _signal.signal(_signal.SIGINT, _signal.default_int_handler)
-    before, usual = _open_descriptors(), set(sys.modules)
+    before = _open_descriptors()
     with _KeepOut(workspace):
         for name in modules:
             _import(name)
@@ -50,12 +50,16 @@ def preload(workspace: str, *modules: str) -> None:
     program.rehearse()  # or each program would spend 2 ms on what the compiler sets up at first use
 
 
-def _forget_our_imports() -> None:
-    """Names such as `jail` and `resource` are the program's to use for modules of its own."""
+def _forget_our_imports() -> list[str]:
+    """Names such as `jail` and `resource` are the program's to use for modules of its own.
+
+    Returns the modules that this Python starts with.
+    """
     names = list(sys.modules)
-    for name in names[names.index("jail") :]:
+    for name in names[(ours := names.index("jail")) :]:
         if name.split(".")[0] not in _LOADED_ONCE:
             del sys.modules[name]
+    return names[:ours]
 
 
 def _import(name: str) -> None:

@@ -31,7 +31,7 @@ def _holds_any(folder: str, names: set[str]) -> bool:
     try:
         listed = {entry.partition(".")[0] for entry in os.listdir(folder)}
     except OSError:
-        return False
+        return os.path.isfile(folder)  # a zip archive may hold anything
     return any(
         os.path.isfile(f"{folder}/{name}{inside}{suffix}")
         for name in listed & names

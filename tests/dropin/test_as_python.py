@@ -217,6 +217,8 @@ def test_variables_that_python_reads_at_its_start(warm, venv, setting, is_warm):
     [
         ("logs.py", False),
         ("logs/__init__.py", False),
+        ("ctypes.py", False),
+        ("lib", False),
         ("lib/logs.py", False),
         ("lib/sitecustomize.py", False),
         ("logs/today.py", True),

@@ -47,6 +47,10 @@ def test_receipt_and_changes_come_at_the_end():
     assert (process.receipt.reason, process.changes.read_file("new")) == ("exited", b"data")
 
 
+def test_no_signal_starts_out_ignored():
+    assert int(jail.check_output(["grep", "SigIgn", "/proc/self/status"]).split()[1], 16) == 0
+
+
 def test_kill_ends_the_whole_tree():
     seconds = unique_seconds()
     process = jail.Popen(f"setsid sleep {seconds} & sleep {seconds}", shell=True)
