@@ -35,7 +35,6 @@ PROGRAMS = {
     "warning": "import warnings\nwarnings.warn('old', DeprecationWarning)\nprint(1 is 1)",
     "exit 3": "import sys; sys.exit(3)",
     "exit 258": "raise SystemExit(258)",
-    "exit 2**64": "raise SystemExit(2**64)",
     "mocked os._exit": "import os; os._exit = print; print('once')",
     "exit -1": "exit(-1)",
     "exit text": "import sys; print('out'); sys.exit('text')",
@@ -148,7 +147,9 @@ os.write(int(sys.argv[1]), repr([facts, sys.stdin.read()]).encode())
 """
 
 
-@pytest.mark.parametrize("kinds", itertools.product([jail.PIPE, jail.DEVNULL], repeat=3), ids=str)
+@pytest.mark.parametrize(
+    "kinds", [*itertools.product([jail.PIPE, jail.DEVNULL], repeat=3)], ids=str
+)
 def test_streams_of_each_kind(warm, venv, kinds):
     def described(run):
         read, write = os.pipe()
@@ -237,6 +238,11 @@ def test_a_module_of_the_jobs_comes_before_a_preloaded_one(warm, venv, ws, path,
     expected = is_warm, cold(venv, "-c", code, env=env)[1]
     assert outcome(warm.run(code, env=env, **CAPTURE)) == expected
     assert outcome(warm.run_file("script.py", env=env, **CAPTURE)) == expected
+
+
+def test_a_status_too_large_for_c(warm, venv):
+    code = "raise SystemExit(2**64)"
+    assert warm.run(code).returncode == cold(venv, "-c", code)[0] == 255
 
 
 def test_an_unknown_encoding_fails_as_in_a_new_interpreter(warm):

@@ -203,15 +203,17 @@ def test_an_interrupted_wait_can_be_taken_up_again():
         import random
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         moments, process = random.Random(7), jail.Popen(["sleep", "99"])
+        def wait_for_the_alarm():  # in 3.13.0, a `try` does not cover the end of a loop inside it
+            signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.00001, 0.0002))
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                try:
+                    process.wait(0.00001)
+                except jail.TimeoutExpired:
+                    process.poll()
+            time.sleep(0.1)  # it is due
         for _ in range(1000):
             try:
-                signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.00001, 0.0002))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
-                    try:
-                        process.wait(0.00001)
-                    except jail.TimeoutExpired:
-                        process.poll()
-                time.sleep(0.1)  # it is due
+                wait_for_the_alarm()
             except KeyboardInterrupt:
                 pass
         process.terminate()
