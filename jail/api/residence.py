@@ -182,6 +182,8 @@ class Residence(Venue):
         try:
             self.store.restore(self.jail.layer, snapshot, self.owner)
         except BaseException as error:
+            if self.store.is_whole:  # untouched, and it may hold work that was never saved
+                raise
             self.shut(save=False)  # no call may work in half a snapshot
             if not isinstance(error, errors.PolicyError):  # which says that `disk` is full
                 raise

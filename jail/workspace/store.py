@@ -128,6 +128,11 @@ class Store:
         return self._state["head"] is not None
 
     @property
+    def is_whole(self) -> bool:
+        """False while a `restore` has begun to change the copy and has not finished."""
+        return bool(self._is_whole)
+
+    @property
     def last_snapshot(self) -> str | None:
         """The id of the snapshot that was last taken or rolled back to."""
         last: str | None = self._state["snapshot"]

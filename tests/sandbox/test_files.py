@@ -223,6 +223,20 @@ def test_no_call_sees_half_of_an_interrupted_rollback(box, monkeypatch):
     assert not list(box.changes(made))
 
 
+def test_a_rollback_that_cannot_begin_loses_nothing(box, monkeypatch):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    made = box.snapshot()
+    box.write_file("saved", "a")
+    box.snapshot()
+    output(box, "echo b > unsaved; echo c > /tmp/c")
+    with monkeypatch.context() as patch, pytest.raises(jail.JailError, match="No space"):
+        patch.setattr("jail.workspace.catalog.write_state", full)
+        box.rollback(made)
+    assert output(box, "cat saved unsaved /tmp/c") == "ab\nc\n"
+
+
 def test_a_call_cannot_lock_the_next_out_of_the_workspace(box):
     output(box, "chmod 644 .")
     assert output(box, "stat -c %a .") == "744\n"
