@@ -96,9 +96,13 @@ class Residence(Venue):
         user = self.jail.terms.setup.host_user
         return (user, user) if user else None
 
-    def open(self, progress: Callable[[int, int], None] | None = None) -> None:
+    def open(
+        self, progress: Callable[[int, int], None] | None = None, cpu_left: float | None = None
+    ) -> None:
         keeping.recover(None)
         self._plan = plan = super().plan(None)
+        if cpu_left:  # or having the jail rebuilt would be a way to get more
+            plan = plan._replace(policy=plan.policy.replace(cpu_time=cpu_left))
 
         def fill(jail: Line) -> None:
             user = jail.terms.setup.host_user
@@ -119,7 +123,7 @@ class Residence(Venue):
         except errors.UnavailableError as error:
             raise _without_fallback(error) from error.__cause__
         _open.add(self)
-        self._view = PlanView(plan, self.jail.disk)
+        self._view = PlanView(self._plan, self.jail.disk)
         self.snapshot = self.store.last_snapshot
         self._counted = (0, 0, 0.0)
         try:
@@ -147,7 +151,7 @@ class Residence(Venue):
             if not self.jail.is_alive():
                 self.shut()
                 self.extras = self.extras._replace(resumed=self.store.has_files)
-                self.open()
+                self.open(cpu_left=self.jail.cpu_left)
 
     def close(self, *, save: bool = True) -> None:
         if os.getpid() != self._process:
@@ -185,10 +189,14 @@ class Residence(Venue):
             if self.store.is_whole:  # untouched, and it may hold work that was never saved
                 raise
             self.shut(save=False)  # no call may work in half a snapshot
-            if not isinstance(error, errors.PolicyError):  # which says that `disk` is full
+            if not isinstance(error, errors.JailError):  # the next call builds the new jail
                 raise
-            self.check_open()
-            keeping.warn("the snapshot needed the room of /tmp and HOME, which are now empty", None)
+            try:
+                self.check_open()
+            except errors.JailError:
+                keeping.warn("the sandbox is back at its last save, without /tmp and HOME", None)
+                raise
+            keeping.warn("the snapshot needed a new jail, so /tmp and HOME are now empty", None)
 
     def shut(self, *, save: bool = True) -> None:
         """End the jail. Its files are saved after the last process that could write has gone."""

@@ -92,13 +92,22 @@ class Lasting:
                 self._jail.hosts_runtime = False
             case "signal all", number:
                 signal_all(number)
-            case ("clear",):  # the caller learns that it is done when the descriptor closes
-                signal_all(_signal.SIGKILL)
-                self._reap(0)
-                os.close(fds[0])
+            case ("clear",):
+                self._clear(fds[0])
             case _:
                 self._jail.serve(self._channel, order, fds)
         return bool(order[0] != "closed")
+
+    def _clear(self, answer: int) -> None:
+        """End every process, then tell the CPU time used so far."""
+        signal_all(_signal.SIGKILL)
+        self._reap(0)
+        used = max(self._jail.group.cpu_time(), sum(os.times()[2:4]))  # with no cgroup, the latter
+        try:
+            os.write(answer, b"%f" % used)
+        except BrokenPipeError:
+            pass  # the caller was interrupted
+        os.close(answer)
 
     def _pass_to_warden(self, call: wire.Socket) -> None:
         try:

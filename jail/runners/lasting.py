@@ -19,6 +19,7 @@ from jail.runners.waiting import GRACE, is_readable
 
 Made = TypeVar("Made", bound=Cell)
 _ATTEMPTS = 4
+_LEAST_CPU = 0.001  # seconds: a limit cannot be zero
 # Seconds. The programs of an ordinary user can stop any helper but init, so no wait is endless.
 _PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
 
@@ -45,6 +46,7 @@ class LastingJail(Line):
     def __init__(self, channel: wire.Socket, terms: Terms) -> None:
         super().__init__(channel, terms)
         self.disk = f"/proc/self/fd/{self._fds[2]}"  # its private folders, from the host
+        self.cpu_left = terms.setup.cpu_time  # as of the last `clear`
         self._spares: list[wire.Socket] = []
         self._spares_lock = threading.Lock()
 
@@ -94,6 +96,8 @@ class LastingJail(Line):
         try:
             if not is_readable(read, GRACE * 5):
                 self.kill_root()
+            elif (used := os.read(read, 64)) and (limit := self.terms.setup.cpu_time):
+                self.cpu_left = max(limit - float(used), _LEAST_CPU)
         finally:
             os.close(read)
 

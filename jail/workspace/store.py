@@ -53,6 +53,8 @@ class Store:
         self._live: Node | None = None  # the copy as last seen, with the stamps of its files
         self._brief_marks: list[dict[str, Any]] = []
         self._is_whole = state["head"] is None  # whether the copy may become the head
+        self._way_back: dict[str, Any] = {}  # where it stood before the `restore` under way
+        self._is_in_doubt = False  # an interrupt has left it open which state the file has
 
     @classmethod
     def create(cls, name: str | None, workspace: str, policy: dict[str, Any]) -> Self:
@@ -203,18 +205,29 @@ class Store:
         """Make the copy, empty or not, match a snapshot (which becomes the head) or the head.
 
         A snapshot is given as itself, its id or its label. No program may be at work in the copy.
+        If it fails half-way, restore the head into a new copy. Should that fail too, the head is
+        again what it was, or a snapshot that is damaged or too large would end the sandbox.
         """
         with self._using("restore the sandbox"):
-            if snapshot is not None:
-                found = self.find(snapshot)
-                self._commit(head=found["root"], snapshot=found["id"])
-            root = self._head()
-            self._is_whole = False
-            if fd is not None:
+            found = None if snapshot is None else self.find(snapshot)
+            root = Node(*found["root"]) if found else self._head()
+            if fd is not None:  # first, since up to here a failure costs nothing
                 descend(self._objects.load(root, self._live))
+            if self._is_whole:
+                self._way_back = {field: self._state[field] for field in ("head", "snapshot")}
+            if found:
+                self._commit(head=found["root"], snapshot=found["id"])
+            self._is_whole = False
+            if fd is None:
+                return
+            try:
                 self._live = root
                 self._write_out(fd, root, owner)
-                self._is_whole = True
+            except Exception:
+                if not found:
+                    self._commit(**self._way_back)
+                raise
+            self._is_whole, self._way_back = True, {}
 
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
         """From the first state, or from a snapshot, to now. They stay usable after `close`."""
@@ -321,16 +334,21 @@ class Store:
         stored = self._objects
         if len(stored.by_name) > objects.MAX_PACKS or stored.size > 2 * state["compacted"] + _SLACK:
             roots = [state["first"], state["head"], state.get("applied")]
+            roots += [self._way_back.get("head")]
             roots += [s["root"] for s in (*self._kept_states(), *state["snapshots"])]
             roots += [self._live.row()] if self._live else []
             with contextlib.suppress(OSError):  # no room to tidy up must not cost the save
                 stored.compact(Node(*row) for row in roots if row)
                 state["compacted"] = stored.size
         state["packs"] = list(stored.by_name)
-        if state != self._state:
+        if state != self._state or self._is_in_doubt:
             state["saved"] = time.time()
-            catalog.write_state(self._slot.fd, state, durable=self._durable)
-            self._state = state
+            try:
+                catalog.write_state(self._slot.fd, state, durable=self._durable)
+                self._state, self._is_in_doubt = state, False
+            except BaseException as error:
+                self._is_in_doubt |= not isinstance(error, OSError)
+                raise
 
     def _remove_strays(self) -> None:
         """Packs that were merged away, and whatever a failure or a kill left half written."""

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import jail
+from jail.workspace import catalog
 from tests.sandbox.conftest import output, shell
 from tests.support import bare, python
 from tests.workspace.trees import brief, picture, sh
@@ -203,7 +204,7 @@ def test_a_rollback_takes_the_room_of_tmp_if_it_must(sandboxes, name):
     digest = output(box, f"{fill} data; cksum data")
     made = box.snapshot()
     output(box, f"rm data; {fill} /tmp/scratch")
-    with pytest.warns(UserWarning, match="/tmp and HOME, which are now empty"):
+    with pytest.warns(UserWarning, match="/tmp and HOME are now empty"):
         box.rollback(made)
     assert output(box, "cksum data; test ! -e /tmp/scratch") == digest
     assert not list(box.changes(made))
@@ -235,6 +236,62 @@ def test_a_rollback_that_cannot_begin_loses_nothing(box, monkeypatch):
         patch.setattr("jail.workspace.catalog.write_state", full)
         box.rollback(made)
     assert output(box, "cat saved unsaved /tmp/c") == "ab\nc\n"
+
+
+def test_a_snapshot_that_no_longer_fits_does_not_end_the_sandbox(sandboxes):
+    box = sandboxes("task", disk="32M")
+    small = box.snapshot()
+    output(box, "head -c 12M /dev/urandom > data")
+    box.snapshot("large")
+    output(box, "rm data; echo saved > work")
+    box.close()
+    box = sandboxes("task", disk="8M")
+    with (
+        pytest.warns(UserWarning, match="last save"),
+        pytest.raises(jail.PolicyError, match="disk"),
+    ):
+        box.rollback("large")
+    assert brief(box.changes()) == "+work"
+    box.close()
+    with jail.Sandbox.open("task") as box:
+        assert box.read_file("work") == b"saved\n"
+        box.rollback(small)
+        assert not box.changes()
+
+
+def test_a_snapshot_that_cannot_be_read_costs_no_work(sandboxes, state):
+    box = sandboxes("task")
+    before = set(state.rglob("*.pack"))
+    output(box, "mkdir d; echo 1 > d/a")
+    box.snapshot("damaged")
+    packs = set(state.rglob("*.pack")) - before
+    output(box, "rm -r d; echo 2 > b")
+    box.snapshot("good")
+    output(box, "echo 3 > unsaved")
+    for pack in packs:
+        os.truncate(pack, 0)
+    with pytest.raises(jail.JailError, match="damaged"):
+        box.rollback("damaged")
+    assert output(box, "cat b unsaved") == "2\n3\n"
+    box.rollback("good")
+    assert brief(box.changes()) == "+b"
+
+
+def test_a_rollback_that_seems_not_to_have_happened_has_not(sandboxes, monkeypatch):
+    def interrupted(*args, **options):
+        write(*args, **options)
+        raise KeyboardInterrupt
+
+    box, write = sandboxes("task"), catalog.write_state
+    made = box.snapshot()
+    box.write_file("work", "kept")
+    box.snapshot()
+    with box._home.lock, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(catalog, "write_state", interrupted)
+        box.rollback(made)
+    assert box.read_file("work") == b"kept"
+    box.close()
+    assert sandboxes("task").read_file("work") == b"kept"
 
 
 def test_a_call_cannot_lock_the_next_out_of_the_workspace(box):

@@ -130,6 +130,21 @@ def test_cpu_time_is_for_the_whole_sandbox(sandboxes, either_means):
     assert not box.changes()
 
 
+def test_a_rollback_into_a_new_jail_gives_no_more_cpu_time(sandboxes, either_means):
+    def burn(seconds):
+        return box.run(python(f"import time\nwhile time.process_time() < {seconds}: pass"))
+
+    box = sandboxes(cpu_time="2s", disk="8M")
+    output(box, "yes | head -c 5M > data")
+    made = box.snapshot()
+    output(box, "rm data; yes | head -c 5M > /tmp/scratch")
+    assert burn(1).receipt.reason == "exited"
+    with pytest.warns(UserWarning, match="a new jail"):
+        box.rollback(made)
+    receipt = burn(1.6).receipt
+    assert (receipt.reason, receipt.policy["cpu_time"]) == ("cpu_time", 2)
+
+
 def test_the_budget_is_for_the_whole_sandbox(sandboxes):
     box = sandboxes(budget={"runs": 1})
     box.write_file("a", "not a run")
