@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal
 import ctypes
 import errno
 import fcntl
@@ -105,8 +106,12 @@ def mask_signals(how: int, signals: int) -> None:
     call("rt_sigprocmask", how, pack("Q", signals), None, 8)
 
 
-def reset_libc_signals() -> None:
-    """`posix_spawn` leaves glibc's own two ignored, and its `sigaction` refuses to touch them."""
+def heed_signals() -> None:
+    """What the caller ignores outlasts `execve`. Python itself ignores SIGPIPE and SIGXFSZ."""
+    for number in _signal.valid_signals() - {_signal.SIGPIPE, _signal.SIGXFSZ}:
+        if _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, _signal.SIG_DFL)
+    # `posix_spawn` leaves glibc's own two ignored, and its `sigaction` refuses to touch them.
     for number in (32, 33):
         call("rt_sigaction", number, bytes(32), None, 8)
 

@@ -32,7 +32,7 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     if os.getsid(0) != os.getpid():
         os.setsid()
     if stage in ("first", "cold"):  # later, a thread's start may have given them handlers
-        process.reset_libc_signals()
+        process.heed_signals()
     if rights == "bare":  # the landlock runner, which makes no namespace
         from jail.launcher import bare
 

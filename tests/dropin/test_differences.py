@@ -47,8 +47,11 @@ def test_receipt_and_changes_come_at_the_end():
     assert (process.receipt.reason, process.changes.read_file("new")) == ("exited", b"data")
 
 
-def test_no_signal_starts_out_ignored():
-    assert int(jail.check_output(["grep", "SigIgn", "/proc/self/status"]).split()[1], 16) == 0
+@pytest.mark.parametrize("start", ["jail", "jail.Sandbox()"])
+def test_no_signal_starts_out_ignored(start):
+    code = f"import jail; {start}.run(['grep', 'SigIgn', '/proc/self/status'])"
+    done = bare(["env", "--ignore-signal=HUP,INT,QUIT,USR1,TERM", *python(code)])
+    assert int(done.stdout.split()[1], 16) == 0
 
 
 def test_kill_ends_the_whole_tree():
