@@ -148,7 +148,9 @@ def _fault(responses: list[ExecuteResponse]) -> str | None:
         if response.truncated:
             return "the result is too long to return; choose a narrower path or pattern"
         if response.exit_code:
-            return response.output.strip()[-_MAX_FAULT:] or f"exit code {response.exit_code}"
+            # A line with a NUL is one of grep's matches, and no part of the reason.
+            said = "\n".join(line for line in response.output.split("\n") if "\0" not in line)
+            return said.strip()[-_MAX_FAULT:] or f"exit code {response.exit_code}"
     return None
 
 

@@ -100,6 +100,15 @@ async def test_a_listing_or_search_that_was_cut_is_an_error(box, ws, monkeypatch
     assert len(backend.grep("hit", folder, max_count=2).matches) == 2
 
 
+def test_a_search_that_fails_half_way_gives_the_reason_alone(box, ws):
+    class Slow(JailBackend):
+        def execute(self, command, *, timeout=None):
+            return super().execute(f"{command}; sleep 99", timeout=1)
+
+    box.write_file("a", "hit\n")
+    assert Slow(box).grep("hit", str(ws)).error.startswith("[timed out")
+
+
 def test_a_listing_that_was_refused_is_not_an_empty_one(ws):
     with jail.Sandbox(policy=jail.Policy(budget={"runs": 1})) as box:
         first, second = (JailBackend(box).ls(str(ws)) for _ in range(2))

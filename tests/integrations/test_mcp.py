@@ -186,10 +186,20 @@ def test_a_cell_that_buffers_its_output_still_gets_it(session):
     assert session.python("sys.stdout = None; 2") == "2\n"
 
 
-@pytest.mark.parametrize("cell", ["sys.stdout.close()", "sys.stdout = sys.stderr = None"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "sys.stdout.close()",
+        "sys.stdout = sys.stderr = None",
+        "del sys.stdout",
+        "open(1, 'w').close()",
+        "open(2, 'w').close()",
+    ],
+)
 def test_a_cell_that_breaks_the_streams_does_so_for_itself_alone(session, cell):
     assert "ZeroDivisionError" in session.python(f"import sys; x = 5; {cell}; 1 / 0", fails=True)
     assert session.python("print('é'); x") == "é\n5\n"
+    assert session.python("print('é', file=sys.stderr)") == "é\n"
 
 
 def test_files_named_like_standard_modules_do_not_break_cells(ws):

@@ -70,9 +70,11 @@ def start_keeper(address: str, inherited: socket.socket) -> None:
 
 
 def silence(*fds: int) -> None:
-    with open(os.devnull, "r+b", 0) as null:
-        for fd in fds:
-            os.dup2(null.fileno(), fd)
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in fds:
+        os.dup2(null, fd)
+    if null not in fds:  # as it is when a cell has closed one of them
+        os.close(null)
 
 
 def keep(listener: socket.socket) -> None:
@@ -218,11 +220,13 @@ def explained(error: BaseException) -> str:
 def show(text: str) -> None:
     """Past `sys.stdout`, which a cell may have closed or sent elsewhere."""
     flush()
-    try:
-        with open(1, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as file:
-            file.write(text)
-    except OSError:
-        pass  # the call has gone; the variables are still good
+    for fd in (1, 2):
+        try:
+            with open(fd, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as file:
+                file.write(text)
+            return
+        except OSError:
+            continue  # the cell has closed it, or the call has gone; the variables are still good
 
 
 def reopen_streams() -> None:
@@ -232,14 +236,15 @@ def reopen_streams() -> None:
         except Exception:  # an earlier cell has closed it, or has put something else there
             raw = io.FileIO(fd, "w", closefd=False)
             stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
-            setattr(sys, name, stream)
+            # Held twice, or a cell that wraps its buffer anew would have it closed.
+            vars(sys).update({name: stream, f"__{name}__": stream})
 
 
 def flush() -> None:
     """Ours are unbuffered, but a cell may have put streams of its own in their place."""
-    for stream in (sys.stdout, sys.stderr):
+    for name in ("stdout", "stderr"):
         try:
-            stream.flush()
+            getattr(sys, name).flush()
         except Exception:
             continue  # as in `show`, or the cell has closed it
 
