@@ -115,7 +115,14 @@ class Preloaded:
 
 
 def _is_source(path: bytes) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK) and not path.endswith(_NOT_SOURCE)
+    """`compile` lets bytes pass, in a comment, for which `python FILE` refuses the file."""
+    if path.endswith(_NOT_SOURCE) or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return "\0" not in file.read().decode()
+    except (OSError, ValueError):
+        return False
 
 
 def _python_path(job: Job) -> list[str]:

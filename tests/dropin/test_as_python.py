@@ -240,6 +240,27 @@ def test_a_module_of_the_jobs_comes_before_a_preloaded_one(warm, venv, ws, path,
     assert outcome(warm.run_file("script.py", env=env, **CAPTURE)) == expected
 
 
+def test_a_module_of_the_jobs_comes_before_a_preloaded_namespace_package(venv, ws):
+    (venv.site / "space").mkdir()
+    (ws / "space.py").write_text("print('mine')")
+    with jail.Interpreter([venv.install("space/part", "").replace("/", ".")], venv.python) as warm:
+        assert outcome(warm.run("import space", **CAPTURE)) == (0, "mine\n")
+
+
+def test_a_folder_in_a_zip_archive_comes_before_a_preloaded_module(warm, venv, ws):
+    with zipfile.ZipFile(ws / "lib.zip", "w") as archive:
+        archive.writestr("src/logs.py", "print('mine')")
+    env = ENV | {"PYTHONPATH": "lib.zip/src"}
+    expected = cold(venv, "-c", "import logs", env=env)
+    assert outcome(warm.run("import logs", env=env, **CAPTURE)) == expected == (0, "mine\n")
+
+
+@pytest.mark.parametrize("source", [b"# \xe9\n", b"# \0\n", b"# coding: latin-1\nprint('\xe9')"])
+def test_a_file_that_is_not_utf_8_text(warm, venv, ws, source):
+    (ws / "script.py").write_bytes(source)
+    assert outcome(warm.run_file("script.py", env=ENV, **CAPTURE)) == cold(venv, "script.py")
+
+
 def test_a_status_too_large_for_c(warm, venv):
     code = "raise SystemExit(2**64)"
     assert warm.run(code).returncode == cold(venv, "-c", code)[0] == 255
