@@ -80,9 +80,7 @@ def _see_through(run: Run, timeout: float | None, started: Callable[[Any], objec
         run.wait()
         return False
     except BaseException:
-        if run.receipt is None and hasattr(run, "cell") and run.cell.is_open():
-            run.cell.kill("interrupted")  # between two of the steps, which each tidy up themselves
-            run.wait()
+        run.abandon()
         raise
 
 

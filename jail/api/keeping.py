@@ -93,6 +93,9 @@ class Trail:
         except OSError as error:
             self._warn(error)
 
+    def abandon(self) -> None:
+        writer.abandon(self._id)
+
     def cannot_record(self, error: OSError) -> Exception:
         return errors.UnavailableError(f'audit = "full" cannot record {_problem(error)}')
 

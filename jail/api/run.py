@@ -111,6 +111,15 @@ class Run:
         streams.handed_over()
         cell.await_exec()
 
+    def abandon(self) -> None:
+        """After an interrupt, which may have come between two steps that each tidy up."""
+        try:
+            if self.receipt is None and hasattr(self, "cell") and self.cell.is_open():
+                self.cell.kill("interrupted")
+                self.wait()
+        finally:
+            self._trail.abandon()  # or `pyjail ps` would list it for as long as the caller lives
+
     def _translate(self, error: BaseException) -> BaseException:
         if isinstance(error, SetupFailure):
             if error.cause in ("exec", "cwd"):  # as `subprocess` raises them

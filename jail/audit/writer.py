@@ -55,6 +55,12 @@ def finish(receipt: Receipt) -> None:
     _drop(slot)
 
 
+def abandon(run_id: str) -> None:
+    """If it is still live, leave it as this process's death would."""
+    if (slot := _begun.pop(run_id, None)) is not None:
+        slots.release(slot)
+
+
 def _drop(slot: int | None) -> None:
     if slot is not None:
         try:

@@ -1,6 +1,7 @@
 """Callers that have threads, fork, are interrupted, exit, or have an unusual process state."""
 
 import gc
+import json
 import multiprocessing
 import sys
 import threading
@@ -11,7 +12,16 @@ import pytest
 
 import jail
 from jail.runners import pool
-from tests.support import IS_ROOT, PATIENCE, bare, eventually, python, sleepers, unique_seconds
+from tests.support import (
+    IS_ROOT,
+    PATIENCE,
+    bare,
+    eventually,
+    pyjail,
+    python,
+    sleepers,
+    unique_seconds,
+)
 
 pytestmark = pytest.mark.core
 
@@ -196,6 +206,17 @@ def test_interrupts_at_random_moments():
         print(sum(p.info["cmdline"] == command for p in psutil.process_iter(["cmdline"])))
     """
     assert caller(code, seconds) == "0\n"
+
+
+def test_a_run_is_not_live_after_an_interrupt_at_its_very_end(state, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("jail.audit.writer.finish", interrupt)
+        jail.run(["true"])
+    assert json.loads(pyjail("ps", "--json").stdout or "[]") == []
+    assert "interrupted" in pyjail("log").stdout
 
 
 def test_an_interrupted_wait_can_be_taken_up_again():
