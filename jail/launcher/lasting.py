@@ -17,7 +17,7 @@ import time
 from jail.kernel import handles, process
 from jail.launcher import wire
 from jail.launcher.steps import live_as, report_failure, step
-from jail.launcher.supervisor import Supervisor, children, signal_all
+from jail.launcher.supervisor import Supervisor, children, cpu_spent, signal_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -102,9 +102,8 @@ class Lasting:
         """End every process, then tell the CPU time used so far."""
         signal_all(_signal.SIGKILL)
         self._reap(0)
-        used = max(self._jail.group.cpu_time(), sum(os.times()[2:4]))  # with no cgroup, the latter
         try:
-            os.write(answer, b"%f" % used)
+            os.write(answer, b"%f" % cpu_spent(self._jail))
         except BrokenPipeError:
             pass  # the caller was interrupted
         os.close(answer)

@@ -217,7 +217,7 @@ class Supervisor:
         if jail.group.count("oom") > self._counted["oom"]:
             return "memory"
         limit = jail.setup.cpu_time
-        if limit and max(jail.group.cpu_time(), _used()[0]) >= limit:
+        if limit and cpu_spent(jail) >= limit:
             return "cpu_time"
         return ""
 
@@ -273,6 +273,11 @@ class Supervisor:
             wire.report(self._channel, *fields, wait=fields[0] == "exit")
         except OSError:
             pass  # the caller has gone, or has yet to read the last such report
+
+
+def cpu_spent(jail: Jail) -> float:
+    """What counts against `cpu_time`. With no cgroup, only the reaped children tell of it."""
+    return max(jail.group.cpu_time(), _used()[0])
 
 
 def _used() -> tuple[float, int]:
