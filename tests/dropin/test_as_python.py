@@ -242,8 +242,9 @@ def test_a_module_of_the_jobs_comes_before_a_preloaded_one(warm, venv, ws, path,
 
 def test_a_module_of_the_jobs_comes_before_a_preloaded_namespace_package(venv, ws):
     (venv.site / "space").mkdir()
+    venv.install("space/part", "")
     (ws / "space.py").write_text("print('mine')")
-    with jail.Interpreter([venv.install("space/part", "").replace("/", ".")], venv.python) as warm:
+    with jail.Interpreter(["space.part"], venv.python) as warm:
         assert outcome(warm.run("import space", **CAPTURE)) == (0, "mine\n")
 
 

@@ -215,7 +215,7 @@ def test_a_run_is_not_live_after_an_interrupt_at_its_very_end(state, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("jail.audit.writer.finish", interrupt)
         jail.run(["true"])
-    assert json.loads(pyjail("ps", "--json").stdout or "[]") == []
+    assert json.loads(pyjail("ps", "--json").stdout) == []
     assert "interrupted" in pyjail("log").stdout
 
 
