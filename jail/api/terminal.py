@@ -61,8 +61,13 @@ class _Screen(Relay):
 class _Keys(Relay):
     wanted = False
 
+    def __init__(self, cell: Cell, outer: int, master: int, tap: Callable[[bytes], None]) -> None:
+        super().__init__(outer, master, master, tap)
+        self._cell = cell
+
     def interest(self) -> tuple[int, int] | None:
-        return super().interest() if self.wanted else None
+        # Until the program is in the foreground, Ctrl-C and Ctrl-Z would go to init and be lost.
+        return super().interest() if self.wanted and not self._cell.is_handing_over() else None
 
     def step(self) -> None:
         with _lock:
@@ -98,8 +103,8 @@ class Terminal:
         termios.tcsetattr(self.slave, termios.TCSANOW, _attributes(outer))
         self._copy_size()
         writable = fcntl.fcntl(outer, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-        screen, keys = os.dup(self._master), os.dup(self._master)
-        self._keys = _Keys(outer, keys, keys, self._typed)
+        screen = os.dup(self._master)
+        self._keys = _Keys(cell, outer, os.dup(self._master), self._typed)
         self.relays = [
             _Screen(screen, display if writable else None, screen, tap_for(1)),
             self._keys,

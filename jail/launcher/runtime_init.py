@@ -130,6 +130,7 @@ class Init:
                 _kill(-os.tcgetpgrp(self._terminal), number)
             case ("foreground",):
                 self._hand_over_terminal()
+                wire.report(self._channel, "foreground")
         return bool(order[0] != "closed")
 
     def _start(self, job: Job, fds: list[int]) -> None:

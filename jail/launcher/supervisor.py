@@ -139,6 +139,7 @@ class Supervisor:
                 self._signal_group(number)
             case ("foreground",):
                 self._hand_over_terminal()
+                self._tell("foreground")
             case ("discard",):
                 for pipe in fds:
                     self._watch(pipe, self._discard)

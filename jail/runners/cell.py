@@ -139,6 +139,7 @@ class Cell(Line):
     runtime: str | None = None
     has_reported = False  # if so, its supervisor was in order to the end
     _was_offered = False
+    _hand_over_due = 0.0
     _program: wire.Socket
 
     def __init__(self, channel: wire.Socket, terms: Terms, *, wait: bool = True) -> None:
@@ -214,6 +215,8 @@ class Cell(Line):
                 emit(Event(time.time(), kind, target, kind not in ("syscall", "limit"), int(count)))
             case "stopped", number:
                 stopped(int(number))
+            case ("foreground",):
+                self._hand_over_due = 0.0
             case _:  # the supervisor was killed, or has failed
                 self._force(self.kill_reason or ("error" if report else "signaled"))
 
@@ -264,7 +267,14 @@ class Cell(Line):
         self.order("signal group", int(number))
 
     def hand_over_terminal(self) -> None:
+        self._hand_over_due = time.monotonic() + GRACE  # the answer is dropped if it finds no room
+        self._ask_for_foreground()
+
+    def _ask_for_foreground(self) -> None:
         self.order("foreground")
+
+    def is_handing_over(self) -> bool:
+        return time.monotonic() < self._hand_over_due
 
     def kill(self, reason: str = "signaled") -> None:
         """End the program and all that it started."""

@@ -7,7 +7,10 @@ import struct
 import subprocess
 import sys
 import termios
+import time
+from itertools import takewhile
 
+import psutil
 import pytest
 
 from tests.support import PATIENCE, PYJAIL, eventually, sleepers, unique_seconds
@@ -96,6 +99,44 @@ def test_ctrl_z_then_fg(shell, redirection):
     eventually(lambda: not shell.modes()[3] & termios.ICANON)
     shell.type("it\n")
     shell.expect("got-it\r\n")
+    assert shell.status() == 0
+
+
+def type_as_it_gets_the_terminal(shell, key):
+    """The program's first read stops it. Init is then held up, as on a busy machine."""
+    seconds = unique_seconds()
+    shell.type(f"set -o pipefail; {J} sh -c 'sleep {seconds}; read word' | cat\n")
+    (sleeper,) = eventually(lambda: sleepers(seconds))
+    program, init, *_, caller = takewhile(lambda p: p.pid != shell.process.pid, sleeper.parents())
+    caller.suspend()
+    try:
+        eventually(lambda: caller.status() == psutil.STATUS_STOPPED)
+        sleeper.kill()
+        eventually(lambda: program.status() == psutil.STATUS_STOPPED)
+        time.sleep(0.1)  # the stop may be seen an instant before init is woken to report it
+        eventually(lambda: init.status() == psutil.STATUS_SLEEPING)
+        init.suspend()
+        caller.resume()
+        eventually(lambda: not shell.modes()[3] & termios.ICANON)
+        shell.type(key)
+        time.sleep(0.1)  # in which a caller that does not wait would pass it on
+    finally:
+        init.resume()
+        caller.resume()
+
+
+def test_an_early_ctrl_c_is_not_lost(shell):
+    type_as_it_gets_the_terminal(shell, "\x03")
+    assert shell.status() == 130
+
+
+def test_an_early_ctrl_z_is_not_lost(shell):
+    type_as_it_gets_the_terminal(shell, "\x1a")
+    shell.expect("Stopped")
+    shell.expect("host> ")
+    shell.type("fg\n")
+    eventually(lambda: not shell.modes()[3] & termios.ICANON)
+    shell.type("it\n")
     assert shell.status() == 0
 
 

@@ -213,6 +213,25 @@ def test_a_terminal_has_its_size_its_keys_and_ctrl_c(runner):
     os.close(slave)
 
 
+def test_a_piped_program_gets_the_keys_at_its_first_read(runner):
+    master, slave = os.openpty()
+    # Keys flow after GRACE in any case, which would hide a missing word from init.
+    start = "import runpy, jail.runners.cell as c; c.GRACE = 600; runpy.run_module('jail')"
+    script = 'read line; echo "got $line"; exec sleep 300'
+    command = ["setsid", "--ctty", *python(start, "exec", *runner.flags, "--", "sh", "-c", script)]
+    with subprocess.Popen(command, stdin=slave, stdout=subprocess.PIPE, stderr=slave) as caller:
+        try:
+            eventually(lambda: not termios.tcgetattr(slave)[3] & termios.ICANON)
+            os.write(master, b"hello\n")
+            read_until(caller.stdout.fileno(), b"got hello")
+            os.write(master, b"\x03")
+            assert caller.wait(PATIENCE) in (130, -signal.SIGINT)
+        finally:
+            caller.kill()
+    os.close(master)
+    os.close(slave)
+
+
 def test_nothing_survives_a_killed_caller(runner):
     seconds = unique_seconds()
     script = f"setsid sleep {seconds} & echo ready; sleep {seconds}"

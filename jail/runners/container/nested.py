@@ -220,6 +220,9 @@ class NestedCell(Cell):
                 case "stopped", number:
                     stopped(int(number))
                     return
+                case ("foreground",):
+                    self._hand_over_due = 0.0
+                    return
                 case ("full",):
                     emit(Event(time.time(), "limit", "processes", False))
                     return
@@ -255,7 +258,7 @@ class NestedCell(Cell):
     def signal_group(self, number: int) -> None:
         self._tell("signal group", int(number))
 
-    def hand_over_terminal(self) -> None:
+    def _ask_for_foreground(self) -> None:
         self._tell("foreground")
 
     def close(self) -> None:
