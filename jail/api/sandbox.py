@@ -182,7 +182,13 @@ class Sandbox:
             home.store.find(snapshot)  # a wrong name must not cost the running processes
             home.end_processes("signaled")
             home.check_open()  # a jail that was slow to empty has been killed
-            home.restore(snapshot)
+            try:
+                home.restore(snapshot)
+            except BaseException as error:
+                # Cut short half-way, it is finished by the next call, whose receipt must say so.
+                if not (home.store.is_whole or isinstance(error, errors.JailError)):
+                    self._note(str(home.store.last_snapshot), "rollback")
+                raise
             self._note(str(home.store.last_snapshot), "rollback")
 
     def _note(self, snapshot: str, action: str) -> None:

@@ -220,7 +220,10 @@ def test_no_call_sees_half_of_an_interrupted_rollback(box, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("jail.workspace.restore._fill", interrupt)
         box.rollback(made)
-    assert output(box, "cat data") == "old\n"
+    done = box.run(["cat", "data"], capture_output=True, text=True)
+    assert done.stdout == "old\n"
+    noted = [(e.target, e["action"]) for e in done.receipt.events if e.kind == "snapshot"]
+    assert noted == [(made.id, "rollback")]
     assert not list(box.changes(made))
 
 
