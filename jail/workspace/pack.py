@@ -49,7 +49,11 @@ def read_header(file: IO[bytes]) -> dict[str, Any]:
 
 
 def _damaged(path: object) -> Exception:
-    return errors.JailError(f"cannot read {text.printable(str(path))}: it is damaged; remove it")
+    # Removing one pack would cost a sandbox the files and snapshots that can still be read.
+    return errors.JailError(
+        f"cannot read {text.printable(str(path))}: it is damaged; put it back from a backup, or"
+        " do without the changes, snapshot or sandbox that needs it"
+    )
 
 
 def digest(source: Iterable[Piece], copy_to: IO[bytes] | None = None) -> str:
