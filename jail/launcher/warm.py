@@ -55,7 +55,8 @@ class Preloaded:
 
     def run(self, job: Job, caller: Socket) -> None:
         """It returns only if the job needs a new interpreter."""
-        if not self._can_run(job):
+        script = b"" if job.argv[1] == b"-c" else _read_source(job.argv[1])
+        if script is None or not self._can_run(job):
             return
         argv = [os.fsdecode(argument) for argument in job.argv]
         caller.close()  # as execve would: the caller now knows that the program has started
@@ -65,7 +66,7 @@ class Preloaded:
         (gc.enable if self._collects else gc.disable)()
         _renew_modules()
         sys.orig_argv = argv
-        _exit(_guarded(argv), self._modules)
+        _exit(_guarded(argv, script), self._modules)
 
     def rehearse(self) -> None:
         """Touch the pages that any job will, while nobody waits. The streams lead nowhere yet."""
@@ -91,8 +92,6 @@ class Preloaded:
         if not warm_streams.is_known(_encoding(job)):
             return False
         path = job.argv[1]
-        if path != b"-c" and not _is_source(path):
-            return False
         first = "." if path == b"-c" else os.path.dirname(os.path.realpath(os.fsdecode(path)))
         return not self._shadows.fall_on(None if sys.flags.safe_path else first, _python_path(job))
 
@@ -114,15 +113,16 @@ class Preloaded:
         sys.path[:0] = _python_path(job)
 
 
-def _is_source(path: bytes) -> bool:
+def _read_source(path: bytes) -> bytes | None:
     """`compile` lets bytes pass, in a comment, for which `python FILE` refuses the file."""
     if path.endswith(_NOT_SOURCE) or not os.path.isfile(path):
-        return False
+        return None
     try:
         with open(path, "rb") as file:
-            return "\0" not in file.read().decode()
+            source = file.read()
+        return None if "\0" in source.decode() else source
     except (OSError, ValueError):
-        return False
+        return None
 
 
 def _python_path(job: Job) -> list[str]:
@@ -164,10 +164,10 @@ def _renew_modules() -> None:
         processes.current_process().authkey = os.urandom(32)
 
 
-def _guarded(argv: list[str]) -> int:
+def _guarded(argv: list[str], script: bytes) -> int:
     """Run the program, and turn the way it ended into an exit status or a signal's negative."""
     names = vars(sys.modules["__main__"])
-    source, filename = _load_code(argv) if argv[1] == "-c" else _load_file(argv, names)
+    source, filename = _load_code(argv) if argv[1] == "-c" else (script, _enter_file(argv, names))
     _discount_our_frames()
     try:
         code = compile(source, filename, "exec", dont_inherit=True)
@@ -193,14 +193,13 @@ def _load_code(argv: list[str]) -> tuple[str | bytes, str]:
     return argv[2] + "\n", "<string>"
 
 
-def _load_file(argv: list[str], names: dict[str, Any]) -> tuple[str | bytes, str]:
+def _enter_file(argv: list[str], names: dict[str, Any]) -> str:
     sys.argv[:] = argv[1:]
     path = os.path.join(os.getcwd(), argv[1])
     if not sys.flags.safe_path:
         sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
-    with open(path, "rb") as file:
-        return file.read(), path
+    return path
 
 
 def _discount_our_frames() -> None:
