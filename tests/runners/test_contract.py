@@ -1,5 +1,6 @@
 """What every runner promises alike. Containers are slow to start, so each run checks much."""
 
+import contextlib
 import errno
 import os
 import select
@@ -198,17 +199,17 @@ def read_until(fd, wanted):
     return seen
 
 
-def test_a_terminal_has_its_size_its_keys_and_ctrl_c(runner):
+@contextlib.contextmanager
+def on_a_terminal(start, runner, script, stdout=None):
+    """Run a script that then sleeps. At the end, Ctrl-C must stop it and restore the terminal."""
     master, slave = os.openpty()
     termios.tcsetwinsize(slave, (31, 97))
     before = termios.tcgetattr(slave)
-    script = 'test -t 0 -a -t 1 && stty size; read line; echo "got $line"; exec sleep 300'
-    command = ["setsid", "--ctty", *PYJAIL, "exec", *runner.flags, "--", "sh", "-c", script]
-    with subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave) as caller:
+    script += "; exec sleep 300"
+    command = ["setsid", "--ctty", *start, "exec", *runner.flags, "--", "sh", "-c", script]
+    with subprocess.Popen(command, stdin=slave, stdout=stdout or slave, stderr=slave) as caller:
         try:
-            read_until(master, b"31 97")
-            os.write(master, b"hello\n")
-            read_until(master, b"got hello")
+            yield master, caller
             os.write(master, b"\x03")
             assert caller.wait(PATIENCE) in (130, -signal.SIGINT)
         finally:
@@ -218,23 +219,22 @@ def test_a_terminal_has_its_size_its_keys_and_ctrl_c(runner):
     os.close(slave)
 
 
+def test_a_terminal_has_its_size_its_keys_and_ctrl_c(runner):
+    script = 'test -t 0 -a -t 1 && stty size; read line; echo "got $line"'
+    with on_a_terminal(PYJAIL, runner, script) as (master, _):
+        read_until(master, b"31 97")
+        os.write(master, b"hello\n")
+        read_until(master, b"got hello")
+
+
 def test_a_piped_program_gets_the_keys_at_its_first_read(runner):
-    master, slave = os.openpty()
     # Keys flow after GRACE in any case, which would hide a missing word from init.
-    start = "import runpy, jail.runners.cell as c; c.GRACE = 600; runpy.run_module('jail')"
-    script = 'read line; echo "got $line"; exec sleep 300'
-    command = ["setsid", "--ctty", *python(start, "exec", *runner.flags, "--", "sh", "-c", script)]
-    with subprocess.Popen(command, stdin=slave, stdout=subprocess.PIPE, stderr=slave) as caller:
-        try:
-            eventually(lambda: not termios.tcgetattr(slave)[3] & termios.ICANON)
-            os.write(master, b"hello\n")
-            read_until(caller.stdout.fileno(), b"got hello")
-            os.write(master, b"\x03")
-            assert caller.wait(PATIENCE) in (130, -signal.SIGINT)
-        finally:
-            caller.kill()
-    os.close(master)
-    os.close(slave)
+    start = python("import runpy, jail.runners.cell as c; c.GRACE = 600; runpy.run_module('jail')")
+    script = 'read line; echo "got $line"'
+    with on_a_terminal(start, runner, script, subprocess.PIPE) as (master, caller):
+        eventually(lambda: not termios.tcgetattr(master)[3] & termios.ICANON)
+        os.write(master, b"hello\n")
+        read_until(caller.stdout.fileno(), b"got hello")
 
 
 def test_nothing_survives_a_killed_caller(runner):
