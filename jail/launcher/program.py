@@ -31,9 +31,10 @@ _REHEARSAL = Job([b"/dev/null/"], b"/dev/null/", _SAMPLE, ".", 0o077, {}, (0,))
 def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
     jail.group.join()
     confine(jail.setup, jail.outside.proc, jail.users)
+    lasting, filtering = jail.setup.lasting, jail.setup.seccomp
     # In a sandbox, we have inherited the Landlock rules from the warden.
-    ruleset = None if jail.setup.lasting else jail.root.ruleset
-    wait_and_run(caller, supervisor, jail.setup.seccomp, ruleset, has_time=jail.has_time)
+    ruleset = None if lasting else jail.root.ruleset
+    wait_and_run(caller, supervisor, filtering, ruleset, has_time=jail.has_time, when_asked=lasting)
 
 
 def confine(setup: Setup, proc: int, users: int | None = None) -> None:
@@ -68,10 +69,14 @@ def wait_and_run(
     ruleset: Ruleset | None,
     *,
     has_time: bool = False,
+    when_asked: bool = False,
 ) -> None:
+    """With `when_asked`, it says that it is ready only in answer to the caller."""
     keep = ruleset.fd if ruleset else None
     get_ready(caller, supervisor, filtering, keep=keep, has_time=has_time)
     process.mask_signals(process.SET_MASK, 0)
+    if when_asked and wire.take_order(caller)[0] != ("ready?",):
+        return
     wire.report(caller, "ready")
     order, fds = wire.take_order(caller)
     enforce(ruleset)  # only now are its rules complete

@@ -25,21 +25,24 @@ _PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
 
 
 class _CallCell(Cell):
-    def _meet_program(self, fds: list[int], *, wait: bool = True) -> None:
-        self._wake(fds[2], until=fds[3])
-        super()._meet_program(fds, wait=wait)
+    def await_program(self) -> None:
+        # An earlier call may have signalled it, and on a busy host it can be slow to die. Only a
+        # fresh answer shows that it will not take that signal for this call's program.
+        wire.order_unless_gone(self._program, "ready?")
+        self._wake()
+        super().await_program()
 
     def await_exec(self) -> None:
-        self._wake(self._program_fd, until=self._program.fileno())
+        self._wake()
         super().await_exec()
 
-    def _wake(self, program: int, *, until: int) -> None:
+    def _wake(self) -> None:
         deadline = time.monotonic() + _PATIENCE
         self._signal(self._root, signal.SIGCONT)
-        while not is_readable(until, _NUDGE):
+        while not is_readable(self._program.fileno(), _NUDGE):
             if time.monotonic() > deadline:
                 raise SetupFailure("start a call while the sandbox's programs stop it", cause="")
-            self._signal(program, signal.SIGCONT)
+            self._signal(self._program_fd, signal.SIGCONT)
 
 
 class LastingJail(Line):

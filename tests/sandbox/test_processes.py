@@ -164,6 +164,22 @@ def test_a_signal_to_every_process_does_not_break_it(box, name):
         assert output(box, "cat state", timeout=20) == "kept"
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGQUIT, signal.SIGINT])
+def test_a_signal_sent_before_a_call_does_not_end_it(box, number):
+    """On a busy host a signalled process may live on for a while. A stopped one surely does."""
+
+    def waiting():
+        below = psutil.Process(box._home.jail.root_pid).children(recursive=True)
+        return [one for one in below if one.name() == "pyjail-spare"]
+
+    eventually(lambda: [one.status() for one in waiting()] == [psutil.STATUS_SLEEPING] * 2)
+    for spare in waiting():
+        spare.suspend()
+        eventually(lambda spare=spare: spare.status() == psutil.STATUS_STOPPED)
+        spare.send_signal(number)
+    assert output(box, "echo alive", timeout=20) == "alive\n"
+
+
 def test_a_killed_init_costs_the_processes_and_no_file(sandboxes, ws):
     (ws / ".env").write_text("secret")
     box = sandboxes("task")
