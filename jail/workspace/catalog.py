@@ -37,6 +37,19 @@ def explained(action: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def needing_files(name: str) -> Iterator[None]:
+    """A missing file is no shortage of room, so it gets advice of its own."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        path = f"{shelf.path(name)}/{os.path.basename(error.filename)}"
+        raise errors.JailError(
+            f"cannot read {text.printable(path)}: it is missing; put it back from a backup, or give"
+            f" up the sandbox with `pyjail sandbox rm {name}`"
+        ) from error
+
+
 def share(name: str, source: str, target: str) -> None:
     try:
         os.link(f"{source}/{name}", f"{target}/{name}")

@@ -69,7 +69,8 @@ class Store:
         """PolicyError if there is none of that name; ConflictError if it is in use."""
         with explained("open the sandbox"), contextlib.ExitStack() as on_error:
             on_error.callback((slot := shelf.hold(name)).release)
-            store = cls(slot, catalog.read_state(name), durable=True)
+            with catalog.needing_files(name):
+                store = cls(slot, catalog.read_state(name), durable=True)
             on_error.pop_all()
         return store
 
@@ -83,7 +84,8 @@ class Store:
             for _ in range(_ATTEMPTS):
                 with contextlib.suppress(FileNotFoundError):  # its holder has just merged packs
                     return cls._new(None, catalog.read_state(name), shelf.path(name))
-            return cls._new(None, catalog.read_state(name), shelf.path(name))
+            with catalog.needing_files(name):
+                return cls._new(None, catalog.read_state(name), shelf.path(name))
 
     @classmethod
     def _new(cls, name: str | None, state: dict[str, Any], parent: str | None) -> Self:

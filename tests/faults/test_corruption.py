@@ -88,3 +88,17 @@ def test_a_damaged_sandbox_opens_whole_or_says_so(ws, state, how):
         with jail.Sandbox.open("box") as box:
             assert box.read_file("file") == content
     assert refusals
+
+
+@pytest.mark.parametrize("pattern", ["*.pack", "state.json"])
+def test_a_sandboxs_missing_file_is_named_and_can_be_put_back(ws, state, pattern):
+    with jail.Sandbox("box") as box:
+        box.write_file("file", "kept")
+    path = next((state / "sandboxes" / "box").glob(pattern))
+    backup = path.rename(state / "backup")
+    for command in (["exec", "--sandbox", "box", "--", "true"], ["diff", "--sandbox", "box"]):
+        done = pyjail(*command)
+        assert is_clear_error((done.returncode, done.stderr), f"{path}: it is missing"), done.stderr
+    backup.rename(path)
+    with jail.Sandbox.open("box") as box:
+        assert box.read_file("file") == b"kept"
