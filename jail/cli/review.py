@@ -125,7 +125,7 @@ def apply(
                 store.apply_pending(None, chosen, force) if whole else changes.apply(chosen, force)
             )
     if as_json:
-        lists = {name: [c.to_dict() for c in found] for name, found in vars(done).items()}
+        lists = {n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back")}
         print_json(_source(run, sandbox, changes) | lists)
     else:
         _report(done, f"run {run[: reader.SHORT_ID]}" if run else f"the sandbox {sandbox}")

@@ -27,11 +27,11 @@ def apply(changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool) 
     """See `Changes.apply`."""
     edits = changes.select(paths)
     try:
-        with journal.exclusive() as folder:
+        with journal.exclusive(changes.workspace) as folder:
             edits, held = (edits, []) if force else hazards.hold_back(changes.workspace, edits)
             root = _plan(changes, edits, force)
             if root.steps:
-                journal.carry_out(folder, changes.workspace, root, changes.packs)
+                journal.carry_out(folder, changes.workspace, root, changes.packs, force)
             if changes.ledger:
                 ledger.add(changes.ledger, edits)
     except OSError as error:

@@ -25,6 +25,7 @@ class Applied(Record):
 
     applied: list[Change]
     held_back: list[Change]
+    notes: tuple[str, ...] = ()  # what else the user must hear, a sentence each
 
 
 class Changes:

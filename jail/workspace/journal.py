@@ -58,7 +58,7 @@ class _Journal:
 
 
 @contextlib.contextmanager
-def exclusive() -> Iterator[str]:
+def exclusive(workspace: str) -> Iterator[str]:
     """Wait until no other apply is under way or unfinished. Gives the folder for journals."""
     with contextlib.ExitStack() as stack:
         try:
@@ -75,7 +75,7 @@ def exclusive() -> Iterator[str]:
         yield folder
 
 
-def carry_out(folder: str, workspace: str, root: Folder, packs: Packs) -> None:
+def carry_out(folder: str, workspace: str, root: Folder, packs: Packs, force: bool) -> None:
     """Take all the steps or none. An OSError from here means none."""
     journal = _Journal(folder, os.urandom(6).hex())
     passes = Passes(workspace, root, journal.token)

@@ -102,7 +102,7 @@ def test_a_disk_that_really_fills(host, run):
 
 def test_format_1_still_opens(host):
     stored = pathlib.Path(__file__).parent / "fixtures/format-1/journal/0123456789ab.swapping"
-    with journal.exclusive() as folder:
+    with journal.exclusive("/") as folder:
         document = stored.read_text().replace("/home/user/project", str(host))
         pathlib.Path(folder, stored.name).write_text(document)
     sh(host, "echo staged > src/.pyjail-0123456789ab-0.new")
