@@ -40,6 +40,7 @@ class Extras(Record):
     commands: str = ""  # a folder to put first on PATH
     pythons: tuple[str, ...] = ()  # interpreters that count as the caller's own
     resumed: bool = False  # the workspace's files come from a store, and the host's may be gone
+    hidden: tuple[str, ...] = ()  # absolute paths to mask wherever they are shown
 
 
 class Planner:
@@ -82,7 +83,7 @@ class Planner:
         fixed, moved = self._uncovered(ground.fixed)
         as_usual = system is ground.system and fixed is ground.fixed
         earlier = ground.by_target if as_usual else {m.target: m for m in system + fixed}
-        self._mask(top, mode, ground, (*read, *write), earlier)
+        self._mask(top, mode, ground, (*read, *write), earlier, extras.hidden)
         grants.pin()
         late = grants.ordered(earlier)
 
@@ -223,11 +224,18 @@ class Planner:
         return (fixed if len(kept) == len(fixed) else tuple(kept)), moved
 
     def _mask(
-        self, top: str, mode: str, ground: Ground, named: tuple[str, ...], rest: dict[str, Mount]
+        self,
+        top: str,
+        mode: str,
+        ground: Ground,
+        named: tuple[str, ...],
+        rest: dict[str, Mount],
+        hidden: tuple[str, ...],
     ) -> None:
         paths = [*ground.credentials, *masks.workspace_credentials(self._grants, top)]
         paths = [path for path in paths if path not in named] if named else paths
         paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
+        paths += map(self.look.resolve, hidden)
         for secret in self._policy.secrets.values():
             paths += [self.look.resolve(secret.from_file)] if secret.from_file else []
         if top in paths:
