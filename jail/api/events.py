@@ -5,16 +5,16 @@ from __future__ import annotations
 import _thread
 import sys
 
+from jail.receipt import Event
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.receipt import Event
-
 MAX_PER_KIND = 10_000
 MAX_TEXT = 4 << 20  # of all targets and details together
 OVERFLOW = "(more)"
-_NEVER_CROWDED_OUT = ("approval", "limit", "snapshot")  # by a flood of another kind
+_NEVER_CROWDED_OUT = ("approval", "discarded", "limit", "snapshot")  # by a flood of another kind
 
 
 class EventLog:
@@ -28,6 +28,13 @@ class EventLog:
         self._text = 0
 
     def add(self, event: Event) -> None:
+        self._add(event)
+        # The gateway refuses one request. That it was for a limit concerns the whole run.
+        cause = event.details.get("cause") if event.details and not event.allowed else None
+        if isinstance(cause, str) and (cause == "rate" or cause.startswith("budget.")):
+            self._add(Event(event.time, "limit", cause, False, event.count))
+
+    def _add(self, event: Event) -> None:
         details = repr(event.details) if event.details else ""
         key = event.kind, event.target, event.allowed, details
         with self._lock:

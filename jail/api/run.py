@@ -11,12 +11,13 @@ import time
 from jail import errors
 from jail.api import decision
 from jail.api.call import job_for
+from jail.api.discarded import discarded_paths
 from jail.api.events import EventLog
 from jail.api.keeping import Trail, recover, warn
 from jail.audit.writer import new_id
 from jail.plan.model import describe
 from jail.policy import redacted
-from jail.receipt import FORMAT, Assessment, Receipt, Usage
+from jail.receipt import FORMAT, Assessment, Event, Receipt, Usage
 from jail.runners.cell import Outcome
 from jail.runners.failures import SetupFailure, explain
 from jail.runners.waiting import GRACE
@@ -53,6 +54,8 @@ class Run:
         self.receipt: Receipt | None = None
         self.changes = kept_changes.NONE
         self.applied: Applied | None = None
+        self.objection = ""  # why changes="apply" applied nothing
+        self.is_applying = False
         self.error: Exception | None = None  # came up after the program had run
         self._venue = venue
         self._id = new_id()
@@ -194,14 +197,17 @@ class Run:
             requests, upload, spend = stay.traffic()
             usage = Usage(outcome.cpu_time, outcome.peak_memory, spend, requests, upload)
             self.changes = stay.changes(self._id)
+            self._note_losses(stay.plan, outcome)
+            is_limited = any(event.kind == "limit" for event in self._events.all())
+            stay.succeeded = outcome.returncode == 0 and not (is_limited or self.error)
         except errors.JailError as error:
             self.error = error
         finally:
             self._release()
             self._store(outcome.returncode, outcome.reason, usage)
         self._venue.ended(self.call, self.changes)
-        if outcome.returncode == 0 and stay.plan.policy.changes == "apply":
-            self._apply()
+        if stay.plan.policy.changes == "apply":
+            self._apply(stay.succeeded)
         stay.refill()
         if streams.terminal:
             streams.terminal.pass_on_interrupt(outcome.returncode)
@@ -225,11 +231,44 @@ class Run:
                 return outcome._replace(reason="error")
         return outcome
 
-    def _apply(self) -> None:
-        try:
-            self.applied = self._venue.apply(self.changes)
-        except errors.JailError as error:
-            self.error = error
+    def _note_losses(self, plan: Plan, outcome: Outcome) -> None:
+        """Record what the program lost with no sign in its status."""
+        if self.call.ours:
+            return
+        if self._venue.single:
+            for path in discarded_paths(plan, self.cell, self.call.argv):
+                self._events.add(Event(time.time(), "discarded", path, False))
+        if plan.policy.rlimits:
+            from jail.runners.rlimits import rlimits_met
+
+            known = {event.target for event in self._events.all() if event.kind == "limit"}
+            for name in rlimits_met(plan.policy.rlimits, self.cell, outcome, self._started):
+                if name not in known:
+                    self._events.add(Event(time.time(), "limit", name, False))
+
+    def _apply(self, succeeded: bool) -> None:
+        from jail.api import unapplied
+
+        receipt, changes = self.receipt, self.changes
+        assert receipt is not None
+        self.objection = "" if succeeded else unapplied.objection(receipt)
+        lines: list[str] = []
+        if succeeded:
+            try:
+                self.is_applying = True
+                self.applied = self._venue.apply(changes)
+            except errors.JailError as error:
+                self.error, self.objection = error, "the apply failed"
+            finally:
+                self.is_applying = False
+            if self.applied:
+                lines += unapplied.left_over(self.applied, receipt, changes, in_python=True)
+        # An open sandbox lists no changes for each call. There, only a status of 0 would mislead.
+        elif changes or not (self._venue.single or receipt.returncode):
+            lines.append(unapplied.not_applied(self.objection, receipt, changes, in_python=True))
+        if self.call.say is None:  # the command has its own words, in cli/hints.py
+            for line in lines:
+                warn(line, None)
 
     def _release(self) -> None:
         try:

@@ -39,6 +39,8 @@ _last_view: list[tuple[Plan, PlanView]] = []
 class Stay:
     """One run's place in a venue."""
 
+    succeeded = False  # it exited with 0 and met no limit; set before `close`
+
     def __init__(self, plan: Plan, cell: Cell) -> None:
         self.plan, self.cell = plan, cell
         self.layer: Layer | None = None
@@ -84,6 +86,7 @@ class Venue:
 
     sandbox: str | None = None
     snapshot: str | None = None
+    single = True  # whether /tmp and HOME go when the run ends
     furnish: Callable[[Plan, Line], None] | None = None  # adds files to the layer, before the run
 
     def __init__(self, policy: Policy | None, jails: pool.Pool = pool.shared) -> None:

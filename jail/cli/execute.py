@@ -25,6 +25,10 @@ _FOR_THE_GROUP = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
 _FOR_THE_PROGRAM = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGALRM)
 
 
+class _ApplyInterrupted(KeyboardInterrupt):
+    """Holds the signal's number. An apply undoes itself on the way out."""
+
+
 def plain(command: list[str]) -> NoReturn:
     """With the default policy. The order of the imports lets the jail be built meanwhile."""
     status = FAILED
@@ -66,6 +70,12 @@ def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = N
     try:
         run.start(lambda: _forward_signals(run))
         run.wait()
+    except _ApplyInterrupted as interrupt:
+        from jail.api.unapplied import not_applied
+
+        assert run.receipt is not None
+        say(not_applied("a signal ended the apply", run.receipt, run.changes, in_python=False))
+        return 128 + int(interrupt.args[0])
     except OSError as error:
         if error.filename != call.argv[0]:
             raise errors.JailError(f"{error.filename or 'error'}: {error.strerror}") from None
@@ -83,6 +93,8 @@ def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = N
 
         for line in hints.after(run):
             call.say(line)
+        for line in hints.not_applied(run):
+            say(line)
     if run.error:
         raise run.error
     if receipt.reason in ("timeout", "cpu_time"):
@@ -105,9 +117,14 @@ def _forward_signals(run: Run) -> None:
         _signal.signal(number, suspend)
         cell.signal_group(_signal.SIGCONT)
 
+    def forward(number: int, frame: object) -> None:
+        if run.is_applying and number in (*_FOR_THE_GROUP, _signal.SIGTERM):  # the jail has gone
+            run.is_applying = False  # a second signal must not cut the undoing short
+            raise _ApplyInterrupted(number)
+        (cell.signal_group if number in _FOR_THE_GROUP else cell.signal)(number)
+
     handlers: dict[int, Callable[[int, object], None]] = {_signal.SIGTSTP: suspend}
-    handlers |= dict.fromkeys(_FOR_THE_GROUP, lambda number, _: cell.signal_group(number))
-    handlers |= dict.fromkeys(_FOR_THE_PROGRAM, lambda number, _: cell.signal(number))
+    handlers |= dict.fromkeys(_FOR_THE_GROUP + _FOR_THE_PROGRAM, forward)
     for number, handler in handlers.items():
         if _signal.getsignal(number) != _signal.SIG_IGN:  # as under nohup
             _signal.signal(number, handler)

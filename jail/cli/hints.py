@@ -6,6 +6,7 @@ import errno
 import os
 
 from jail import text
+from jail.api import unapplied
 from jail.plan.view import PlanView
 from jail.workspace.changes import is_stored
 
@@ -40,6 +41,7 @@ def after(run: Run) -> Iterator[str]:
     yield from _limits(receipt, plan)
     if receipt.returncode and receipt.reason == "exited":
         yield from _causes(receipt, plan)
+    yield from _discarded(receipt)
     yield from _changes(run, receipt)
     if any(
         not event.allowed and event.kind in ("dns", "connect", "http") for event in receipt.events
@@ -48,6 +50,15 @@ def after(run: Run) -> Iterator[str]:
 
         if flags := hint(receipt.events):
             yield f"the network policy denied some traffic; to allow it, add {flags}"
+
+
+def not_applied(run: Run) -> Iterator[str]:
+    """What `--changes apply` left off the host. Even `--quiet` does not hide these lines."""
+    assert run.receipt is not None
+    if run.applied:
+        yield from unapplied.left_over(run.applied, run.receipt, run.changes, in_python=False)
+    elif run.objection and run.changes:
+        yield unapplied.not_applied(run.objection, run.receipt, run.changes, in_python=False)
 
 
 def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
@@ -60,6 +71,8 @@ def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
             amount = str(limit) if key == "processes" else spell(limit)
             verb = "killed at" if key == ended_by else "ran into"
             yield f"{verb} the {key} limit of {amount}; raise it with --{key.replace('_', '-')}"
+        elif key in plan.policy.rlimits:
+            yield f"ran into the {key} rlimit; raise it with --rlimit {key}=AMOUNT"
     if receipt.reason == "error":
         yield "the jail failed while the program ran; run `pyjail doctor`"
 
@@ -101,20 +114,32 @@ def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
     return None
 
 
+def _discarded(receipt: Receipt) -> Iterator[str]:
+    if paths := [event.target for event in receipt.events if event.kind == "discarded"]:
+        names = ", ".join(paths[:_MOST_NAMES]) + (" and more" if paths[_MOST_NAMES:] else "")
+        folder = _quote(os.path.dirname(paths[0]))
+        yield text.printable(
+            f"discarded {names}, written outside the workspace; to keep such a file, write it in"
+            f" the workspace, or grant a folder, as in --write {folder}"
+        )
+
+
 def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
     count, short = text.plural(len(run.changes), "file"), receipt.id[:8]
     short = f"--sandbox {receipt.sandbox}" if receipt.sandbox else short
     review = f"`pyjail diff {short}` shows them, `pyjail apply {short}` takes them"
     if run.applied:
-        held = ", ".join(change.path for change in run.applied.held_back[:_MOST_NAMES])
-        done = f"applied {text.plural(len(run.applied.applied), 'changed file')}"
-        yield f"{done}; held back {held} (`pyjail apply {short} --force`)" if held else done
+        yield f"applied {text.plural(len(run.applied.applied), 'changed file')}"
+    elif run.objection:
+        return  # see `not_applied`
     elif run.changes and receipt.sandbox:
         yield f"{count} changed, in the sandbox: {review}"
     elif is_stored(run.changes):
         yield f"{count} changed: {review}; --sandbox NAME carries them to the next call"
-    elif run.changes:
+    elif run.changes and receipt.policy.get("changes") == "discard":
         yield f"{count} changed, and the changes were not kept"
+    elif run.changes:
+        yield f"{count} changed, and the changes were not kept, {unapplied.why_not_kept(receipt)}"
 
 
 def _quote(path: str) -> str:

@@ -11,6 +11,7 @@ from jail.launcher import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 MAX_DISTINCT = {"syscall": 500, "exec": 5000, "open": 10_000, "connect": 1000, "limit": 10}
@@ -37,6 +38,7 @@ class Events:
         self._channel, self._filtering = channel, filtering
         self._seen: dict[str, set[str]] = {}
         self._unsent: dict[tuple[str, str], int] = {}
+        self.before_call: Callable[[str, seccomp.Notification], int | None] | None = None
 
     def note(self, kind: str, target: str, count: int = 1) -> None:
         seen = self._seen.setdefault(kind, set())
@@ -64,9 +66,12 @@ class Events:
 
     def _decide(self, listener: int, call: seccomp.Notification) -> None:
         """Record one call. Its number alone decides its fate, never memory that can change."""
+        probed = (self._filtering.get("probed") or {}).get(call.number)
         if watched := self._filtering["watched"].get(call.number):
             self.note(_WATCHED[watched][0], _target(call, *_WATCHED[watched]))
-            seccomp.answer(listener, call, None)
+        if watched or probed:
+            error = self.before_call(probed, call) if probed and self.before_call else None
+            seccomp.answer(listener, call, error)
         else:
             self.note("syscall", str(call.number))
             usual = self._filtering["default_errno"]
@@ -78,17 +83,31 @@ def _target(call: seccomp.Notification, kind: str, index: int) -> str:
         if kind == "connect":
             size = min(call.args[index + 1] & 0xFFFFFFFF, 128)
             return _address(process.peek(call.pid, call.args[index], size).ljust(28, b"\0"))
-        path = os.fsdecode(process.peek(call.pid, call.args[index], _PATH_MAX).partition(b"\0")[0])
+        path = _string(call, index)
     except OSError:
         return "(unreadable)"
     if path.startswith("/"):
         return path
-    at = call.args[0] & 0xFFFFFFFF if index else _AT_FDCWD
     try:
-        base = os.readlink(f"/proc/{call.pid}/" + ("cwd" if at == _AT_FDCWD else f"fd/{at}"))
+        base = os.readlink(_base(call, index))
     except OSError:
         return path
     return os.path.normpath(os.path.join(base, path))
+
+
+def path_argument(call: seccomp.Notification, index: int) -> str:
+    """A path by which this process reaches the file that argument `index` names."""
+    path = _string(call, index)
+    return f"/proc/{call.pid}/root{path}" if path[:1] == "/" else f"{_base(call, index)}/{path}"
+
+
+def _string(call: seccomp.Notification, index: int) -> str:
+    return os.fsdecode(process.peek(call.pid, call.args[index], _PATH_MAX).partition(b"\0")[0])
+
+
+def _base(call: seccomp.Notification, index: int) -> str:
+    at = call.args[0] & 0xFFFFFFFF if index else _AT_FDCWD
+    return f"/proc/{call.pid}/" + ("cwd" if at == _AT_FDCWD else f"fd/{at}")
 
 
 def _address(raw: bytes) -> str:

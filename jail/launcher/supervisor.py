@@ -11,6 +11,7 @@ import time
 from jail.kernel import handles, process
 from jail.launcher import program, runtime, wire
 from jail.launcher.events import Events
+from jail.launcher.limit_probe import LimitProbe, tasks_in_namespace
 from jail.launcher.steps import live_as, step
 
 TYPE_CHECKING = False
@@ -37,6 +38,8 @@ class Supervisor:
         self._reason = ""
         self._counted = {"oom": 0, "refused": 0}
         self._disk_was_full = False
+        self._disks = [jail.root.layer]
+        self._probe: LimitProbe | None = None  # None until the job starts
         self._has_caller = self._has_children = True
 
     def run(self) -> None:
@@ -123,10 +126,14 @@ class Supervisor:
     def _obey(self, fd: int) -> None:
         order, fds = wire.take_order(self._channel)
         match order:
-            case "start", timeout:
+            case "start", timeout, rlimits:
+                self._probe = probe = LimitProbe(
+                    self._jail.setup, rlimits, self._disks, self._count_tasks, self._note_limit
+                )
+                self._events.before_call = probe.before_call
                 now = time.monotonic()
                 self._deadline = None if timeout is None else now + timeout
-                self._next_tick = now + min(TICK, timeout or TICK)
+                self._next_tick = now + min(TICK, probe.rest(), timeout or TICK)
                 if self._jail.setup.lasting:  # what earlier calls ran into is not this one's
                     self._counted = {name: self._jail.group.count(name) for name in self._counted}
             case "kill", reason:
@@ -197,12 +204,21 @@ class Supervisor:
 
     def _tick(self) -> None:
         now = time.monotonic()
-        self._next_tick = min(now + TICK, self._deadline or now + TICK)
         if self._deadline is not None and now >= self._deadline:
             self._end("timeout")
         elif exceeded := self._look_at_limits():
             self._end(exceeded)
+        rest = min(TICK, self._probe.rest()) if self._probe else TICK
+        self._next_tick = min(now + rest, self._deadline or now + rest)
         self._events.flush()
+
+    def _count_tasks(self) -> int:
+        """What RLIMIT_NPROC counts of the program's."""
+        return tasks_in_namespace()
+
+    def _note_limit(self, limit: str) -> None:
+        self._disk_was_full |= limit == "disk"
+        self._events.note("limit", limit)
 
     def _look_at_limits(self) -> str:
         """Note the limits that only made a call fail. Return one that must end the run."""
@@ -211,10 +227,8 @@ class Supervisor:
         if refused:
             self._counted["refused"] += refused
             self._events.note("limit", "processes", refused)
-        disk = os.fstatvfs(jail.root.layer)
-        if jail.setup.disk and not (disk.f_bavail and disk.f_favail) and not self._disk_was_full:
-            self._disk_was_full = True
-            self._events.note("limit", "disk")
+        if self._probe:
+            self._probe.look()
         if jail.group.count("oom") > self._counted["oom"]:
             return "memory"
         limit = jail.setup.cpu_time
@@ -260,6 +274,8 @@ class Supervisor:
 
     def _report(self) -> None:
         ending = self._ending()
+        if self._probe:
+            self._probe.finish()
         self._events.flush(wait=True)
         self._tell("exit", *ending)
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import Any
 
-    from jail.launcher.spec import Job
+    from jail.launcher.spec import Job, Mount
     from jail.runners.launcher import Worker
     from jail.runners.terms import Terms
     from jail.runners.watchdog import Watchdog
@@ -182,12 +182,15 @@ class Cell(Line):
         """Follow it with `await_exec`."""
         if self.terms.setup.lasting and not job.new_session:
             job = job._replace(new_group=True)  # a signal to its group must spare its supervisor
+        if is_probed := self.terms.filter.probed:  # the probe must not miss the first calls
+            self.order("start", timeout, job.rlimits)
         if self.worker:
             self.offer(job, fds)
             wire.order_unless_gone(self._program, "go")
         else:
             wire.order_unless_gone(self._program, "job", job._values(), fds=fds)
-        self.order("start", timeout)
+        if not is_probed:
+            self.order("start", timeout, job.rlimits)
         now = time.monotonic()
         self._give_up_at = self.next_tick = timeout and now + timeout + GRACE
         if self.terms.watched and not self.terms.setup.lasting:
@@ -281,6 +284,11 @@ class Cell(Line):
         self.kill_reason = self.kill_reason or reason
         self._give_up_at = self.next_tick = time.monotonic() + GRACE
         self.order("kill", reason)
+
+    def open_private(self, mount: Mount) -> int:
+        """A new descriptor of one of the plan's private folders, which lie beside the layer."""
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        return os.open(f"../{mount.source}", flags, dir_fd=self.layer)
 
     def discard(self, pipes: Sequence[int]) -> None:
         """Have the supervisor read and drop what background processes still write."""

@@ -205,7 +205,10 @@ class Pool:
         policy, user = plan.policy, launcher.user
         stays_root = bool(self._unmappable) and any(map(self._needs_root, plan.fixed + plan.late))
         filtering = seccomp.load(
-            policy.seccomp, deny_setid=deny_setid, watch=policy.audit == "full"
+            policy.seccomp,
+            deny_setid=deny_setid,
+            watch=policy.audit == "full",
+            probe=policy.changes == "apply",
         )
         key = policy, id(filtering), stays_root, kind
         if key not in self._terms:

@@ -79,5 +79,6 @@ def settle(
     xattrs = "trusted" if user.privileged else "user"
     # A worker's init sleeps until the program starts, and so cannot answer a filter before that.
     # The last mounts may take a second process in the program's cgroup.
-    is_plain = filtering.builtin and not filtering.watched and policy.processes != 1
+    stops_calls = filtering.watched or filtering.probed
+    is_plain = filtering.builtin and not stops_calls and policy.processes != 1
     return Terms(setup, filtering, enforced, watched, rlimits, xattrs, kind == "plain" and is_plain)

@@ -32,7 +32,8 @@ class Filter(Record):
     """A compiled profile. Every field is plain data.
 
     On a notification for call `number`, init records it and lets it continue if `number` is in
-    `watched`. Otherwise it records it and fails it with `errnos.get(number, default_errno)`.
+    `watched`, and looks at the limits and lets it continue if `number` is in `probed`.
+    Otherwise it records it and fails it with `errnos.get(number, default_errno)`.
     The arguments never matter: a call that is watched is denied by the kernel, not through init.
     """
 
@@ -42,18 +43,20 @@ class Filter(Record):
     default_errno: int
     builtin: bool
     watched: dict[int, str]  # call number -> name
+    probed: dict[int, str] | None = None  # the same
 
 
-_loaded: dict[tuple[str, bool, bool], tuple[bytes, Filter]] = {}
+_loaded: dict[tuple[str, bool, bool, bool], tuple[bytes, Filter]] = {}
 _names: list[str] = []  # by call number; stored with every filter, so it comes without libseccomp
 
 
-def load(profile: str, *, deny_setid: bool, watch: bool = False) -> Filter:
+def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = False) -> Filter:
     """The filter for "default", "strict" or the profile at an absolute path.
 
     `deny_setid` refuses set-uid and set-gid mode bits. `watch` reports exec, open and connect.
+    `probe` stops the calls that could hide that a limit was met.
     """
-    request = (profile, deny_setid, watch)
+    request = (profile, deny_setid, watch, probe)
     known = _loaded.get(request)
     if known and profile in BUILTIN:
         return known[1]
@@ -61,7 +64,7 @@ def load(profile: str, *, deny_setid: bool, watch: bool = False) -> Filter:
     text = read(profile)
     if known and known[0] == text:
         return known[1]
-    fields, names = _compiled(profile, text, deny_setid, watch)
+    fields, names = _compiled(profile, text, deny_setid, watch, probe)
     _names[:] = names.split(",")
     result = Filter(**fields, builtin=profile in BUILTIN)
     if len(_loaded) >= _MAX_REMEMBERED:
@@ -116,16 +119,17 @@ def _builtin_path(name: str) -> str:
 
 
 def _compiled(
-    profile: str, text: bytes, deny_setid: bool, watch: bool
+    profile: str, text: bytes, deny_setid: bool, watch: bool, probe: bool
 ) -> tuple[dict[str, Any], str]:
     """A filter's fields and the names of the calls, from the cache if they are there."""
     host = os.uname()
-    key = cache.key(text, deny_setid, watch, host.machine, host.release)  # release: for minKernel
+    # The release matters to a profile's minKernel.
+    key = cache.key(text, deny_setid, watch, probe, host.machine, host.release)
     found: tuple[dict[str, Any], str] | None = cache.fetch(key)
     if found is None:
         from jail.plan.seccomp import compiler, guard, library
 
         table = guard.table(profile, text, host.machine, deny_setid)
-        found = compiler.compile_table(table, watch=watch), ",".join(table.names)
+        found = compiler.compile_table(table, watch=watch, probe=probe), ",".join(table.names)
         cache.store(key, found, library.path())
     return found

@@ -23,26 +23,43 @@ from jail.plan.seccomp.rules import (
 )
 
 WATCHED = ("execve", "execveat", "open", "openat", "openat2", "creat", "connect")
+_WRITES = 0o1003  # O_WRONLY | O_RDWR | O_TRUNC
+# The calls that can erase the evidence that a limit was met, or that meet one and leave none, each
+# with the conditions under which it does. See launcher/limit_probe.py.
+PROBED: dict[str, tuple[Condition, ...]] = {
+    "open": (Condition(1, "NE", 0, _WRITES),),
+    "openat": (Condition(2, "NE", 0, _WRITES),),
+    **dict.fromkeys(("creat", "truncate", "ftruncate", "fallocate"), ()),
+    **dict.fromkeys(("unlink", "unlinkat", "rmdir", "rename", "renameat", "renameat2"), ()),
+    **dict.fromkeys(("link", "linkat", "chmod", "fchmodat", "fchmodat2", "utimensat"), ()),
+    **dict.fromkeys(("exit", "exit_group", "wait4", "waitid"), ()),
+}
 X32_CALLS = 0x4000_0000  # x32 shares x86-64's audit token, and sets this bit in the number
 NEGATIVE_CALLS = 0x8000_0000  # a tracer cancels a call by changing its number to -1
 
 _comparison = functools.lru_cache(maxsize=256)(library.comparison)
 
 
-def compile_table(table: Table, *, watch: bool) -> dict[str, Any]:
+def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str, Any]:
     """The fields of a `Filter`, except `builtin`."""
     # The listener is handed to init with sendmsg, under this filter. Were that call to wait for
     # an answer from init, it would wait for ever.
     notify = all(rule.action in RUNS for rule in table.calls["sendmsg"])
     errnos: dict[int, int] = {}
     watched: dict[int, str] = {}
+    probed: dict[int, str] = {}
     by_number = []
     for number, name in enumerate([*table.names, ""]):  # the last stands for all later numbers
         rules = table.calls[name] if name else [table.unknown]
-        if notify and watch and name in WATCHED and any(r.action in RUNS for r in rules):
+        may_run = any(rule.action in RUNS for rule in rules)
+        if probe and name in PROBED and may_run:
+            probed[number] = name
+        if notify and watch and name in WATCHED and may_run:
             # Its denials stay with the kernel, so init never has to judge arguments.
             watched[number] = name
             rules = [r._replace(action=USER_NOTIF) if r.action in RUNS else r for r in rules]
+        elif notify and number in probed:
+            rules = [each for rule in rules for each in _stopping(rule, PROBED[name])]
         elif notify:
             rules, errno = _report_denials(rules)
             if errno != ENOSYS:
@@ -54,7 +71,16 @@ def compile_table(table: Table, *, watch: bool) -> dict[str, Any]:
         "errnos": errnos,
         "default_errno": ENOSYS,
         "watched": watched,
+        "probed": probed,
     }
+
+
+def _stopping(rule: Rule, when: tuple[Condition, ...]) -> list[Rule]:
+    """As with a watched call, only what the profile allows goes to init."""
+    if rule.action not in RUNS:
+        return [rule]
+    stop = Rule(USER_NOTIF, rule.conditions + when)
+    return [stop, rule] if when else [stop]
 
 
 def _report_denials(rules: list[Rule]) -> tuple[list[Rule], int]:
