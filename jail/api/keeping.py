@@ -5,7 +5,7 @@ from __future__ import annotations
 from jail import errors
 from jail.audit import schedule, writer
 from jail.host.state import state_path
-from jail.text import printable
+from jail.text import printable, size
 from jail.workspace import changes
 
 TYPE_CHECKING = False
@@ -16,7 +16,10 @@ if TYPE_CHECKING:
     from jail.api.call import Call
     from jail.policy import Policy
     from jail.receipt import Receipt
+    from jail.workspace.changes import Changes
+    from jail.workspace.kept import Dropped
 
+_MOST_ANNOUNCED = 10
 _warned: set[str] = set()
 _last_look: list[tuple[str, int]] = []
 
@@ -78,7 +81,8 @@ class Trail:
                 raise self.cannot_record(error) from None
             self._warn(error)
 
-    def finish(self, receipt: Receipt) -> None:
+    def finish(self, receipt: Receipt, made: Changes = changes.NONE) -> None:
+        is_recorded = False
         try:
             try:
                 while self.logs:
@@ -86,12 +90,24 @@ class Trail:
             finally:
                 if self._level != "off":
                     writer.finish(receipt)
+                    is_recorded = True
             if self._level != "off" and receipt.changes:
                 schedule.note_written(changes.stored_size(receipt.id))
             if self._level != "off" and _is_time_to_look(receipt) and schedule.due():
-                sweep()
+                sweep(lambda message: warn(message, self._call.say))
         except OSError as error:
             self._warn(error)
+        if not is_recorded:
+            from jail.workspace import unrecorded
+
+            unrecorded.note(receipt.cwd)
+        if why := changes.why_not_stored(made):
+            warn(
+                f"the changes of run {receipt.id[:8]} could not be stored in"
+                f" {printable(state_path())}: {printable(why)}; unless they are applied, they are"
+                " lost when this process ends; make room with `pyjail gc`, or set PYJAIL_HOME",
+                self._call.say,
+            )
 
     def abandon(self) -> None:
         writer.abandon(self._id)
@@ -117,17 +133,35 @@ def _problem(error: OSError) -> str:
     return f"in {printable(state_path())}: {why}; set PYJAIL_HOME to a folder that you can write"
 
 
-def sweep(records_age: float | None = None, changes_age: float | None = None) -> dict[str, int]:
-    """Remove what is past its age, in seconds, or its size. Returns how much of each kind went."""
+def sweep(
+    say: Callable[[str], None], records_age: float | None = None, changes_age: float | None = None
+) -> dict[str, int]:
+    """Remove what is past its age, in seconds, or its size. Returns how much of each kind went.
+
+    `say` hears of each run whose changes went without having been applied.
+    """
     from jail.audit import expiry
     from jail.workspace import kept, shelf
 
     records = expiry.expire(expiry.MAX_AGE if records_age is None else records_age)
-    packs, size = kept.expire(kept.MAX_AGE if changes_age is None else changes_age, kept.MAX_BYTES)
+    packs: list[Dropped] = []
+    try:
+        for pack in kept.expire(
+            kept.MAX_AGE if changes_age is None else changes_age, kept.MAX_BYTES
+        ):
+            packs.append(pack)
+    finally:  # what went before an error is just as gone
+        unapplied = [pack for pack in packs if not pack.applied]
+        for pack in unapplied[:_MOST_ANNOUNCED]:
+            place = f" in {printable(pack.workspace)}" if pack.workspace else ""
+            why = "they expired" if pack.too_old else f"kept changes passed {size(kept.MAX_BYTES)}"
+            say(f"dropped the unapplied changes of run {pack.run[:8]}{place}: {why}")
+        if len(unapplied) > _MOST_ANNOUNCED:
+            say(f"dropped the unapplied changes of other runs too: {len(unapplied)} runs in all")
     return {
         "receipts": records.receipts,
         "recordings": records.attachments,
-        "changes": packs,
+        "changes": len(packs),
         "sandboxes": shelf.sweep(),
-        "bytes": records.size + size,
+        "bytes": records.size + sum(pack.size for pack in packs),
     }

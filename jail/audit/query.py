@@ -11,7 +11,10 @@ from jail.receipt import Receipt
 
 @dataclass(frozen=True)
 class Query:
-    """A run must meet every condition given. `cwd` also takes in the folders beneath it."""
+    """A run must meet every condition given. `cwd` also takes in the folders beneath it.
+
+    `folder` is like `cwd`, and also takes runs that started elsewhere with it as their workspace.
+    """
 
     since: float | None = None
     reasons: tuple[str, ...] = ()
@@ -20,6 +23,7 @@ class Query:
     cwd: str | None = None
     failed: bool = False
     changed: bool = False
+    folder: str | None = None
 
     def matches(self, receipt: Receipt) -> bool:
         return (
@@ -27,7 +31,12 @@ class Query:
             and (not self.reasons or receipt.reason in self.reasons)
             and all(receipt.labels.get(name) == value for name, value in self.labels)
             and (self.sandbox is None or receipt.sandbox == self.sandbox)
-            and (self.cwd is None or f"{receipt.cwd}/".startswith(self.cwd.rstrip("/") + "/"))
+            and (self.cwd is None or _within(receipt.cwd, self.cwd))
+            and (
+                self.folder is None
+                or _within(receipt.cwd, self.folder)
+                or workspace_of(receipt) == self.folder
+            )
             and not (self.failed and (receipt.reason, receipt.returncode) == ("exited", 0))
             and not (self.changed and not receipt.changes)
         )
@@ -55,9 +64,20 @@ class Query:
             marks.append([_member("sandbox", self.sandbox)])
         if self.cwd is not None:
             marks.append([_member("cwd", self.cwd.rstrip("/"))[:-1]])
+        if self.folder is not None:
+            marks.append([to_json(self.folder.rstrip("/"))[:-1].encode()])
         if self.changed:
             marks.append([b'"changes":[{'])
         return marks
+
+
+def workspace_of(receipt: Receipt) -> str | None:
+    modes = ("overlay", "copy", "empty", "read-only", "direct")
+    return next((row["path"] for row in receipt.mounts if row["access"] in modes), None)
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 def _member(name: str, value: str) -> bytes:

@@ -7,7 +7,7 @@ import click
 from jail import text
 from jail.api import keeping
 from jail.cli import records
-from jail.cli.output import print_json
+from jail.cli.output import print_json, say
 
 _NOUNS = {
     "receipts": "receipt",
@@ -40,6 +40,7 @@ def gc(older_than: float | None, changes_older_than: float | None, as_json: bool
     """Remove old records and kept changes now.
 
     Unnamed sandboxes whose owners have died go too. Live runs and named sandboxes stay.
+    Runs whose changes go without having been applied are named.
 
     \b
     Examples:
@@ -49,7 +50,7 @@ def gc(older_than: float | None, changes_older_than: float | None, as_json: bool
     """
     changes_age = older_than if changes_older_than is None else changes_older_than
     with records.state_errors():
-        removed = keeping.sweep(older_than, changes_age)
+        removed = keeping.sweep(say, older_than, changes_age)
     if as_json:
         print_json(removed)
     elif went := [text.plural(removed[key], noun) for key, noun in _NOUNS.items() if removed[key]]:

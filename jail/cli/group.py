@@ -21,6 +21,7 @@ COMMANDS = {
     "doctor": "doctor.doctor",
     "diff": "review.diff",
     "apply": "review.apply",
+    "discard": "review.discard",
     "log": "records.log",
     "show": "records.show",
     "replay": "replay.replay",
@@ -69,6 +70,7 @@ def pyjail(context: click.Context) -> None:
       pyjail exec -- python script.py    run it; its writes stay off the host
       pyjail diff                        see what it changed
       pyjail apply                       take the changes
+      pyjail discard                     or drop them
       pyjail doctor                      see what works on this host
     """
     if context.invoked_subcommand not in ("exec", "doctor"):  # one does it, one changes nothing

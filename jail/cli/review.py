@@ -1,9 +1,8 @@
-"""`pyjail diff` and `pyjail apply`."""
+"""`pyjail diff`, `pyjail apply` and `pyjail discard`."""
 
 from __future__ import annotations
 
 import os
-import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +11,7 @@ import click
 
 from jail import errors, text
 from jail.audit import reader
-from jail.audit.query import Query
-from jail.cli import completion
+from jail.cli import completion, which_run
 from jail.cli.output import print_json, say
 from jail.host.survey import within
 from jail.plan.memo import current_folder
@@ -52,7 +50,7 @@ def _review_command(function: Callable[..., Any]) -> click.Command:
             shell_complete=completion.sandboxes,
             help="This sandbox's changes, in place of RUN.",
         ),
-        click.argument("run", required=False, shell_complete=completion.runs),
+        click.argument("run", required=False, shell_complete=completion.kept_runs),
     ):
         function = decorate(function)
     return click.command(cls=_WithPaths)(function)
@@ -64,7 +62,7 @@ def diff(
 ) -> None:
     """Show what a run changed, as a patch that `git apply` takes.
 
-    RUN is the start of an id. The default is the latest run with changes in this folder.
+    RUN is the start of an id. The default is this folder's last run.
 
     \b
     Examples:
@@ -74,7 +72,7 @@ def diff(
     """
     _check(run, sandbox, since)
     if sandbox is None:
-        run = _run_id(run)
+        run = which_run.choose(run, "diff")
         changes = kept.load(run)
     else:
         with Store.borrow(sandbox) as store:
@@ -102,7 +100,7 @@ def apply(
 ) -> None:
     """Write a run's changes to the host: all of them, or none.
 
-    RUN is the start of an id. The default is the latest run with changes in this folder.
+    RUN is the start of an id. The default is this folder's last run, unless it was cut short.
     Files that would run on the host unasked, such as git hooks, are held back and listed.
 
     \b
@@ -113,7 +111,7 @@ def apply(
     """
     _check(run, sandbox, since)
     if sandbox is None:
-        run = _run_id(run)
+        run = which_run.choose(run, "apply")
         changes = kept.load(run)
         done = changes.apply(_locate(changes, paths), force)
     else:
@@ -126,9 +124,38 @@ def apply(
             )
     if as_json:
         lists = {n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back")}
-        print_json(_source(run, sandbox, changes) | lists)
+        print_json(_source(run, sandbox, changes) | lists | {"notes": list(done.notes)})
     else:
         _report(done, f"run {run[: reader.SHORT_ID]}" if run else f"the sandbox {sandbox}")
+
+
+@click.command()
+@click.argument("run", required=False, shell_complete=completion.kept_runs)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def discard(run: str | None, as_json: bool) -> None:
+    """Drop a run's kept changes. The host's files and the run's receipt stay as they are.
+
+    RUN is the start of an id. The default is this folder's last run.
+
+    \b
+    Examples:
+      pyjail discard
+      pyjail discard 3fa8
+    """
+    run = which_run.choose(run, "discard")
+    workspace = kept.workspace_of(run)
+    try:
+        listed = list(kept.load(run))
+    except errors.JailError:
+        if not kept.exists(run):
+            raise
+        listed = []  # a damaged pack can be dropped too
+    kept.remove(run)
+    if as_json:
+        dropped = [change.to_dict() for change in listed]
+        print_json({"run": run, "sandbox": None, "workspace": workspace, "discarded": dropped})
+    else:
+        say(f"discarded {text.plural(len(listed), 'change')} from run {run[: reader.SHORT_ID]}")
 
 
 def _check(run: str | None, sandbox: str | None, since: str | None) -> None:
@@ -136,38 +163,6 @@ def _check(run: str | None, sandbox: str | None, since: str | None) -> None:
         raise click.UsageError("give RUN or --sandbox, not both; paths go after `--`")
     if since is not None and sandbox is None:
         raise click.UsageError("--since names a snapshot, so it needs --sandbox")
-
-
-def _run_id(prefix: str | None) -> str:
-    if prefix is None:
-        return _latest_here()
-    try:
-        receipt = reader.find(prefix)
-    except errors.JailError:
-        if os.path.lexists(prefix):
-            raise click.UsageError(
-                f"paths go after `--`, as in `-- {shlex.quote(prefix)}`"
-            ) from None
-        raise
-    if receipt.sandbox:
-        raise errors.JailError(
-            f"run {prefix} left its changes in a sandbox; use --sandbox {receipt.sandbox}"
-        )
-    return receipt.id
-
-
-def _latest_here() -> str:
-    """The run whose workspace is this folder, or else one that started here, below its top."""
-    here = current_folder()
-    if here and (run_id := kept.latest(here)):
-        return run_id
-    query = Query(cwd=here, changed=True)
-    if receipt := reader.latest(lambda r: r.cwd == here and kept.size(r.id) > 0, query):
-        return receipt.id
-    raise errors.JailError(
-        "no run has kept changes in this folder; name one from `pyjail log --changed`,"
-        " or give --sandbox NAME"
-    )
 
 
 def _locate(changes: Changes, paths: list[str]) -> list[str] | None:
@@ -190,3 +185,5 @@ def _report(done: Applied, source: str) -> None:
         rest = len(done.held_back) - _MOST_NAMES
         more = f" and {rest} more (--json lists them)" if rest > 0 else ""
         say(f"held back what would run on the host unasked: {names}{more}; --force writes it")
+    for note in done.notes:
+        say(note)

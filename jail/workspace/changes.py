@@ -36,11 +36,17 @@ class Changes:
         listed: Iterable[Change],
         source: Callable[[], ChangeSet] | str,
         loaded: ChangeSet | None = None,
+        run_id: str | None = None,
     ) -> None:
-        """`source` loads the contents, in any process, or else says why that cannot be done."""
+        """`source` loads the contents, in any process, or else says why that cannot be done.
+
+        `run_id` is the id that they are kept under, if any.
+        """
         self._listed = tuple(listed)
         self._source = source
         self._loaded = loaded
+        self._run_id = run_id
+        self._not_stored = ""  # why the state folder could not take them
 
     def __iter__(self) -> Iterator[Change]:
         return iter(self._listed)
@@ -54,7 +60,7 @@ class Changes:
         return f"<Changes: {', '.join(shown + more) or 'none'}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Changes, (self._listed, self._source)
+        return Changes, (self._listed, self._source, None, self._run_id)
 
     def read_file(self, path: Path) -> bytes:
         """The new content of a file that was added or modified. Links are not followed."""
@@ -72,9 +78,12 @@ class Changes:
         """
         if not self and not paths:
             return Applied([], [])
-        from jail.workspace import apply
+        from jail.workspace import apply, kept
 
-        return apply.apply(self._contents(), paths, force)
+        done = apply.apply(self._contents(), paths, force)
+        if self._run_id and not done.held_back and (paths is None or done.applied == list(self)):
+            kept.mark_applied(self._run_id)
+        return done
 
     def _contents(self) -> ChangeSet:
         if self._loaded is None:
@@ -116,6 +125,11 @@ def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
 def is_stored(changes: Changes) -> bool:
     """Whether a later process can load these changes."""
     return bool(changes) and callable(changes._source)
+
+
+def why_not_stored(changes: Changes) -> str:
+    """Empty unless they were to be stored, and that failed."""
+    return changes._not_stored
 
 
 def stored_size(run_id: str) -> int:

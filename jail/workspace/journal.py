@@ -12,18 +12,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 from jail import errors, text
 from jail.host.state import state_folder
+from jail.host.survey import within
 from jail.workspace import pack, steps
-from jail.workspace.lock import locked
+from jail.workspace.lock import tree_locked
 from jail.workspace.pack import Packs
 from jail.workspace.steps import Folder, Passes
 
+FORMAT = 2
 PHASES = ("writing", "staging", "swapping", "finishing")
+_ABANDONED = 3600  # seconds after which a half-written journal has no writer
 
 
 class _Journal:
@@ -34,32 +40,52 @@ class _Journal:
     @property
     def phase(self) -> str | None:
         """Asked of the disk, since an interrupt can come between a rename and a note of it."""
-        return next((phase for phase in PHASES if os.path.exists(self._base + phase)), None)
+        return next((phase for phase in PHASES[::-1] if os.path.exists(self._base + phase)), None)
 
     def write(self, workspace: str, root: Folder) -> None:
-        document = {"format": pack.FORMAT, "workspace": workspace, "steps": steps.to_rows(root)}
+        """Enter the staging phase with these steps, or replace its steps, all at once."""
+        document = {"format": FORMAT, "workspace": workspace, "steps": steps.to_rows(root)}
         fd = os.open(self._base + "writing", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with open(fd, "wb") as file:
             file.write(pack.encode(document))
             file.flush()
             os.fsync(fd)
+        os.rename(self._base + "writing", self._base + "staging")
 
     def read(self) -> tuple[str, Folder]:
         with open(path := f"{self._base}{self.phase}", "rb") as file:
-            document = pack.decode(file.read(), path)
-        return document["workspace"], steps.from_rows(document["steps"])
+            data = file.read()
+        try:
+            document = json.loads(data)
+            if document["format"] in (1, FORMAT):
+                return os.fspath(document["workspace"]), steps.from_rows(document["steps"])
+            problem = "it has a newer format; upgrade pyjail"
+        except (ValueError, LookupError, TypeError):
+            problem = (
+                f"it is damaged; remove it, and look in the workspace for .pyjail-{self.token}-*"
+            )
+        raise errors.JailError(f"cannot read {text.printable(path)}: {problem}")
 
     def enter(self, phase: str) -> None:
         os.rename(f"{self._base}{self.phase}", self._base + phase)
 
     def drop(self) -> None:
-        if phase := self.phase:
-            os.unlink(self._base + phase)
+        for phase in PHASES:
+            if os.path.exists(self._base + phase):
+                os.unlink(self._base + phase)
+
+    def drop_if_abandoned(self) -> None:
+        with contextlib.suppress(OSError):
+            if time.time() - os.stat(self._base + "writing").st_mtime > _ABANDONED:
+                self.drop()
 
 
 @contextlib.contextmanager
 def exclusive(workspace: str) -> Iterator[str]:
-    """Wait until no other apply is under way or unfinished. Gives the folder for journals."""
+    """Wait until no apply is under way or unfinished in, above or beneath `workspace`.
+
+    Gives the folder for journals.
+    """
     with contextlib.ExitStack() as stack:
         try:
             folder = state_folder("journal")
@@ -69,40 +95,76 @@ def exclusive(workspace: str) -> Iterator[str]:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
             # An error can still be undone, though a kill cannot: no later command looks here.
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pyjail-"))
-        stack.enter_context(locked(folder))
-        _recover_all(folder)
-        yield folder
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pyjail-")) + "/journal"
+            os.mkdir(folder)
+        waiting = f"waiting for another apply in {workspace} to end; Ctrl-C gives up"
+        scope = os.path.realpath(workspace)
+        while True:
+            with tree_locked(folder + ".lock", scope, lambda: _say(waiting)):
+                unfinished = _journals(folder, [])
+                # Finishing an apply to a folder above takes that folder's lock.
+                widest = min(
+                    [scope, *(top for _, top in unfinished if within(scope, top))], key=len
+                )
+                if widest == scope:
+                    for journal, top in unfinished:
+                        for message in _recover(journal) if within(top, scope) else ():
+                            _say(message)
+                    yield folder
+                    return
+            scope = widest
 
 
-def carry_out(folder: str, workspace: str, root: Folder, packs: Packs, force: bool) -> None:
-    """Take all the steps or none. An OSError from here means none."""
+def _say(message: str) -> None:
+    """For what cannot wait for the apply's result, and must be heard even if there is none."""
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr:
+            print(f"pyjail: {text.printable(message)}", file=sys.stderr, flush=True)
+
+
+def carry_out(folder: str, workspace: str, root: Folder, packs: Packs, force: bool) -> list[str]:
+    """Take all the steps or none, and return notes for the user. An OSError means none."""
     journal = _Journal(folder, os.urandom(6).hex())
     passes = Passes(workspace, root, journal.token)
+    notes = passes.check_writers(force)
     try:
         journal.write(workspace, root)
-        journal.enter("staging")
-        passes.stage(packs)
+        notes += passes.stage(packs, force)
+        journal.write(workspace, root)  # now with the fingerprints of what was staged
         journal.enter("swapping")
         passes.swap()
         journal.enter("finishing")
-    except BaseException:
+    except BaseException as error:
         with _left_to_recovery(workspace):
-            _undo(journal, passes)
+            remains = _undo(journal, passes)
+        if isinstance(error, steps.HostChanged):
+            outcome = "the apply was undone" if remains else "nothing was applied"
+            cause = f"{outcome}: the host changed {text.printable(error.args[0])} during the apply"
+            raise errors.ConflictError("; ".join([cause, *remains, "apply again"])) from None
+        for message in remains:
+            _say(message)
         raise
     with _left_to_recovery(workspace):
-        passes.finish()
+        notes += passes.finish()
         journal.drop()
+    return notes
 
 
-def _undo(journal: _Journal, passes: Passes) -> None:
+def _undo(journal: _Journal, passes: Passes) -> list[str]:
+    """Returns notes on what could not be undone without losing a write of the host's."""
+    notes = []
     if journal.phase in ("swapping", "finishing"):
         journal.enter("swapping")
-        passes.unswap()
+        if stayed := passes.unswap():
+            notes.append(
+                f"the change to {steps.named(stayed)} stays applied, since the host has already"
+                " written over it"
+            )
         journal.enter("staging")
     if journal.phase == "staging":
-        passes.discard()
+        notes += passes.discard()
     journal.drop()
+    return notes
 
 
 @contextlib.contextmanager
@@ -118,43 +180,58 @@ def _left_to_recovery(workspace: str) -> Iterator[None]:
 
 def recover() -> list[str]:
     """See `changes.recover`."""
-    try:
-        with locked(folder := state_folder("journal"), wait=False):
-            return _recover_all(folder)
-    except OSError:  # above all, the journal's own apply is still at work
-        return []
-
-
-def _recover_all(folder: str) -> list[str]:
-    messages = []
-    for name in os.listdir(folder):
-        journal = _Journal(folder, name.partition(".")[0])
-        try:
-            if journal.phase not in (None, "writing"):
-                messages.append(_recover(journal))
-            journal.drop()
-        except (OSError, errors.JailError) as error:
-            messages.append(f"an interrupted apply is still unfinished: {error}")
+    messages: list[str] = []
+    with contextlib.suppress(OSError):
+        for journal, top in _journals(folder := state_folder("journal"), messages):
+            # If the lock is busy, the journal's own apply is at work, or one that will finish it.
+            with contextlib.suppress(BlockingIOError), tree_locked(folder + ".lock", top, None):
+                messages += _recover(journal)
     return messages
 
 
-def _recover(journal: _Journal) -> str:
+def _journals(folder: str, problems: list[str]) -> list[tuple[_Journal, str]]:
+    """Each journal, with the real path of its workspace."""
+    found = []
+    for token in {name.partition(".")[0] for name in os.listdir(folder)}:
+        journal = _Journal(folder, token)
+        is_whole = journal.phase in PHASES[1:]
+        try:
+            found.append((journal, os.path.realpath(journal.read()[0])))
+        except FileNotFoundError:  # its apply is alive, and has moved on
+            pass
+        except (OSError, errors.JailError) as error:
+            if is_whole:
+                problems.append(f"an interrupted apply is still unfinished: {error}")
+            else:
+                journal.drop_if_abandoned()
+    return found
+
+
+def _recover(journal: _Journal) -> list[str]:
+    try:
+        messages = [] if journal.phase in (None, "writing") else _finish_or_undo(journal)
+        journal.drop()
+    except (OSError, errors.JailError) as error:
+        return [f"an interrupted apply is still unfinished: {error}"]
+    return messages
+
+
+def _finish_or_undo(journal: _Journal) -> list[str]:
     workspace, root = journal.read()
     passes = Passes(workspace, root, journal.token)
     what = f"an interrupted apply to {text.printable(workspace)}"
     left = []
     try:
         if journal.phase == "staging":
-            passes.discard()
-            return f"undid {what}; apply again"
+            return [f"undid {what}; apply again", *passes.discard()]
         if journal.phase == "swapping":
-            # Onwards, since going back would drop any edits made since to the files already in.
+            # Onwards, since the user may have built on the files that are already in.
             left = passes.resume()
             journal.enter("finishing")
-        passes.finish()
+        notes = passes.finish()
     except OSError as error:
         if error.errno in steps.PASSING:
             raise
-        return f"gave up on {what}: {error.strerror}; look there for .pyjail-{journal.token}-*"
-    but = f", but for {text.printable(', '.join(left))}, left as the host has it" if left else ""
-    return f"finished {what}{but}"
+        return [f"gave up on {what}: {error.strerror}; look there for .pyjail-{journal.token}-*"]
+    but = f", but for {steps.named(left)}, left as the host has it" if left else ""
+    return [f"finished {what}{but}", *notes]

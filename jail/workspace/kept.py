@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import errno
 import functools
 import os
 import re
@@ -13,7 +15,7 @@ from typing import IO, Any
 from jail import errors, text
 from jail.host.state import state_folder, state_path
 from jail.receipt import Change
-from jail.workspace import pack, scan, tree
+from jail.workspace import pack, scan, tree, unrecorded
 from jail.workspace.changes import Changes
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import Cursor
@@ -29,24 +31,47 @@ MAX_ORIGINAL = 8 << 20
 MAX_ORIGINALS = 32 << 20
 _IN_MEMORY = 1 << 20
 _ABANDONED = 3600  # seconds after which a half-written pack has no writer
+_APPLIED = ".applied"  # after a pack's name, for an empty file beside it
 _RUN_ID = re.compile(r"[\w-][\w.-]{0,127}", re.ASCII)
 
 
 def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
     """See `changes.keep`."""
+    problem = ""
     try:
         edits = scan.find_edits(layer)
         if run_id is not None:
-            with contextlib.suppress(OSError):
-                return Changes(listed, functools.partial(_read, _store(layer, edits, run_id)))
+            try:
+                path = _store_making_room(layer, edits, run_id)
+            except OSError as error:
+                problem = error.strerror or str(error)
+            else:
+                unrecorded.watch(layer.workspace)
+                return Changes(listed, functools.partial(_read, path), None, run_id)
         import tempfile
 
         spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # has no name, so nothing can be left
         _write(spool, layer, edits)
-        return ChangeSet(layer.workspace, edits, Packs(Pack(spool))).for_this_process()
+        changes = ChangeSet(layer.workspace, edits, Packs(Pack(spool))).for_this_process()
     except OSError as error:
-        why = f"the changes could not be kept: {error.strerror}; try `pyjail gc`, and run again"
-        return Changes(listed, why)
+        problem = error.strerror or str(error)
+        why = f"the changes could not be kept: {problem}; try `pyjail gc`, and run again"
+        changes = Changes(listed, why)
+    changes._not_stored = problem
+    return changes
+
+
+def _store_making_room(layer: Layer, edits: list[Edit], run_id: str) -> str:
+    """On a full disk, new work is worth more than the packs that have been applied."""
+    try:
+        return _store(layer, edits, run_id)
+    except OSError as error:
+        applied = [run for run in runs() if is_applied(run)]
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not applied:
+            raise
+    for run in applied:
+        remove(run)
+    return _store(layer, edits, run_id)
 
 
 def _store(layer: Layer, edits: list[Edit], run_id: str) -> str:
@@ -152,7 +177,7 @@ def load(run_id: str) -> Changes:
     """The changes kept under this whole id. Raises JailError if there are none."""
     source = functools.partial(_read, _path(run_id))
     loaded = source()
-    return Changes(tree.changes_of(loaded.edits), source, loaded)
+    return Changes(tree.changes_of(loaded.edits), source, loaded, run_id)
 
 
 def _files() -> list[tuple[str, os.stat_result]]:
@@ -166,11 +191,11 @@ def runs(workspace: str | None = None) -> Iterator[str]:
     wanted = workspace and os.path.realpath(workspace)
     for name, _ in _files():
         run_id, suffix = os.path.splitext(name)
-        if suffix == ".pack" and (not wanted or _workspace_of(run_id) == wanted):
+        if suffix == ".pack" and (not wanted or workspace_of(run_id) == wanted):
             yield run_id
 
 
-def _workspace_of(run_id: str) -> str | None:
+def workspace_of(run_id: str) -> str | None:
     try:
         with open(_path(run_id), "rb") as file:
             return os.path.realpath(str(pack.read_header(file)["workspace"]))
@@ -178,8 +203,8 @@ def _workspace_of(run_id: str) -> str | None:
         return None
 
 
-def latest(workspace: str) -> str | None:
-    return next(runs(workspace), None)
+def exists(run_id: str) -> bool:
+    return os.path.exists(_path(run_id))
 
 
 def size(run_id: str) -> int:
@@ -189,28 +214,66 @@ def size(run_id: str) -> int:
         return 0
 
 
-def remove(run_id: str) -> None:
+def mark_applied(run_id: str) -> None:
+    """Note that the host has all of it. Without the note, the pack is only kept for longer."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(_path(run_id) + _APPLIED, os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def is_applied(run_id: str) -> bool:
+    return os.path.exists(_path(run_id) + _APPLIED)
+
+
+def remove(run_id: str) -> bool:
+    """False if there was nothing to remove."""
     with contextlib.suppress(FileNotFoundError):
+        os.unlink(_path(run_id) + _APPLIED)
+    try:
         os.unlink(_path(run_id))
+    except FileNotFoundError:
+        return False
+    return True
 
 
-def expire(max_age: float, max_bytes: int) -> tuple[int, int]:
-    """Remove what is older than `max_age` seconds, then the oldest beyond `max_bytes` in all.
+@dataclasses.dataclass(frozen=True)
+class Dropped:
+    """A pack that `expire` removed. `too_old` is false if it went for its size."""
 
-    The newest is spared for size alone: its owner may be about to review it. Returns the number of
-    packs removed and their bytes.
+    run: str
+    workspace: str | None
+    size: int
+    applied: bool
+    too_old: bool
+
+
+def expire(max_age: float, max_bytes: int) -> Iterator[Dropped]:
+    """Remove what is older than `max_age` seconds, and then more until `max_bytes` are left.
+
+    Applied packs go first, from the oldest, and then the largest. The newest, if it is unapplied,
+    is spared for size alone: its owner may be about to review it.
     """
     now = time.time()
-    removed = freed = total = 0
-    for name, status in _files():
-        age = now - status.st_mtime
-        if name.endswith(".pack"):
-            due = age > max_age or (total > 0 and total + status.st_size > max_bytes)
-            total += status.st_size
-        else:
-            due = age > _ABANDONED
-        if due:
+    unrecorded.expire(now - max(max_age, MAX_AGE))
+    files = dict(_files())
+    packs = []  # newest first
+    for name, status in files.items():
+        run, age = name.removesuffix(".pack"), now - status.st_mtime
+        if run != name and _RUN_ID.fullmatch(run):
+            applied = name + _APPLIED in files
+            packs.append(Dropped(run, None, status.st_size, applied, age > max_age))
+        elif age > _ABANDONED and not (name.endswith(_APPLIED) and name[: -len(_APPLIED)] in files):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{state_path()}/changes/{name}")
-                removed, freed = removed + 1, freed + status.st_size
-    return removed, freed
+    due, young = [p for p in packs if p.too_old], [p for p in packs if not p.too_old]
+    excess = sum(p.size for p in young) - max_bytes
+    if young and not young[0].applied and (spared := young.pop(0)).size > max_bytes:
+        excess -= spared.size  # dropping all the others would not make room for it
+    largest = sorted((p for p in reversed(young) if not p.applied), key=lambda p: -p.size)
+    for candidate in [p for p in reversed(young) if p.applied] + largest:
+        if excess > 0:
+            due.append(candidate)
+            excess -= candidate.size
+    for candidate in due:
+        workspace = workspace_of(candidate.run)
+        if remove(candidate.run):
+            yield dataclasses.replace(candidate, workspace=workspace)

@@ -1,16 +1,14 @@
 """The steps of an apply, and the passes over them that change the host.
 
 New content is first staged under a temporary name beside its place. Renames then swap it in, and
-set the old content aside until every swap is made. Each pass but staging reads its progress from
-the names that exist, so it can be run again after a crash at any point.
+set the old content aside until every swap is made. Each pass but staging can be run again after a
+crash at any point.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import errno
-import hashlib
 import itertools
 import os
 import stat
@@ -18,27 +16,22 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jail import errors, text
-from jail.workspace import tree
+from jail.workspace import attributes, tree
 from jail.workspace.builder import Builder
-from jail.workspace.cursor import Cursor, descend, remove
+from jail.workspace.cursor import Cursor, descend
 from jail.workspace.pack import Packs
-from jail.workspace.tree import Edit
+from jail.workspace.swap import ANYTHING, Swapper, remove_if_empty
+from jail.workspace.swap import Swap as Swap
+from jail.workspace.swap import fingerprint as fingerprint
+from jail.workspace.tree import Edit, Node
+from jail.workspace.writers import Writers
 
 if TYPE_CHECKING:
     from jail.workspace.cursor import Task
 
 # Errors that pass, so that what they stopped is worth trying again.
 PASSING = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE))
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Swap:
-    """Replace, add or delete one entry, with all that is beneath it."""
-
-    name: str
-    fingerprint: str  # of what is there now
-    has_new: bool
-    edit: Edit | None = None  # needed only for staging
+_NAMED = 10  # paths in one message
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -53,8 +46,11 @@ class Folder:
     steps: list[Swap | Folder] = dataclasses.field(default_factory=list)
 
 
-# Called for each swap, in its folder, with the names for its new and its old content.
-_Act: TypeAlias = Callable[[Builder, Swap, str, str], None]
+class HostChanged(Exception):
+    """The host wrote to the path in `args[0]` while the apply was under way."""
+
+
+_Act: TypeAlias = Callable[[Builder, Swapper], None]
 # Gives the mode to leave a folder with, and whether to remove it if it is empty.
 _Settle: TypeAlias = Callable[[Folder], tuple[int, bool]]
 
@@ -64,7 +60,7 @@ def to_rows(root: Folder) -> list[list[object]]:
 
     def add(step: Swap | Folder, depth: int) -> Task:
         if isinstance(step, Swap):
-            rows.append([depth, "swap", step.name, step.fingerprint, step.has_new])
+            rows.append([depth, "swap", step.name, step.fingerprint, step.has_new, step.staged])
         else:
             rows.append([depth, "folder", step.name, step.mode, step.final, step.remove])
             yield from (add(inner, depth + 1) for inner in step.steps)
@@ -76,29 +72,28 @@ def to_rows(root: Folder) -> list[list[object]]:
 def from_rows(rows: list[list[Any]]) -> Folder:
     folders = [Folder(*rows[0][2:])]
     for depth, kind, *fields in rows[1:]:
-        step = Swap(*fields) if kind == "swap" else Folder(*fields)
+        step: Swap | Folder
+        if kind == "swap":
+            step = Swap(fields[0], fields[1], fields[2], None, *fields[3:])
+        else:
+            step = Folder(*fields)
         folders[depth - 1].steps.append(step)
         if isinstance(step, Folder):
             folders[depth:] = [step]
     return folders[0]
 
 
-def fingerprint(host: Cursor, name: str, status: os.stat_result | None) -> str:
-    """Changes when an entry, or anything beneath it, is edited. Empty if there is none."""
-    hasher = hashlib.sha256()
+def named(paths: list[str]) -> str:
+    """Paths for a message: the first few, and a count of the rest."""
+    rest = len(paths) - _NAMED
+    return text.printable(", ".join(paths[:_NAMED])) + (f" and {rest} more" if rest > 0 else "")
 
-    def add(name: str, status: os.stat_result) -> Task:
-        # Not the change time, which our own renames move.
-        hasher.update(b"%d %d %d," % (status.st_ino, status.st_size, status.st_mtime_ns))
-        if stat.S_ISDIR(status.st_mode):
-            host.enter(name)
-            yield from (add(*entry) for entry in host.listing())
-            host.leave()
 
-    if not status:
-        return ""
-    descend(add(name, status))
-    return hasher.hexdigest()[:32]
+def _conflict(problem: str, remedy: str) -> Exception:
+    return errors.ConflictError(
+        f"nothing was applied: {problem}; {remedy}, apply the other paths by name, or overwrite"
+        " with --force"
+    )
 
 
 class Passes:
@@ -107,70 +102,151 @@ class Passes:
         self._root = root
         self._token = token
 
-    def stage(self, packs: Packs) -> None:
-        def stage_one(host: Builder, swap: Swap, new: str, _: str) -> None:
-            if swap.edit and swap.has_new:
-                host.make_writable()
-                descend(_build(host, new, swap.edit, packs))
-                _take_over(host, swap.name, new)
+    def check_writers(self, force: bool) -> list[str]:
+        """Refuse to replace or delete a file that is open for writing. Returns notes."""
+        busy: list[str] = []
+        unknown: list[str] = []
+
+        def check_one(_: Builder, step: Swapper) -> None:
+            answer = step.has_writer(step.swap.name) if step.swap.fingerprint else False
+            if answer is None:
+                unknown.append(step.path)
+            elif answer:
+                busy.append(step.path)
+                step.swap.fingerprint = ANYTHING  # or steady writes would defeat `force`
+
+        self._each(check_one)
+        if busy and not force:
+            raise _conflict(f"a program has {named(busy)} open for writing", "close it")
+        if unknown and not force:
+            raise _conflict(
+                f"another user owns {named(unknown)}, and may have it open for writing",
+                "apply as that user",
+            )
+        return [f"the program that has {named(busy)} open must open it again"] if busy else []
+
+    def stage(self, packs: Packs, force: bool) -> list[str]:
+        """Returns notes on what the replaced files had, and the new ones lack."""
+        refused: list[str] = []
+        lost: list[str] = []
+        linked: dict[tuple[int, int, int], list[str]] = {}
+        edited_inodes = set()
+
+        def stage_one(host: Builder, step: Swapper) -> None:
+            edit, was = step.swap.edit, host.status(step.swap.name)
+            edited = was and stat.S_ISREG(was.st_mode) and edit and tree.is_file(edit.after)
+            if was and was.st_nlink > 1 and stat.S_ISREG(was.st_mode):
+                inode = was.st_dev, was.st_ino, was.st_nlink
+                linked.setdefault(inode, []).append(step.path)
+                if edited:
+                    edited_inodes.add(inode)
+            if not (edit and step.swap.has_new):
+                return
+            host.make_writable()
+            descend(_build(host, step.new, edit, packs))
+            if was and edited and (missing := _take_over(host, step, edit, was)):
+                # A group that may do what everyone may do decides nothing.
+                harmless = missing == ["group"] and (was.st_mode >> 3 ^ was.st_mode) & 0o7 == 0
+                what = f"the {' and '.join(missing)} of {step.path}"
+                (lost if force or harmless else refused).append(what)
+
+        def stamp_one(host: Builder, step: Swapper) -> None:
+            step.swap.staged = fingerprint(host, step.new, host.status(step.new))
 
         self._each(stage_one)
+        if refused:
+            raise _conflict(f"you may not set {named(refused)}", "apply as a user who may")
+        self._each(stamp_one)  # only now, since staged files can be links to one another
+        notes = [f"could not keep {named(lost)}"] if lost else []
+        if split := [
+            p for inode in edited_inodes if len(linked[inode]) < inode[2] for p in linked[inode]
+        ]:
+            notes.append(
+                f"the other hard links to {named(sorted(split))} keep the old content, since they"
+                " are not among the changes; `ln -f` joins them again"
+            )
+        return notes
 
     def swap(self) -> None:
-        def swap_one(host: Builder, swap: Swap, new: str, old: str) -> None:
-            if not _swap_in(host, swap, new, old):
-                raise errors.ConflictError(
-                    f"nothing was applied: the host changed {text.printable(host.path(swap.name))}"
-                    " during the apply; apply again"
-                )
+        def swap_one(_: Builder, step: Swapper) -> None:
+            try:
+                done = step.swap_in()
+            except FileNotFoundError:
+                done = False
+            if not done:
+                raise HostChanged(step.path)
+
+        def verify_one(_: Builder, step: Swapper) -> None:
+            if not step.old_is_untouched():
+                raise HostChanged(step.path)
 
         self._each(swap_one)
+        self._each(verify_one)
 
     def resume(self) -> list[str]:
         """Make the swaps that are left. Returns the paths that must stay as the host has them."""
         left = []
 
-        def resume_one(host: Builder, swap: Swap, new: str, old: str) -> None:
+        def resume_one(_: Builder, step: Swapper) -> None:
             try:
-                if _swap_in(host, swap, new, old):
+                if step.swap_in() and step.old_is_untouched():
                     return
             except OSError as error:
                 if error.errno in PASSING:
                     raise
-                _swap_back(host, swap, new, old)
-            left.append(host.path(swap.name))
+            step.swap_back()
+            left.append(step.path)
 
         self._each(resume_one)
         return left
 
-    def unswap(self) -> None:
-        self._each(_swap_back)
+    def unswap(self) -> list[str]:
+        """Returns the paths that stay applied, since the host has written to them since."""
+        stayed = []
 
-    def discard(self) -> None:
-        self._each(_remove_temporaries, settle=lambda folder: (folder.mode, False))
+        def unswap_one(_: Builder, step: Swapper) -> None:
+            if not step.swap_back():
+                stayed.append(step.path)
 
-    def finish(self) -> None:
-        self._each(_remove_temporaries, settle=lambda folder: (folder.final, folder.remove))
+        self._each(unswap_one)
+        return stayed
+
+    def discard(self) -> list[str]:
+        return self._clean_up(lambda folder: (folder.mode, False))
+
+    def finish(self) -> list[str]:
+        return self._clean_up(lambda folder: (folder.final, folder.remove))
+
+    def _clean_up(self, settle: _Settle) -> list[str]:
+        """Returns a note if the host wrote to something that was to be removed."""
+        saved: list[str] = []
+        self._each(lambda _, step: saved.extend(step.clean_up()), settle)
+        note = f"what the host wrote during the apply is saved as {named(saved)}"
+        return [note] if saved else []
 
     def _each(self, act: _Act, settle: _Settle | None = None) -> None:
         bases = (f".pyjail-{self._token}-{number}" for number in itertools.count())
         with Builder(self._workspace, None, tree.PERMISSIONS) as host:
-            descend(_visit(host, self._root, bases, act, settle))
+            descend(_visit(host, self._root, bases, Writers(), act, settle))
 
 
 def _visit(
-    host: Builder, folder: Folder, bases: Iterator[str], act: _Act, settle: _Settle | None
+    host: Builder,
+    folder: Folder,
+    bases: Iterator[str],
+    writers: Writers,
+    act: _Act,
+    settle: _Settle | None,
 ) -> Task:
     for step in folder.steps:
         if isinstance(step, Swap):
-            base = next(bases)
-            act(host, step, base + ".new", base + ".old")
+            act(host, Swapper(host, step, next(bases), writers))
             continue
         host.enter(step.name)
-        yield _visit(host, step, bases, act, settle)
+        yield _visit(host, step, bases, writers, act, settle)
         host.leave()
         if settle and settle(step)[1]:
-            _remove_if_empty(host, step.name)
+            remove_if_empty(host, step.name)
     if settle:
         _settle_mode(host, folder, settle(folder)[0])
 
@@ -178,6 +254,8 @@ def _visit(
 def _build(host: Builder, name: str, edit: Edit, packs: Packs) -> Task:
     if not (node := edit.after):
         return
+    mode = attributes.inherited_mode(host, node.mode)
+    node = Node(mode, node.size, node.mtime, node.data, node.link)
     if tree.is_folder(node):
         host.begin_folder(name)
         yield from (_build(host, inner.name, inner, packs) for inner in edit.children)
@@ -189,66 +267,27 @@ def _build(host: Builder, name: str, edit: Edit, packs: Packs) -> Task:
         host.symlink(name, node)
 
 
-def _take_over(host: Builder, name: str, new: str) -> None:
-    """A file that replaces another keeps its owner, as an edit in place would have."""
-    was, now = host.status(name), host.status(new)
-    if was and now and stat.S_ISREG(was.st_mode) and (fd := host.open(new)) is not None:
-        try:
-            if (was.st_uid, was.st_gid) != (now.st_uid, now.st_gid):
-                with contextlib.suppress(PermissionError):
-                    os.fchown(fd, was.st_uid, was.st_gid)
-            os.fsync(fd)  # or a power cut could leave neither the old content nor the new
-        finally:
-            os.close(fd)
+def _take_over(host: Builder, step: Swapper, edit: Edit, was: os.stat_result) -> list[str]:
+    """A file that replaces another keeps what an edit in place would. Returns what it cannot."""
+    assert edit.after is not None
+    if (fd := host.open(step.new)) is None:
+        raise HostChanged(step.path)
+    try:
+        mode = edit.after.mode
+        is_inherited = was.st_mode == attributes.inherited_mode(host, mode)
+        if is_inherited and not attributes.needs_chmod(edit, was):
+            mode = was.st_mode
+        missing = attributes.carry_over(host, step.swap.name, was, step.new, fd)
+        os.fchmod(fd, mode & tree.PERMISSIONS)
+        os.fsync(fd)  # or a power cut could leave neither the old content nor the new
+    finally:
+        os.close(fd)
+    return missing
 
 
-def _swap_in(host: Builder, swap: Swap, new: str, old: str) -> bool:
-    """False if the host has put something else in the place."""
-    if swap.has_new and not host.status(new):
-        return host.status(swap.name) is not None
-    set_aside = host.status(old) is not None
-    expected = "" if set_aside else swap.fingerprint
-    if fingerprint(host, swap.name, host.status(swap.name)) != expected:
-        return False
-    if swap.fingerprint and not set_aside:
-        _rename(host, swap.name, old)
-    if swap.has_new:
-        _rename(host, new, swap.name)
-    return True
-
-
-def _swap_back(host: Builder, swap: Swap, new: str, old: str) -> None:
-    if swap.has_new and not host.status(new) and host.status(swap.name):
-        _rename(host, swap.name, new)
-    if host.status(old) and not host.status(swap.name):
-        _rename(host, old, swap.name)
-
-
-def _rename(host: Builder, source: str, target: str) -> None:
-    host.make_writable()
-    os.rename(source, target, src_dir_fd=host.fd, dst_dir_fd=host.fd)
-
-
-def _remove_temporaries(host: Builder, _: Swap, new: str, old: str) -> None:
-    for name in (new, old):
-        if host.status(name):
-            host.make_writable()
-            descend(remove(host, name))
-
-
-def _settle_mode(host: Builder, folder: Folder, mode: int) -> None:
+def _settle_mode(host: Cursor, folder: Folder, mode: int) -> None:
     # Even an unchanged mode is set if permissions were lent, since a crash may have left them on.
     if (mode != folder.mode or mode & 0o700 != 0o700) and (status := host.status(".")):
-        if status.st_uid == os.geteuid() or os.geteuid() == 0:
+        host_changed_it = status.st_mode | 0o700 not in (folder.mode | 0o700, mode | 0o700)
+        if os.geteuid() in (0, status.st_uid) and not host_changed_it:
             host.set_mode(mode)
-
-
-def _remove_if_empty(host: Builder, name: str) -> None:
-    """What the host has added since, and what was masked, keeps its folder."""
-    if host.status(name):
-        host.make_writable()
-        try:
-            os.rmdir(name, dir_fd=host.fd)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EBUSY, errno.ENOTDIR):
-                raise

@@ -147,7 +147,6 @@ def test_which_run_and_which_paths(seeded, outside, cli, monkeypatch):
     assert "no run has kept changes" in cli("diff", status=125)
     first = changed("echo 1 > src/one; echo 1 > top; echo x > .envrc").receipt.id
     second = changed("echo 2 > two").receipt.id
-    changed("true")
     jailed("echo 3 > three", cwd=outside)
     assert json.loads(cli("diff", "--json"))["run"] == second
     assert "go after `--`" in cli("diff", "src", status=125)

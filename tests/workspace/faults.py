@@ -4,6 +4,8 @@ import errno
 import os
 import signal
 
+from jail.workspace import rename
+
 CALLS = "rename mkdir symlink link unlink rmdir pwrite ftruncate fchmod chmod utime fsync".split()
 
 
@@ -14,6 +16,7 @@ class Fault:
         self.kind, self.at, self.calls = kind, at, 0
         for name in (*CALLS, "open"):
             patch.setattr(os, name, self._wrap(name, getattr(os, name)))
+        patch.setattr(rename, "renameat2", self._wrap("renameat2", rename.renameat2))
 
     @property
     def fired(self):

@@ -8,6 +8,7 @@ import pytest
 
 from jail import errors
 from jail.workspace import changes, journal, steps
+from jail.workspace.lock import tree_locked
 from tests.workspace.faults import Fault
 from tests.workspace.trees import directly, in_child, path_of, picture, sh
 
@@ -86,7 +87,7 @@ def test_an_edit_made_after_the_crash_is_not_lost(host, run, monkeypatch):
     monkeypatch.setattr(steps.Passes, "swap", lambda _: die())
     in_child(made.apply)
     sh(host, "echo mine > numbers")
-    with journal.locked(os.environ["PYJAIL_HOME"] + "/journal"):
+    with tree_locked(os.environ["PYJAIL_HOME"] + "/journal.lock", str(host), None):
         assert changes.recover() == []  # as while that apply is still alive
     (message,) = changes.recover()
     assert "but for numbers" in message

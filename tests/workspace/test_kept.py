@@ -70,22 +70,36 @@ def test_stored_changes_pickle_and_are_private(run, state):
     assert (state / "changes/run0.pack").stat().st_mode & 0o077 == 0
 
 
-def test_latest_and_expiry(host, run, state, tmp_path):
-    assert kept.latest(str(host)) is None
+def test_listing_and_expiry(host, run, state, tmp_path):
+    assert list(kept.runs(str(host))) == []
     made = [run(f"seq 1000 > {number}") for number in range(4)]
     (state / "changes/junk.pack").write_text("junk")
     (state / "changes/dead.pack.part").touch()
     sh(state / "changes", "touch -d '-3 days' run0.pack dead*; touch -d '-2 days' junk.pack")
     assert list(kept.runs(str(host))) == ["run3", "run2", "run1", "run0"]
-    assert kept.latest(str(tmp_path)) is None
-    assert kept.expire(86400, 10**9)[0] == 3
-    assert kept.expire(86400, 10_000)[0] == 1
-    assert kept.expire(86400, 1)[0] == 1
+    assert list(kept.runs(str(tmp_path))) == []
+    assert [pack.run for pack in kept.expire(86400, 10**9)] == ["junk", "run0"]
+    assert [pack.run for pack in kept.expire(86400, 10_000)] == ["run1"]
+    assert [pack.run for pack in kept.expire(86400, 1)] == ["run2"]
     assert os.listdir(state / "changes") == ["run3.pack"]
     with pytest.raises(errors.JailError, match="expired"):
         made[0].diff()
     kept.remove("run3")
     assert list(kept.runs()) == []
+
+
+def test_applied_packs_are_evicted_first_and_then_the_largest(run):
+    lines = [10, 9000, 3000, 2000, 100]
+    made = [run(f"seq {count} > {count}") for count in lines]
+    made[3].apply()
+    made[0].apply([])
+    order = []
+    for _ in range(3):
+        room = sum(map(kept.size, kept.runs())) - 1
+        order += [(pack.run, pack.applied) for pack in kept.expire(86400, room)]
+    assert order == [("run3", True), ("run1", False), ("run2", False)]
+    run("seq 90000 > more-than-the-whole-room")
+    assert list(kept.expire(86400, 10_000)) == []
 
 
 def test_bad_ids_and_damage_give_one_line_and_apply_nothing(host, run, state):
