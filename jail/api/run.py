@@ -238,7 +238,7 @@ class Run:
         if self._venue.single:
             for path in discarded_paths(plan, self.cell, self.call.argv):
                 self._events.add(Event(time.time(), "discarded", path, False))
-        if plan.policy.rlimits:
+        if "fsize" in plan.policy.rlimits or "cpu" in plan.policy.rlimits:
             from jail.runners.rlimits import rlimits_met
 
             known = {event.target for event in self._events.all() if event.kind == "limit"}

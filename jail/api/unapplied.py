@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jail.workspace.changes import Applied, Changes
 
 _MOST_NAMES = 5
+_SUSPECTED = frozenset(("as", "data", "nofile", "cpu"))  # rlimits that leave no proof
 _REASONS = {
     "output": "the run met its max_output limit",
     "signaled": "a signal ended the run",
@@ -25,7 +26,8 @@ def objection(receipt: Receipt) -> str:
     """Why a run that did not succeed is not applied unasked."""
     if met := sorted({event.target for event in receipt.events if event.kind == "limit"}):
         limits = "limits" if met[1:] else "limit"
-        return f"the run met its {' and '.join(met)} {limits}, so a file may be cut short"
+        verb = "may have met" if _SUSPECTED.issuperset(met) else "met"
+        return f"the run {verb} its {' and '.join(met)} {limits}, so a file may be cut short"
     if receipt.reason != "exited":
         return _REASONS.get(receipt.reason, f"the run met its {receipt.reason} limit")
     code = receipt.returncode

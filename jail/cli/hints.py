@@ -72,7 +72,8 @@ def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
             verb = "killed at" if key == ended_by else "ran into"
             yield f"{verb} the {key} limit of {amount}; raise it with --{key.replace('_', '-')}"
         elif key in plan.policy.rlimits:
-            yield f"ran into the {key} rlimit; raise it with --rlimit {key}=AMOUNT"
+            verb = "ran into" if key == "fsize" else "may have run into"
+            yield f"{verb} the {key} rlimit; raise it with --rlimit {key}=AMOUNT"
     if receipt.reason == "error":
         yield "the jail failed while the program ran; run `pyjail doctor`"
 

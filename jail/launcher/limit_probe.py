@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _FILL_RATE = 4 << 30  # bytes a second, about the most that a tmpfs takes
 _SHORTEST_REST, _LONGEST_REST, _REST_WHILE_HOLDING = 0.001, 0.1, 0.005  # seconds
 _MOST_HELD = 256  # descriptors
+_SHELLS_SLOTS = 256  # bash keeps its script at descriptor 255
 _O_TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY
 _FREES_ROOM = 0x2A  # fallocate's PUNCH_HOLE, COLLAPSE_RANGE and INSERT_RANGE
 
@@ -53,6 +54,7 @@ class LimitProbe:
     ) -> None:
         """`disks` are folders on the jail's filesystems, the workspace's layer among them."""
         self._setup, self._disks, self._count_tasks, self._tell = setup, disks, count_tasks, met
+        self._rlimits = rlimits
         self._fsize, self._nproc = rlimits.get("fsize"), rlimits.get("nproc")
         self._met: set[str] = set()
         self._held: list[int] = []
@@ -108,6 +110,8 @@ class LimitProbe:
             if name in _TASK_CALLS:
                 if self._nproc and self._count_tasks() >= self._nproc:
                     self._note("processes")
+                if name == "exit_group":
+                    self._before_exit(call.pid, has_failed=bool(call.args[0] & 0xFF))
             elif name in ("fallocate", "ftruncate"):
                 self._before_resizing(name, call)
             elif name in _PATH_FIRST or name in _PATH_SECOND:
@@ -115,6 +119,18 @@ class LimitProbe:
         except OSError:
             pass  # there is no such file, or the process has gone
         return None
+
+    def _before_exit(self, pid: int, *, has_failed: bool) -> None:
+        """A refused allocation leaves no trace, so under such a limit any failure is suspect."""
+        for name in ("as", "data"):
+            if has_failed and self._rlimits.get(name):
+                self._note(name)
+        if most := self._rlimits.get("nofile"):
+            with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+                # The descriptor table doubles as it fills, and never shrinks.
+                slots = int(file.read().partition(b"\nFDSize:")[2].split()[0])
+            if slots >= most and (has_failed or slots > _SHELLS_SLOTS):
+                self._note("nofile")
 
     def _before_resizing(self, name: str, call: Notification) -> None:
         """A request for too much fails as a whole, and leaves no trace."""

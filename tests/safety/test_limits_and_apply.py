@@ -124,6 +124,18 @@ def test_fsize_is_noticed_in_a_child_whose_status_is_ignored(ws, line):
     assert (done.returncode, limits(done)) == (0, {"fsize"}) and not (ws / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("name", "amount", "hog"),
+    [("as", "300M", "bytearray(400 << 20)"), ("nofile", 32, "[open('out') for _ in range(50)]")],
+)
+def test_other_rlimits_are_noticed_in_such_a_child(ws, name, amount, hog):
+    line = '"$@" > out; true'
+    done, _ = applying(["sh", "-c", line, "sh", *python(hog)], rlimits={name: amount})
+    assert (done.returncode, limits(done)) == (0, {name}) and not (ws / "out").exists()
+    applying(["sh", "-c", line, "sh", *python("print(1)")], rlimits={name: amount})
+    assert (ws / "out").exists()
+
+
 def test_a_spent_budget_is_a_limit(ws):
     keys = {"http": [{"host": "api.example.com", "mock": {"json": 1}}], "budget": {"requests": 1}}
     fetch = "curl -s http://api.example.com/ >> out; "
