@@ -279,7 +279,7 @@ class Run:
 
     def _store(self, returncode: int | None, reason: str, usage: Usage) -> None:
         self.receipt = receipt = self._receipt(returncode, reason, usage)
-        self._trail.finish(receipt)
+        self._trail.finish(receipt, self.changes)
 
     def _receipt(self, returncode: int | None, reason: str, usage: Usage) -> Receipt:
         global _last_described

@@ -124,7 +124,9 @@ def test_eviction_takes_applied_work_first_then_the_largest_and_says_so(ws, stat
     def sweep_with(*sizes):
         for done, megabytes in sizes:  # holes stand in for gigabytes of changes
             for path in state.rglob(f"{done.receipt.id}.pack"):
+                written = path.stat().st_mtime_ns
                 os.truncate(path, megabytes << 20)
+                os.utime(path, ns=(written, written))
         return pyjail("gc")
 
     done = sweep_with((applied, 700), (large, 1000), (medium, 700))
