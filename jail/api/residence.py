@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jail import errors
-from jail.api import keeping
+from jail.api import autoapply, keeping, transfer
 from jail.api.call import Call
 from jail.api.git_identity import git_config
 from jail.api.venue import Stay, Venue, copy_workspace
@@ -33,6 +33,14 @@ SAVE_AFTER = 1.0  # seconds between a call and the saving of a named sandbox's f
 _SAVING_SHARE = 0.05  # of the time, at most: a save holds up the start of calls
 _MAX_HELD_EVENTS = 1000
 GIT_CONFIG = "/run/pyjail/gitconfig"
+_DROPPED = (
+    "an unnamed Sandbox was closed, and its changes were deleted unapplied; take changes() first,"
+    ' give it a name to keep them, or pass changes="discard" to silence this'
+)
+_DEFERRED = (
+    "nothing is applied while another call of the sandbox is under way; the last to end applies"
+    " the work of all, if all succeed"
+)
 Emit = Callable[[Event], None]
 _open: set[Residence] = set()
 
@@ -42,6 +50,11 @@ class _Call(Stay):
         super().__init__(plan, cell)
         self._home, self.approve, self.emit = home, call.approve, emit
         self.before: str | None = None  # the state that it started from, if that was marked
+        self.say = call.say
+        self.writes = not call.ours or transfer.written_by(call) is not None
+        self.replaces: str | None = None  # for `write_file`, its path from the workspace
+        if name := transfer.written_by(call):
+            self.replaces = os.path.relpath(os.path.join(plan.cwd, name), plan.workspace)
 
     def traffic(self) -> tuple[int, int, float]:
         return self._home.new_traffic()
@@ -81,6 +94,10 @@ class Residence(Venue):
         self._unsaved_since: float | None = None
         self._save_after = SAVE_AFTER
         self._out_of_time = False  # the watchdog has found `cpu_time` spent
+        self._auto = autoapply.AutoApply(store)
+        self._just_ended = threading.local()  # the call that `apply` is asked about on this thread
+        self._apply_is_due = False  # a call has succeeded while another was still under way
+        self.is_reviewed = True  # no call could have written since the caller got the changes
         self.extras = self.extras._replace(
             env=(("GIT_CONFIG_SYSTEM", GIT_CONFIG),),
             files=((GIT_CONFIG, git_config(store.workspace), 0o444),),
@@ -149,6 +166,7 @@ class Residence(Venue):
             if self.closed.is_set():
                 raise errors.JailError("this Sandbox is closed; open it again, or make a new one")
             if not self.jail.is_alive():
+                self._auto.failed()
                 self.shut()
                 self.extras = self.extras._replace(resumed=self.store.has_files)
                 self.open(cpu_left=self.jail.cpu_left)
@@ -161,9 +179,19 @@ class Residence(Venue):
             try:
                 if self in _open:
                     _open.remove(self)
-                    self.shut(save=save and self.sandbox is not None)
+                    if self.policy.changes == "apply":  # what is new is from programs that we kill
+                        self._auto.failed()
+                    warns = save and self._may_drop_work()
+                    self.shut(save=warns or (save and self.sandbox is not None))
+                    if warns and self.store.has_unapplied():
+                        keeping.warn(_DROPPED, None)
             finally:
                 self.store.close()
+
+    def _may_drop_work(self) -> bool:
+        """Whether closing deletes files of a host's workspace that the caller has never seen."""
+        is_wanted = self._plan.workspace_mode == "copy" and self.policy.changes != "discard"
+        return is_wanted and not (self.sandbox or self.single or self.is_reviewed)
 
     def mark(self, action: str, emit: Emit) -> str:
         """Under a full audit, the state before and after each call is kept for a replay."""
@@ -180,6 +208,12 @@ class Residence(Venue):
                 began = time.monotonic()
                 self.store.save(self.jail.layer)
                 self._save_after = max(SAVE_AFTER, (time.monotonic() - began) / _SAVING_SHARE)
+
+    def save_if_quick(self) -> None:
+        """Save now, unless the workspace is so large that saves have to be spaced out."""
+        with self.lock:
+            if self.sandbox and self._unsaved_since and self._save_after <= SAVE_AFTER:
+                self.save()
 
     def restore(self, snapshot: Snapshot | str) -> None:
         """With no process left in the jail."""
@@ -232,6 +266,10 @@ class Residence(Venue):
                 )
             if self.holds_files:
                 _keep_open(self.jail.layer)
+            # What an earlier call left half written must be known before this one adds to it.
+            checks = self.holds_files and (self.single or self.policy.changes == "apply")
+            if checks and self.store.needs_check and not self.store.is_being_written:
+                self._auto.check(self.jail.layer)
             is_tracked = self.holds_files and (self.single or self.policy.audit == "full")
             before = self.mark("before", emit) if is_tracked else None
             try:
@@ -239,6 +277,7 @@ class Residence(Venue):
             except SetupFailure as failure:
                 raise explain(failure) from None
             stay.before = before
+            self.is_reviewed &= not stay.writes
             self._set_calls([*self._calls, stay])
             held = []
             if not call.ours:  # nobody reads the receipt of a `read_file`
@@ -249,19 +288,39 @@ class Residence(Venue):
 
     def leave(self, call: _Call) -> None:
         with self.lock:
+            if call not in self._calls:
+                return
+            self._just_ended.call = call
+            if call.writes and not call.succeeded:
+                self._auto.failed()
+            elif call.replaces:
+                self._auto.replaced(call.replaces)
+            self.is_reviewed &= not call.writes
             self._set_calls([other for other in self._calls if other is not call])
             self._unsaved_since = self._unsaved_since or time.monotonic()
 
     def _set_calls(self, calls: list[_Call]) -> None:
         """A tool's question goes to the latest call under way that has an `approve`."""
         self._calls = calls
+        self.store.is_being_written = any(call.writes for call in calls)
         self._approve = next((call.approve for call in reversed(calls) if call.approve), None)
 
     def apply(self, changes: Changes) -> Applied | None:
+        """After a call that succeeded: all that is pending and finished, not only its `changes`."""
+        call: _Call = self._just_ended.call
+        if not (call.writes and self.holds_files):
+            return None
         with self.lock:
             self.check_open()
-            done = self.store.apply_pending(self.jail.layer) if self.holds_files else None
-        return done if done and (done.applied or done.held_back) else None
+            if self.store.is_being_written:
+                self._apply_is_due = True
+                keeping.warn_once("deferred", _DEFERRED, call.say)
+                return None
+            only, self._apply_is_due = None if self._apply_is_due else call.replaces, False
+            done, waiting = self._auto.apply(self.jail.layer, only)
+        if waiting:
+            keeping.warn(autoapply.notice(waiting, self.sandbox), call.say)
+        return done if done and (done.applied or done.held_back or done.notes) else None
 
     def emit(self, event: Event) -> None:
         """Calls share one network, so each that is under way hears of all its traffic."""
@@ -301,6 +360,7 @@ class Residence(Venue):
                         keeping.warn_once(self.sandbox, str(error), None)
 
     def end_processes(self, reason: str) -> None:
+        self._auto.failed()
         for call in self._calls:
             call.cell.kill(reason)
         self.jail.clear()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import time
 import weakref
@@ -11,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
+from jail.api import keeping, sandbox_policy, transfer
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
@@ -19,28 +19,16 @@ from jail.api.venue import checked
 from jail.host.platform import fill_closed_streams
 from jail.host.survey import within
 from jail.plan.memo import current_folder
-from jail.plan.workspace import DELETED_FOLDER
-from jail.policy import Policy, given, restored, stored
+from jail.policy import Policy, given, stored
 from jail.receipt import Event
-from jail.text import printable
 from jail.workspace import catalog
 from jail.workspace.changes import Changes
-from jail.workspace.store import Snapshot, Store
+from jail.workspace.store import DROPPED_SNAPSHOT, Snapshot, Store
 
 if TYPE_CHECKING:
     from jail.api.signatures import PopenFunction, RunFunction
 
 Progress = Callable[[int, int], None]
-
-# These run in the jail, so a path means there just what it means to a program, and no more.
-_PLAIN = (
-    f'export PATH=/usr/bin:/bin LC_ALL=C; test -d "$1" && exit {errno.EISDIR};'
-    f' test -e "$1" && ! test -f "$1" && exit {errno.EINVAL}; '
-)
-_READ = _PLAIN + 'exec cat -- "$1"'
-_WRITE = _PLAIN + ('case $1 in */*) mkdir -p -- "${1%/*}/";; esac && exec cat > "$1"')
-_CODES = {os.strerror(code): code for code in errno.errorcode}
-_CODES["Directory nonexistent"] = errno.ENOENT  # as dash says it
 
 
 class Sandbox:
@@ -53,16 +41,30 @@ class Sandbox:
         self._begin(name, policy)
 
     def _begin(
-        self, name: str | None, policy: Policy | None, single: Progress | None = None
+        self,
+        name: str | None,
+        policy: Policy | None,
+        single: Progress | None = None,
+        *,
+        cwd: str | None = None,
+        temporary: bool = False,
     ) -> None:
         """`single` is given by the command line, which makes one call and shows progress."""
         fill_closed_streams()
         policy = policy and checked(policy)
         if name is not None and catalog.exists(name):
-            self._move_in(Store.open(name), policy, single)
+            with contextlib.ExitStack() as on_error:
+                store = on_error.enter_context(Store.open(name))
+                sandbox_policy.check_folder(name, store.workspace, checked(policy).workspace)
+                self._move_in(store, policy, single)
+                on_error.pop_all()
             return
-        policy = _with_workspace(checked(policy))
-        store = Store.create(name, str(policy.workspace), stored(policy))
+        implied = checked(policy).workspace is None
+        policy = policy_with_flags(None, policy, cwd)
+        lasting = stored(sandbox_policy.without_host_writes(policy))
+        store = Store.create(
+            name, str(policy.workspace), lasting, temporary=temporary, implied_workspace=implied
+        )
         try:
             self._move_in(store, policy, single)
         except BaseException:
@@ -73,18 +75,18 @@ class Sandbox:
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """Resume a named sandbox, with the policy that it was given."""
+        """Resume a named sandbox, from any folder, with its stored policy."""
         fill_closed_streams()
         return cls.__new__(cls)._move_in(Store.open(name), None)
 
     def _move_in(self, store: Store, policy: Policy | None, single: Progress | None = None) -> Self:
         with contextlib.ExitStack() as on_error:
             on_error.callback(store.close)
-            self._policy = _policy_for(store, policy)
+            self._policy = sandbox_policy.resumed(store, policy)
             self._home = home = Residence(store, self._policy, single=single is not None)
             on_error.callback(home.close, save=False)
             home.open(single)
-            store.set_policy(stored(self._policy))
+            store.set_policy(sandbox_policy.to_store(store, self._policy))
             on_error.pop_all()
         self._close = weakref.finalize(self, home.close)
         self._close.atexit = False  # the residence sees to that, at the right moment
@@ -125,26 +127,12 @@ class Sandbox:
 
     def read_file(self, path: Path) -> bytes:
         """A file as the jail sees it. A relative path starts from the workspace."""
-        return self._transfer(_READ, path, b"")
+        return transfer.read(self._home, os.fsdecode(path))
 
     def write_file(self, path: Path, data: str | bytes) -> None:
         """Write a file as a jailed program would, making its folders. Text is written as UTF-8."""
-        self._transfer(_WRITE, path, data.encode() if isinstance(data, str) else data)
-
-    def _transfer(self, script: str, path: Path, data: bytes) -> bytes:
-        name = os.fsdecode(path)
-        options = {"input": data, "capture_output": True, "env": {}}
-        argv = ["/bin/sh", "-c", script, "sh", "./-" if name == "-" else name]  # not the input
-        done = run_in(self._home, argv, options, ours=True)
-        if done.returncode == 0:
-            return bytes(done.stdout)
-        if done.receipt.reason == "output":
-            raise OSError(errno.EFBIG, "the file is larger than max_output", name)
-        if done.returncode < 0:
-            raise OSError(errno.EIO, f"the transfer was ended ({done.receipt.reason})", name)
-        said = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
-        code = _CODES.get(said, errno.EIO) if said else done.returncode
-        raise OSError(code, os.strerror(code), name)
+        content = data.encode() if isinstance(data, str) else data
+        transfer.write(self._home, os.fsdecode(path), content)
 
     @contextlib.contextmanager
     def _files(self) -> Iterator[int]:
@@ -160,9 +148,11 @@ class Sandbox:
             yield self._home.jail.layer
 
     def changes(self, since: Snapshot | str | None = None) -> Changes:
-        """What differs from the sandbox's first state, or from a snapshot."""
+        """What differs from what the host was last given, or from a snapshot."""
         with self._files() as files:
-            return self._home.store.changes(files, since)
+            changes = self._home.store.changes(files, since)
+            self._home.is_reviewed = True
+        return changes
 
     def snapshot(self, label: str | None = None) -> Snapshot:
         """Store the workspace's files. The result has `.id`, `.label` and `.time`."""
@@ -175,13 +165,21 @@ class Sandbox:
         """Oldest first."""
         return self._home.store.snapshots()
 
-    def rollback(self, snapshot: Snapshot | str) -> None:
-        """End the sandbox's processes, and restore a snapshot, given as itself, its id or label."""
+    def rollback(self, snapshot: Snapshot | str) -> Snapshot | None:
+        """End the sandbox's processes, and restore a snapshot, given as itself, its id or label.
+
+        Work that is not applied is first kept in a snapshot, which is returned.
+        """
         home = self._home
         with self._files():
-            home.store.find(snapshot)  # a wrong name must not cost the running processes
+            # A wrong name must not cost the running processes. From here on the id is used, since
+            # the snapshot that keeps the work may take over the label.
+            snapshot = home.store.find_whole(snapshot)["id"]
             home.end_processes("signaled")
             home.check_open()  # a jail that was slow to empty has been killed
+            left = home.store.keep_unapplied(home.jail.layer, snapshot)
+            if left.dropped:
+                keeping.warn_once("rollbacks", DROPPED_SNAPSHOT, None)
             try:
                 home.restore(snapshot)
             except BaseException as error:
@@ -190,6 +188,7 @@ class Sandbox:
                     self._note(str(home.store.last_snapshot), "rollback")
                 raise
             self._note(str(home.store.last_snapshot), "rollback")
+        return left.kept
 
     def _note(self, snapshot: str, action: str) -> None:
         self._home.snapshot = snapshot
@@ -212,33 +211,14 @@ class Sandbox:
         self.close()
 
 
-def _with_workspace(policy: Policy) -> Policy:
-    if not (folder := policy.workspace or current_folder()):
-        raise errors.JailError(DELETED_FOLDER)
-    return policy.replace(workspace=os.path.realpath(folder))
-
-
-def _policy_for(store: Store, policy: Policy | None) -> Policy:
-    if policy is None:
-        return restored(store.policy)
-    if (
-        "workspace" in given(policy)
-        and os.path.realpath(policy.workspace or "/") != store.workspace
-    ):
-        raise errors.PolicyError(
-            f"this sandbox belongs to {printable(store.workspace)}; leave out workspace, or choose"
-            " another name"
-        )
-    return policy.replace(workspace=store.workspace)
-
-
 def policy_with_flags(store: Store | None, flags: Policy | None, cwd: str | None) -> Policy:
     """Flags change a stored policy key by key, so that a forgotten one lifts no limit."""
     if store is None:
         policy = checked(flags)
-        return _with_workspace(policy.replace(workspace=policy.workspace or cwd))
+        return sandbox_policy.with_workspace(policy.replace(workspace=policy.workspace or cwd))
+    sandbox_policy.check_folder(store.name, store.workspace, checked(flags).workspace, cwd)
     asked = {key: getattr(flags, key) for key in given(flags)} if flags else {}
-    return _policy_for(store, restored(store.policy, flags).replace(**asked))
+    return sandbox_policy.resumed(store, sandbox_policy.from_store(store, flags).replace(**asked))
 
 
 def start_folder(workspace: str, cwd: str | None) -> str | None:
@@ -248,7 +228,7 @@ def start_folder(workspace: str, cwd: str | None) -> str | None:
 
 
 def resume_with_flags(
-    name: str, flags: Policy | None, cwd: str | None, progress: Progress
+    name: str, flags: Policy | None, cwd: str | None, progress: Progress, *, temporary: bool = False
 ) -> tuple[Sandbox, Residence, str | None]:
     """For the command line: the sandbox, its venue, and the folder for the call to start in."""
     sandbox = Sandbox.__new__(Sandbox)
@@ -258,5 +238,5 @@ def resume_with_flags(
             sandbox._move_in(store, policy_with_flags(store, flags, cwd), progress)
             on_error.pop_all()
     else:
-        sandbox._begin(name, policy_with_flags(None, flags, cwd), progress)
+        sandbox._begin(name, flags, progress, cwd=cwd, temporary=temporary)
     return sandbox, sandbox._home, start_folder(sandbox._home.store.workspace, cwd)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import shlex
 import signal
+from collections.abc import Callable
 
 import click
 
 from jail import errors
+from jail.api.residence import Residence
 from jail.api.sandbox import Sandbox, resume_with_flags
 from jail.cli import completion
 from jail.cli.options import policy_options
+from jail.cli.output import say
+from jail.plan.memo import current_folder
 from jail.policy import Policy
+from jail.workspace import catalog
+from jail.workspace.store import Store
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -22,7 +30,7 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     "name",
     metavar="NAME",
     shell_complete=completion.sandboxes,
-    help="Serve this lasting sandbox, making it if need be. Without one, changes are lost at exit.",
+    help="Serve this lasting sandbox, making it if need be.",
 )
 @click.option("--yes", "-y", is_flag=True, help="Approve what needs approval, instead of refusing.")
 @policy_options
@@ -35,53 +43,69 @@ def mcp(policy: Policy | None, name: str | None, yes: bool) -> None:
       pyjail mcp --memory 512M --allow-host api.example.com
 
     The tools are run_shell, run_python, read_file, write_file, diff, snapshot and rollback. The
-    model cannot change the policy. Afterwards, review with `pyjail diff --sandbox NAME`.
+    model cannot change the policy. Afterwards, review with `pyjail diff --sandbox NAME`. Without a
+    name, the work is kept for a bare `pyjail diff` in the workspace.
     """
     _refuse_applying(policy)
     try:
         from jail.integrations.mcp.server import serve
     except ImportError as error:
         raise errors.UnavailableError(str(error)) from None
-    with _open(name, policy) as sandbox:
-        _close_on_signals(sandbox)
-        try:
-            serve(sandbox, yes)
-        finally:
-            _ignore_signals()
+    sandbox, venue = _open(name, policy)
+    kept_as = None if name else sandbox.name
 
-
-def _open(name: str | None, policy: Policy | None) -> Sandbox:
-    if name is None:
-        return Sandbox(policy=policy)
-    sandbox, venue, _ = resume_with_flags(name, policy, None, lambda files, size: None)
-    try:
-        _refuse_applying(venue.policy)  # the stored one
-    except errors.PolicyError:
+    def close() -> None:
+        _ignore_signals()
         sandbox.close()
-        raise
-    return sandbox
+        if kept_as and catalog.exists(kept_as):
+            say(_where_to_find(kept_as, venue.store.workspace))
+
+    try:
+        _close_on_signals(close)
+        serve(sandbox, yes, venue.save_if_quick)
+    finally:
+        close()
+
+
+def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, Residence]:
+    """Without a name it gets one from the start, so that even SIGKILL leaves its work behind."""
+    temporary = name is None
+    if name is None:
+        name = f"mcp-{os.urandom(4).hex()}"
+        for _, earlier in catalog.temporary((policy and policy.workspace) or current_folder()):
+            with contextlib.suppress(errors.JailError):
+                Store.open(earlier).close()  # which deletes it, if it was killed with no work
+    return resume_with_flags(name, policy, None, lambda files, size: None, temporary=temporary)[:2]
+
+
+def _where_to_find(name: str, workspace: str) -> str:
+    return (
+        f"the work is kept as the sandbox {name}; in {shlex.quote(workspace)}, `pyjail diff` shows"
+        " it, `pyjail apply` takes it and `pyjail discard` drops it"
+    )
 
 
 def _refuse_applying(policy: Policy | None) -> None:
     if policy and policy.changes == "apply":
         raise errors.PolicyError(
-            "changes=apply would let the model write to the host; pass --changes keep"
-            " --sandbox NAME, and run `pyjail apply --sandbox NAME` afterwards"
+            "changes=apply would let the model write to the host; pass --changes keep, and run"
+            " `pyjail apply` afterwards"
         )
 
 
-def _close_on_signals(sandbox: Sandbox) -> None:
+def _close_on_signals(close: Callable[[], None]) -> None:
     """Unwinding would hang: one of the SDK's threads is blocked in a read of standard input."""
 
-    def close(number: int, frame: object) -> None:
-        _ignore_signals()
+    def end(number: int, frame: object) -> None:
         try:
-            sandbox.close()
+            close()
+        except errors.JailError as error:
+            say(str(error))
         finally:
             os._exit(128 + number)
 
     for number in _ENDING:
-        signal.signal(number, close)
+        signal.signal(number, end)
 
 
 def _ignore_signals() -> None:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
+
 import click
 
-from jail import text
+from jail import errors, text
+from jail.api.sandbox_policy import check_folder
+from jail.audit import reader
+from jail.audit.query import Query
 from jail.cli import completion, receipt_text
 from jail.cli.output import print_json, say
+from jail.plan.memo import current_folder
 from jail.text import printable
 from jail.workspace import catalog
-from jail.workspace.store import Store
+from jail.workspace.store import DROPPED_SNAPSHOT, Store
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -93,22 +100,28 @@ def snapshot(name: str, label: str | None, as_json: bool) -> None:
 def rollback(name: str, label: str | None, as_json: bool) -> None:
     """Put a sandbox's files back as they were at a snapshot.
 
-    LABEL is a label or an id. The default is the latest snapshot.
+    LABEL is a label or an id. The default is the latest snapshot that you took. Work that is
+    not applied is first kept in a snapshot labelled before-rollback.
 
     \b
     Example:
       pyjail sandbox rollback task tests-pass
     """
     with Store.open(name) as store:
-        taken = store.snapshots()
-        if label is None and not taken:
+        if (wanted := store.latest() if label is None else label) is None:
             raise click.UsageError(f"the sandbox {name} has no snapshot to go back to")
-        store.restore(None, taken[-1] if label is None else label)
-        reached = store.last_snapshot
+        reached = store.find(wanted)["id"]
+        kept, dropped = store.keep_unapplied(None, reached)
+        store.restore(None, reached)
+    if dropped:
+        say(DROPPED_SNAPSHOT)
     if as_json:
-        print_json({"name": name, "snapshot": reached})
-    else:
-        say(f"rolled {name} back to {label or reached}")
+        print_json({"name": name, "snapshot": reached, "kept": kept and kept.id})
+        return
+    say(f"rolled {name} back to {label or reached}")
+    if kept:
+        undo = f"pyjail sandbox rollback {name} {kept.id}"
+        say(f"its unapplied work is kept in the snapshot {kept.id}; `{undo}` brings it back")
 
 
 @sandbox.command()
@@ -129,13 +142,72 @@ def fork(name: str, new: str, as_json: bool) -> None:
 
 @sandbox.command()
 @click.argument("name", shell_complete=completion.sandboxes)
+@click.option("--force", "-f", is_flag=True, help="Delete it even if it has unapplied work.")
 @_json_option
-def rm(name: str, as_json: bool) -> None:
+def rm(name: str, force: bool, as_json: bool) -> None:
     """Delete a sandbox, with its files and snapshots. Its forks lose nothing.
+
+    If it has work that is not applied, this asks first, or needs --force.
 
     \b
     Example:
       pyjail sandbox rm task
     """
-    catalog.remove(name)
+    if force or not catalog.exists(name):
+        catalog.remove(name)
+    else:
+        _remove_with_care(name)
     print_json({"name": name}) if as_json else say(f"removed {name}")
+
+
+def _remove_with_care(name: str) -> None:
+    try:
+        store = Store.open(name)
+    except errors.ConflictError:
+        raise
+    except errors.JailError as error:
+        say(str(error))
+        _confirm(name, "cannot be read, and may have unapplied work", "")
+        catalog.remove(name)
+        return
+    with store:  # held while the user thinks, so that the answer is about what is deleted
+        if store.has_unapplied():
+            look = f"`pyjail diff --sandbox {name}` and `pyjail sandbox list {name}` show it, and "
+            _confirm(name, "has unapplied work, in its files or in a snapshot", look)
+        store.remove()
+
+
+def _confirm(name: str, problem: str, look: str) -> None:
+    if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+        with contextlib.suppress(click.Abort):
+            if click.confirm(f"pyjail: the sandbox {name} {problem}. Delete it?", err=True):
+                return
+    raise errors.RefusedError(
+        f"nothing was removed: the sandbox {name} {problem}; {look}"
+        f"`pyjail sandbox rm --force {name}` deletes it"
+    )
+
+
+def chosen_sandbox(run: str | None, name: str | None, workspace: str | None) -> str | None:
+    """The sandbox that a command of review is about, or None if it is about a run."""
+    if name is None and workspace is not None:
+        raise click.UsageError("--workspace says where a sandbox belongs, so it needs --sandbox")
+    if name is None:
+        return _left_here() if run is None else None
+    if catalog.exists(name):
+        with catalog.explained("read the sandbox"), catalog.needing_files(name):
+            belongs_to = catalog.read_state(name)["workspace"]
+        check_folder(name, belongs_to, workspace)
+    return name
+
+
+def _left_here() -> str | None:
+    """The sandbox in which an unnamed `pyjail mcp` left work, unless a run here has come since."""
+    here = current_folder()
+    for saved, name in catalog.temporary(here) if here else ():
+        if reader.latest(lambda receipt: not receipt.sandbox, Query(since=saved, cwd=here)):
+            return None
+        with Store.borrow(name) as store:
+            if store.has_files and store.changes():
+                return name
+    return None

@@ -42,7 +42,7 @@ class _Capture:
             if was and was.seen == tree.jail_stamp(status):
                 node = was
             elif "" in masks.get(name, ()):
-                node = was or self._placeholder(status)
+                node = was or self._placeholder(name, status)
             elif stat.S_ISREG(status.st_mode):
                 node = self._file(name, was)
             elif (node := Node.of(self._jail, name, status)) and tree.is_folder(node):
@@ -56,11 +56,14 @@ class _Capture:
         else:
             objects.add_folder(self._writer, folder)
 
-    def _placeholder(self, status: os.stat_result) -> Node:
+    def _placeholder(self, name: str, status: os.stat_result) -> Node:
+        """A mount point, with what its mask shows. Having no time marks it as one."""
         if stat.S_ISDIR(status.st_mode):
             objects.add_folder(self._writer, folder := Node(stat.S_IFDIR | 0o755))
             return folder
-        return Node(stat.S_IFREG | 0o644, data=self._writer.add(()))
+        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        key = self._writer.add(self._jail.pieces(name, size) if size else ())
+        return Node(stat.S_IFREG | 0o644, size, data=key)
 
     def _file(self, name: str, was: Node | None) -> Node | None:
         if (fd := self._jail.open(name)) is None:
@@ -87,10 +90,10 @@ class _Capture:
         """The file's stamp, or none if the file could change and keep it."""
         is_recent = status.st_ctime_ns >= self._began
         just_used = self._began <= status.st_atime_ns <= time.time_ns()
-        return () if is_recent or just_used or _has_writer(fd) else tree.jail_stamp(status)
+        return () if is_recent or just_used or has_writer(fd) else tree.jail_stamp(status)
 
 
-def _has_writer(fd: int) -> bool:
+def has_writer(fd: int) -> bool:
     """A program that has a file mapped, as databases do, changes it without moving any time.
 
     The kernel grants a read lease only on a file that nobody has open for writing.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail import errors, text
+from jail.host.survey import within
 from jail.receipt import Entry
 from jail.workspace import pack, shelf
 
@@ -46,13 +47,15 @@ def needing_files(name: str) -> Iterator[None]:
         path = f"{shelf.path(name)}/{os.path.basename(error.filename)}"
         raise errors.JailError(
             f"cannot read {text.printable(path)}: it is missing; put it back from a backup, or give"
-            f" up the sandbox with `pyjail sandbox rm {name}`"
+            f" up the sandbox with `pyjail sandbox rm --force {name}`"
         ) from error
 
 
 def share(name: str, source: str, target: str) -> None:
     try:
         os.link(f"{source}/{name}", f"{target}/{name}")
+    except FileNotFoundError:
+        pass  # what the source does without, the target can
     except OSError:  # not every filesystem has hard links
         shutil.copy(f"{source}/{name}", target)
 
@@ -82,6 +85,17 @@ def remove(name: str) -> None:
     with explained("remove the sandbox"), contextlib.ExitStack() as stack:
         stack.callback((slot := shelf.hold(name)).release)
         slot.rename(None)
+
+
+def temporary(folder: str) -> list[tuple[float, str]]:
+    """The temporary sandboxes whose workspace holds `folder`, as (saved, name), newest first."""
+    found = []
+    for name in shelf.names():
+        with contextlib.suppress(OSError, errors.JailError):
+            state = read_state(name)
+            if state.get("temporary") and within(folder, state["workspace"]):
+                found.append((state["saved"], name))
+    return sorted(found, reverse=True)
 
 
 def summaries() -> list[Summary]:

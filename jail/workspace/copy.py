@@ -16,7 +16,7 @@ from jail.workspace.tree import Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable, Mapping
 
     from jail.workspace.cursor import Task
     from jail.workspace.tree import Paths
@@ -34,20 +34,24 @@ def copy_tree(
     source: str,
     into: int,
     *,
-    masked: frozenset[str],
+    masked: Mapping[str, bytes] | Iterable[str],
     owner: tuple[int, int] | None,
     progress: Callable[[int, int], None] | None = None,
+    replaced: Mapping[str, bytes] | None = None,
 ) -> Manifest:
     """Copy the folder `source` into the empty folder `into`, which takes its mode and `owner`.
 
-    Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets an
-    empty placeholder. `progress(files, bytes)` is called with the totals after each file.
+    Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets a
+    placeholder, with the bytes that its mask shows. A `replaced` file gets those bytes in place of
+    the host's. `progress(files, bytes)` is called with the totals after each file.
     """
+    shown = (masked if isinstance(masked, dict) else {}) | dict(replaced or {})
     try:
         with Cursor(source) as host, Builder(into, owner) as copy:
             status = os.fstat(host.fd)
             root = Node(status.st_mode, 0, status.st_mtime_ns)
-            descend(_Copier(host, copy, progress).folder(root, tree.nest_paths(masked)))
+            copier = _Copier(host, copy, progress, shown)
+            descend(copier.folder(root, tree.nest_paths(masked)))
             copy.stamp_links()
     except OSError as error:
         raise _explain(source, error) from error
@@ -76,8 +80,14 @@ def _explain(source: str, error: OSError) -> Exception:
 
 class _Copier:
     def __init__(
-        self, host: Cursor, copy: Builder, progress: Callable[[int, int], None] | None
+        self,
+        host: Cursor,
+        copy: Builder,
+        progress: Callable[[int, int], None] | None,
+        shown: Mapping[str, bytes],
     ) -> None:
+        self._shown = shown
+        self._shown_names = {path.rpartition("/")[2] for path in shown}  # spares joining each path
         self._host = host
         self._copy = copy
         self._progress = progress
@@ -109,6 +119,10 @@ class _Copier:
         self._copy.finish_folder(folder)
 
     def _file(self, name: str, node: Node, status: os.stat_result) -> bool:
+        if (data := self._other_content(name)) is not None:
+            node.size, node.link = len(data), 0
+            self._copy.file(name, node, [(0, data)])
+            return True
         if (fd := self._host.open(name)) is None:
             return False
         if node.link:  # inode numbers repeat across the mounts that we cross
@@ -129,7 +143,11 @@ class _Copier:
             self._copy.finish_folder(Node(stat.S_IFDIR | 0o755))
             self._copy.leave()
         else:
-            self._copy.file(name, Node(stat.S_IFREG | 0o644), ())
+            data = self._other_content(name) or b""
+            self._copy.file(name, Node(stat.S_IFREG | 0o644, len(data)), [(0, data)])
+
+    def _other_content(self, name: str) -> bytes | None:
+        return self._shown.get(self._host.path(name)) if name in self._shown_names else None
 
     def _belongs_to_kernel(self, device: int) -> bool:
         if device not in self._is_kernel:

@@ -1,34 +1,185 @@
-"""What a sandbox last applied to each path, so that its own work is no conflict the next time.
+"""What a sandbox has last given the host, path by path.
 
-The ledger only ever spares a conflict, so one that is missing or cannot be written costs nothing
-else. It is used under the lock that every apply holds.
+The sandbox's first state with the ledger laid over it is what the host is known to have. Changes
+are counted from there, so the next apply also undoes what the sandbox has undone since the last.
+
+The ledger is a file of its own, since changes can be applied after their sandbox was closed, or
+while another process holds it. It is written only under the lock that an apply holds.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+import stat
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from jail import errors
+from jail import errors, text
 from jail.workspace import pack, tree
+from jail.workspace.cursor import Cursor, descend
 from jail.workspace.tree import Edit, Node
 
-NAME = "applied.json"
+if TYPE_CHECKING:
+    from jail.workspace.cursor import Task
+
+FORMAT = 2
+Row = list[Any]  # depth, name, node or None, time
 
 
-def read(folder: str) -> dict[str, Node | None]:
+class Given:
+    """One path. Without a `time`, it is only a folder on the way to some that were given."""
+
+    __slots__ = ("children", "node", "time")
+
+    def __init__(self) -> None:
+        self.node: Node | None = None  # None if the path was deleted
+        self.time: float | None = None
+        self.children: dict[str, Given] = {}
+
+
+def load(path: str) -> Given:
+    """The root of the ledger in the file `path`. If there is none, nothing has been applied."""
+    root = Given()
     try:
-        with open(path := f"{folder}/{NAME}", "rb") as file:
-            rows = pack.decode(file.read(), path)["applied"]
-    except (OSError, errors.JailError):
-        return {}
-    return {name: Node(*row) if row else None for name, row in rows.items()}
+        with open(path, "rb") as file:
+            data = file.read()
+    except FileNotFoundError:
+        return root
+    try:
+        document = pack.decode(data, path, newest=FORMAT)
+        if document["format"] == 1:
+            _merge(root, _rows_of_format_1(document["applied"]))
+        else:
+            _merge(root, document["given"])
+            _merge(root, _found_on_host(document["workspace"], document["unsure"]))
+    except (errors.JailError, LookupError, TypeError, ValueError, AttributeError):
+        raise errors.JailError(
+            f"cannot read {text.printable(path)}, the record of what the sandbox has applied: it"
+            " is damaged, or from a newer pyjail; delete it to count changes from the first state"
+        ) from None
+    return root
 
 
-def add(folder: str, edits: list[Edit]) -> None:
-    nodes = read(folder) | {path: edit.after for path, edit in tree.by_path(edits).items()}
-    rows = {path: node.row() if node else None for path, node in nodes.items()}
-    private = functools.partial(os.open, mode=0o600)
-    with contextlib.suppress(OSError), open(f"{folder}/{NAME}", "wb", opener=private) as file:
-        file.write(pack.encode({"format": pack.FORMAT, "applied": rows}))
+def read(path: str) -> dict[str, Node | None]:
+    """What was given to each path, leaving out the folders that came with entries in them."""
+    found = {}
+    names: list[str] = []
+    for depth, name, given in _each(load(path)):
+        names[depth:] = [name]
+        if given.time is not None and not (given.children and tree.is_folder(given.node)):
+            found["/".join(names)] = given.node
+    return found
+
+
+def files(root: Given) -> Iterator[Node]:
+    """The files whose contents a diff may need."""
+    return (given.node for _, _, given in _each(root) if given.node and tree.is_file(given.node))
+
+
+@contextlib.contextmanager
+def recording(path: str, workspace: str, edits: list[Edit]) -> Iterator[None]:
+    """Record `edits`, which the body of the `with` applies. An empty `path` records nothing.
+
+    They are first written down as unsure. Should the apply be killed or fail, whoever reads the
+    ledger next looks at the host to see which of them went in.
+    """
+    if not (path and edits and os.path.isdir(os.path.dirname(path))):  # the sandbox may be gone
+        yield
+        return
+    root, now = load(path), time.time()
+    rows = [
+        [depth, edit.name, edit.after and edit.after.row(), None if _on_the_way(edit) else now]
+        for depth, edit in tree.each_edit(edits)
+    ]
+    _write(path, workspace, root, rows)
+    try:
+        yield
+    except (OSError, errors.ConflictError):  # these mean that nothing was applied
+        with contextlib.suppress(OSError):
+            _write(path, workspace, root, [])
+        raise
+    _merge(root, rows)
+    with contextlib.suppress(OSError):  # the unsure rows then say the same
+        _write(path, workspace, root, [])
+
+
+def add(path: str, edits: list[Edit]) -> None:
+    with contextlib.suppress(OSError), recording(path, "/", edits):
+        pass
+
+
+def _on_the_way(edit: Edit) -> bool:
+    return bool(edit.before and edit.after and not edit.listed)
+
+
+def _each(root: Given) -> Iterator[tuple[int, str, Given]]:
+    """Parents first."""
+    stack = [iter(root.children.items())]
+    while stack:
+        if entry := next(stack[-1], None):
+            yield len(stack) - 1, *entry
+            stack.append(iter(entry[1].children.items()))
+        else:
+            stack.pop()
+
+
+def _merge(root: Given, rows: list[Row]) -> None:
+    parents = [root]
+    for depth, name, row, moment in rows:
+        given = parents[depth].children.setdefault(name, Given())
+        parents[depth + 1 :] = [given]
+        if moment is not None:
+            given.node, given.time = Node(*row) if row else None, float(moment)
+        elif row and not tree.is_folder(given.node):
+            given.node = Node(*row)
+
+
+def _write(path: str, workspace: str, root: Given, unsure: list[Row]) -> None:
+    rows = [[depth, name, g.node and g.node.row(), g.time] for depth, name, g in _each(root)]
+    document = {"format": FORMAT, "workspace": workspace, "given": rows, "unsure": unsure}
+    with open(os.open(path + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(pack.encode(document))
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(path + ".part", path)
+
+
+def _found_on_host(workspace: str, rows: list[Row]) -> list[Row]:
+    """`rows`, in which those that the host does not match have become mere steps on the way."""
+    found = []
+    with Cursor(workspace) as host:
+        for depth, name, row, moment in rows:
+            while len(host.names) > depth:
+                host.leave()
+            is_there = _host_has(host, name, Node(*row) if row else None)
+            found.append([depth, name, row, moment] if is_there else [depth, name, None, None])
+            host.enter(name)
+    return found
+
+
+def _host_has(host: Cursor, name: str, node: Node | None) -> bool:
+    status = host.status(name)
+    if not status or not node:
+        return not status and not node
+    if not (now := Node.of(host, name, status)) or not now.resembles(node):
+        return False
+    try:
+        return not stat.S_ISREG(node.mode) or pack.digest(host.pieces(name, node.size)) == node.data
+    except PermissionError:
+        return now.mtime == node.mtime
+
+
+def _rows_of_format_1(applied: dict[str, Any]) -> list[Row]:
+    """Format 1 had whole paths, and no times."""
+    rows: list[Row] = []
+
+    def folder(paths: tree.Paths, depth: int, prefix: str) -> Task:
+        for name, beneath in paths.items():
+            if name:
+                rows.append([depth, name, applied.get(prefix + name), 0 if "" in beneath else None])
+                yield folder(beneath, depth + 1, f"{prefix}{name}/")
+
+    descend(folder(tree.nest_paths(applied), 0, ""))
+    return rows

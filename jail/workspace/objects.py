@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from jail import errors
 from jail.workspace import pack, tree
 from jail.workspace.pack import Pack, Packs
 from jail.workspace.tree import Node
@@ -29,7 +30,13 @@ class Objects:
     def __init__(self, folder: int, names: Iterable[str], *, durable: bool) -> None:
         self._opener = functools.partial(os.open, mode=0o600, dir_fd=folder)
         self._durable = durable
-        self.by_name = {name: Pack(open(name, "rb", opener=self._opener)) for name in names}
+        self.by_name: dict[str, Pack] = {}
+        self.lost: list[str] = []  # missing or damaged, and still named, should a backup turn up
+        for name in names:
+            try:
+                self.by_name[name] = Pack(open(name, "rb", opener=self._opener))
+            except (FileNotFoundError, errors.JailError):
+                self.lost.append(name)
 
     @property
     def packs(self) -> Packs:
@@ -55,6 +62,8 @@ class Objects:
     def entries(self, folder: Node | None) -> dict[str, Node]:
         if not folder or not tree.is_folder(folder):
             return {}
+        if not folder.data:  # it was put together in memory
+            return folder.children
         return {name: Node(*row) for name, row in self.packs.document(folder.data).items()}
 
     def load(self, folder: Node, like: Node | None) -> Task:
@@ -72,7 +81,11 @@ class Objects:
 
     def load_differences(self, before: Node, after: Node) -> Task:
         """Read two trees, leaving out what is the same in both."""
-        if before.data == after.data and tree.is_folder(before) == tree.is_folder(after):
+        if (
+            before.data
+            and before.data == after.data
+            and tree.is_folder(before) == tree.is_folder(after)
+        ):
             return
         before.children, after.children = self.entries(before), self.entries(after)
         for name in before.children.keys() | after.children.keys():
@@ -95,6 +108,11 @@ class Objects:
         for name in set(names) - kept.keys():
             del packs[name]
 
+    def is_complete(self, root: Node) -> bool:
+        """Whether all the contents of a tree are in the packs that could be opened."""
+        packs = self.packs
+        return all(key in packs for key in self._reachable([root]))
+
     def _reachable(self, roots: Iterable[Node]) -> set[str]:
         files, folders = set(), set()  # apart, since a file may have the same bytes as a folder
         pending = list(roots)
@@ -104,7 +122,8 @@ class Objects:
                 files.add(node.data)
             elif tree.is_folder(node) and node.data not in folders:
                 folders.add(node.data)
-                pending += self.entries(node).values()
+                if node.data in self.packs:  # or else it was lost with its pack
+                    pending += self.entries(node).values()
         return files | folders
 
 

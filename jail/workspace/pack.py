@@ -28,17 +28,17 @@ def encode(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def decode(data: bytes, path: str) -> dict[str, Any]:
+def decode(data: bytes, path: str, newest: int = FORMAT) -> dict[str, Any]:
     """Parse a document that starts a stored format, and check its version."""
     try:
         document: dict[str, Any] = json.loads(data)
         version = document["format"]
     except (ValueError, LookupError, TypeError):
         raise _damaged(path) from None
-    if version != FORMAT:
+    if version not in range(1, newest + 1):
         raise errors.JailError(
             f"cannot read {text.printable(path)}: its format is {version!r}, and this pyjail reads"
-            f" {FORMAT}; upgrade pyjail"
+            f" {newest}; upgrade pyjail"
         )
     return document
 
@@ -53,6 +53,13 @@ def _damaged(path: object) -> Exception:
     return errors.JailError(
         f"cannot read {text.printable(str(path))}: it is damaged; put it back from a backup, or"
         " do without the changes, snapshot or sandbox that needs it"
+    )
+
+
+def missing(key: str) -> Exception:
+    return errors.JailError(
+        f"the stored content {key[:12]} is missing, since its pack was lost or cut short; put the"
+        " pack back from a backup, or do without the changes or snapshot that needs it"
     )
 
 
@@ -155,7 +162,7 @@ class Packs:
         for pack in self.members:
             if key in pack.index:
                 return pack.pieces(key)
-        raise errors.JailError(f"the stored content {key[:12]} is missing; make the changes again")
+        raise missing(key)
 
     def document(self, key: str) -> Any:
         return json.loads(b"".join(data for _, data in self.pieces(key)))

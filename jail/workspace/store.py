@@ -13,13 +13,13 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jail import errors, text
 from jail.host.state import state_folder
 from jail.plan.workspace import EMPTY_WORKSPACE
 from jail.receipt import Entry
-from jail.workspace import catalog, kept, ledger, objects, pack, shelf, tree
+from jail.workspace import baseline, catalog, kept, ledger, objects, pack, shelf, tree
 from jail.workspace.capture import capture
 from jail.workspace.catalog import STATE, explained
 from jail.workspace.changes import Applied, Changes
@@ -30,6 +30,12 @@ from jail.workspace.tree import Node
 
 MAX_LABEL = 200
 MAX_MARKS = 1000
+MAX_AUTOMATIC = 100  # snapshots that rollbacks have taken
+AUTOMATIC_LABEL = "before-rollback"
+DROPPED_SNAPSHOT = (
+    f"only the last {MAX_AUTOMATIC} snapshots labelled {AUTOMATIC_LABEL} are kept, so the oldest"
+    " was dropped; take a snapshot of your own of work that must last"
+)
 _SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
 _ATTEMPTS = 3
 
@@ -38,6 +44,13 @@ class Snapshot(Entry):
     id: str
     label: str | None
     time: float
+
+
+class Rollback(NamedTuple):
+    """Where the unapplied work went, if there was any, and which old snapshot made room for it."""
+
+    kept: Snapshot | None = None
+    dropped: Snapshot | None = None
 
 
 class Store:
@@ -55,12 +68,29 @@ class Store:
         self._is_whole = state["head"] is None  # whether the copy may become the head
         self._way_back: dict[str, Any] = {}  # where it stood before the `restore` under way
         self._is_in_doubt = False  # an interrupt has left it open which state the file has
+        # `checked` is the last state in which no file is half written, other than the `unfinished`.
+        # It follows the head until a call fails, and waits while one is under way.
+        self._is_trusted = state.get("checked") == state["head"]
+        self.is_being_written = False
 
     @classmethod
-    def create(cls, name: str | None, workspace: str, policy: dict[str, Any]) -> Self:
-        """A sandbox without files, until its first `save`. ConflictError if the name is taken."""
+    def create(
+        cls,
+        name: str | None,
+        workspace: str,
+        policy: dict[str, Any],
+        *,
+        temporary: bool = False,
+        implied_workspace: bool = False,
+    ) -> Self:
+        """A sandbox without files, until its first `save`. ConflictError if the name is taken.
+
+        One that is `temporary` is deleted whenever it is closed with no unapplied work.
+        """
         state = {"format": pack.FORMAT, "workspace": workspace, "policy": policy, "masked": []}
         state |= {"first": None, "head": None, "snapshot": None, "snapshots": []}
+        state |= {"ledger": f"applied-{os.urandom(6).hex()}.json", "temporary": temporary}
+        state["implied_workspace"] = implied_workspace
         with explained("create a sandbox"):
             return cls._new(name, state | {"packs": [], "compacted": 0}, None)
 
@@ -81,11 +111,13 @@ class Store:
             raise shelf.unknown(name)
         with explained("read the sandbox"):
             state_folder("sandboxes")  # checks that no other user could have written it
-            for _ in range(_ATTEMPTS):
-                with contextlib.suppress(FileNotFoundError):  # its holder has just merged packs
-                    return cls._new(None, catalog.read_state(name), shelf.path(name))
-            with catalog.needing_files(name):
-                return cls._new(None, catalog.read_state(name), shelf.path(name))
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                with catalog.needing_files(name):
+                    store = cls._new(None, catalog.read_state(name), shelf.path(name))
+                if not (store._objects.lost and attempts_left):
+                    break
+                store.close()  # its holder may just have merged packs
+        return store
 
     @classmethod
     def _new(cls, name: str | None, state: dict[str, Any], parent: str | None) -> Self:
@@ -94,7 +126,8 @@ class Store:
         with contextlib.ExitStack() as on_error:
             on_error.callback((slot := shelf.new(to_be_named=name is not None)).release)
             if parent:
-                for member in state["packs"]:
+                state = state | {"temporary": False}
+                for member in (*state["packs"], _ledger_name(state)):
                     catalog.share(member, parent, slot.path)
             store = cls(slot, state, durable=name is not None)
             created = state["created"] if parent and not name else time.time()
@@ -116,6 +149,11 @@ class Store:
     @property
     def workspace(self) -> str:
         return str(self._state["workspace"])
+
+    @property
+    def implied_workspace(self) -> bool:
+        """Whether the workspace is just the folder that the sandbox was made in, and not named."""
+        return bool(self._state.get("implied_workspace"))
 
     @property
     def created(self) -> float:
@@ -142,6 +180,32 @@ class Store:
         last: str | None = self._state["snapshot"]
         return last
 
+    @property
+    def unfinished(self) -> dict[str, str]:
+        """The paths that are not to be applied unasked, each with its content's digest or ""."""
+        return dict(self._state.get("unfinished", {}))
+
+    @property
+    def needs_check(self) -> bool:
+        return not self._is_trusted or bool(self._state.get("unfinished"))
+
+    def distrust(self) -> None:
+        """Whatever changes from the last checked state to the next may be half written."""
+        self._is_trusted = False
+
+    def unchecked(self) -> set[str]:
+        """The paths that have changed since the last checked state."""
+        with self._using("list the sandbox's changes"):
+            checked = self._state.get("checked")
+            if checked and checked[3] in self._objects.packs:
+                return set(tree.by_path(self._edits(Node(*checked))))
+            return set(tree.by_path(self._edits(self._base())))
+
+    def set_checked(self, unfinished: dict[str, str]) -> None:
+        with self._using("save the sandbox"):
+            self._commit(checked=self._state["head"], unfinished=unfinished)
+            self._is_trusted = True
+
     def set_policy(self, policy: dict[str, Any]) -> None:
         with self._using("store the sandbox's policy"):
             self._commit(policy=policy)
@@ -149,11 +213,11 @@ class Store:
     def set_masked(self, masked: Iterable[str]) -> None:
         """Say which relative paths are mounted over. Call it before `save` or `restore`.
 
-        Those paths are left alone, and none that was ever masked is listed or applied.
+        Those paths are left alone, and are neither listed nor applied.
         """
         with self._using("store the sandbox's masks"):
             self._masks = tree.nest_paths(masked := set(masked))
-            self._commit(masked=sorted(masked.union(self._state["masked"])))
+            self._commit(masked=sorted(masked.union(self._state["masked"])), mounted=sorted(masked))
 
     def save(self, fd: int) -> None:
         """Make the copy the head. The first call also fixes what `changes` compares against."""
@@ -165,10 +229,9 @@ class Store:
             raise errors.PolicyError(f"a snapshot's label is text of 1 to {MAX_LABEL} characters")
         with self._using("take a snapshot"):
             saved = self._capture(fd)
-            made = Snapshot(os.urandom(6).hex(), label, time.time())
-            snapshots = [*self._state["snapshots"], made.to_dict() | {"root": saved["head"]}]
-            self._commit(**saved, snapshots=snapshots, snapshot=made.id)
-        return made
+            made = _new_snapshot(self._state | saved, label)
+            self._commit(**saved, snapshots=[*self._state["snapshots"], made], snapshot=made["id"])
+        return _public(made)
 
     def mark(self, fd: int, *, lasting: bool) -> str:
         """Save, and return an id for this state that serves as a snapshot's but is not listed.
@@ -191,7 +254,56 @@ class Store:
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        return [Snapshot(s["id"], s["label"], s["time"]) for s in self._state["snapshots"]]
+        return [_public(snapshot) for snapshot in self._state["snapshots"]]
+
+    def latest(self) -> Snapshot | None:
+        """The newest snapshot that was asked for, and not taken by a rollback."""
+        asked = [s for s in self._state["snapshots"] if not s.get("automatic")]
+        return _public(asked[-1]) if asked else None
+
+    def keep_unapplied(self, fd: int | None, leaving_for: Snapshot | str | None) -> Rollback:
+        """Before a rollback: see to it that some snapshot holds the work that is not applied."""
+        with self._using("keep the sandbox's work before the rollback"):
+            target = None if leaving_for is None else self.find_whole(leaving_for)
+            self._commit(**self._capture(fd))
+            digest, snapshots = self._head().data, self._state["snapshots"]
+            if (target and target["root"][3] == digest) or not self._has_pending():
+                return Rollback()
+            same = [snapshot for snapshot in snapshots if snapshot["root"][3] == digest]
+            kept, dropped = same[-1] if same else None, None
+            if kept is None:
+                kept = _new_snapshot(self._state, AUTOMATIC_LABEL) | {"automatic": True}
+                older = [s for s in snapshots if s.get("automatic") and s is not target]
+                dropped = older[0] if len(older) >= MAX_AUTOMATIC else None
+                snapshots = [*(s for s in snapshots if s is not dropped), kept]
+            self._commit(snapshots=[s | {"unapplied": True} if s is kept else s for s in snapshots])
+        return Rollback(_public(kept), _public(dropped) if dropped else None)
+
+    def has_unapplied(self) -> bool:
+        """Whether the head, or a snapshot that a rollback has left, holds work of its own."""
+        with self._using("list the sandbox's changes"):
+            left = any(snapshot.get("unapplied") for snapshot in self._state["snapshots"])
+            return left or self._has_pending()
+
+    def _has_pending(self) -> bool:
+        try:
+            return self.has_files and bool(self.changes())
+        except errors.JailError:  # what cannot be listed may still be work
+            return True
+
+    def discard(self) -> Snapshot | None:
+        """Make the head what the host was given. Returns the snapshot that keeps the work."""
+        with self._using("discard the sandbox's changes"):
+            if self._state.get("temporary"):
+                self.remove()
+                return None
+            kept, base = self.keep_unapplied(None, None).kept, self._base()
+            with self._objects.adding(self._objects.packs) as writer:
+                descend(baseline.store_folders(writer, base))
+            if not self._objects.is_complete(base):
+                raise self._incomplete("what the sandbox last applied")
+            self._commit(head=base.row(), checked=base.row(), unfinished={}, snapshot=None)
+        return kept
 
     def rewind(self) -> None:
         """Make the first state the head."""
@@ -211,14 +323,21 @@ class Store:
         again what it was, or a snapshot that is damaged or too large would end the sandbox.
         """
         with self._using("restore the sandbox"):
-            found = None if snapshot is None else self.find(snapshot)
+            found = None if snapshot is None else self.find_whole(snapshot)
             root = Node(*found["root"]) if found else self._head()
+            if not found and self._objects.lost and not self._objects.is_complete(root):
+                raise self._incomplete("the sandbox's latest state")
             if fd is not None:  # first, since up to here a failure costs nothing
                 descend(self._objects.load(root, self._live))
             if self._is_whole:
                 self._way_back = {field: self._state[field] for field in ("head", "snapshot")}
+                self._way_back["checked"] = None
             if found:
-                self._commit(head=found["root"], snapshot=found["id"])
+                self._is_trusted = bool(found.get("finished"))
+                checked = found["root"] if self._is_trusted else None
+                self._commit(
+                    head=found["root"], snapshot=found["id"], checked=checked, unfinished={}
+                )
             self._is_whole = False
             if fd is None:
                 return
@@ -226,40 +345,50 @@ class Store:
                 self._live = root
                 self._write_out(fd, root, owner)
             except Exception:
-                if not found:
+                if not found and self._way_back:
+                    self._is_trusted = False
                     self._commit(**self._way_back)
                 raise
             self._is_whole, self._way_back = True, {}
 
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
-        """From the first state, or from a snapshot, to now. They stay usable after `close`."""
-        return self._changes(fd, None if since is None else self.find(since)["root"])
+        """From what the host was given, or from a snapshot, to now. They outlast `close`."""
+        return self.change_set(fd, since).for_this_process()
 
     def pending(self, fd: int | None = None) -> Changes:
-        """The changes since `apply_pending` last took them all."""
-        return self._changes(fd, self._state.get("applied"))
+        return self.changes(fd)
 
     def apply_pending(
         self, fd: int | None, paths: list[str] | None = None, force: bool = False
     ) -> Applied:
-        """Unlike the changes since the first state, these also undo what an earlier apply did."""
-        with self._lock:
-            done = self.pending(fd).apply(paths, force)
-            if paths is None and not done.held_back:
-                with self._using("note what was applied"):
-                    self._commit(applied=self._state["head"])
-        return done
+        return self.changes(fd).apply(paths, force)
 
-    def _changes(self, fd: int | None, base: list[Any] | None) -> Changes:
+    def change_set(self, fd: int | None, since: Snapshot | str | None = None) -> ChangeSet:
         with self._using("list the sandbox's changes"):
+            found = None if since is None else self.find(since)
             self._commit(**self._capture(fd))
-            after = self._head()
-            before = Node(*(base or self._state["first"]))
-            descend(self._objects.load_differences(before, after))
-            masked = self._state["masked"]
-            edits = tree.compare(before, after, masked, lambda _, was, now: was.data == now.data)
             place = EMPTY_WORKSPACE if self.workspace == "/" else self.workspace
-            return ChangeSet(place, edits, self._objects.packs, self._slot.path).for_this_process()
+            edits = self._edits(self._base(found))
+            return ChangeSet(place, edits, self._objects.packs, self._ledger)
+
+    @property
+    def _ledger(self) -> str:
+        return f"{self._slot.path}/{_ledger_name(self._state)}"
+
+    def _base(self, snapshot: dict[str, Any] | None = None) -> Node:
+        head = self._head()
+        # Before there was a ledger of every path, `applied` was the head at the last whole apply.
+        first = self._state.get("applied") or self._state["first"]
+        base = Node(*(snapshot["root"] if snapshot else first))
+        if snapshot is None or snapshot in self._state["snapshots"]:  # a mark is plain history
+            since = snapshot["time"] if snapshot else None
+            baseline.lay_over(self._objects, base, head, ledger.load(self._ledger), since)
+        return base
+
+    def _edits(self, base: Node) -> list[tree.Edit]:
+        masked = self._state["masked"]
+        mounted = self._state.get("mounted", masked)
+        return baseline.edits(self._objects, base, self._head(), mounted, masked)
 
     def fork(self, fd: int | None, name: str | None = None) -> Self:
         """A new sandbox, held, with this one's files, snapshots and policy."""
@@ -267,9 +396,17 @@ class Store:
             self._commit(**self._capture(fd))
             return self._new(name, self._state, self._slot.path)
 
+    def remove(self) -> None:
+        """Take away the sandbox's name, so that `close` deletes it."""
+        with self._using("remove the sandbox"):
+            self._slot.rename(None)
+
     def close(self) -> None:
         """Let go, without saving. An unnamed sandbox is deleted."""
         with self._lock:
+            if self._slot.fd >= 0 and self._state.get("temporary") and not self.has_unapplied():
+                with contextlib.suppress(OSError):
+                    self._slot.rename(None)
             self._slot.release()
             self._objects.by_name.clear()
             self._live = None
@@ -299,6 +436,31 @@ class Store:
         advice = f"choose from {known}" if known else "take one first"
         raise errors.PolicyError(f"the sandbox has no snapshot {wanted!r:.80}; {advice}")
 
+    def find_whole(self, snapshot: Snapshot | str) -> dict[str, Any]:
+        found = self.find(snapshot)
+        # A pack that is cut short can still look like one, so this asks even if none seems lost.
+        if not self._objects.is_complete(Node(*found["root"])):
+            raise self._incomplete(f"the snapshot {text.printable(found['label'] or found['id'])}")
+        return found
+
+    def _incomplete(self, what: str) -> Exception:
+        whole = (
+            snapshot["id"]
+            for snapshot in reversed(self._state["snapshots"])
+            if self._objects.is_complete(Node(*snapshot["root"]))
+        )
+        name = self.name or "NAME"
+        advice = f"give up the sandbox with `pyjail sandbox rm --force {name}`"
+        if self._objects.is_complete(self._head()):
+            advice = "choose another snapshot"
+        elif latest := next(whole, None):
+            advice = f"go back to a whole snapshot with `pyjail sandbox rollback {name} {latest}`"
+        packs = ", ".join(self._objects.lost) or "a pack"
+        return errors.JailError(
+            f"cannot restore {what}: {packs} in {text.printable(shelf.path(name))} is missing or"
+            f" damaged; put it back from a backup, or {advice}"
+        )
+
     def _kept_states(self) -> list[dict[str, Any]]:
         return [*self._brief_marks, *self._state.get("marks", []), *self._state["snapshots"]]
 
@@ -317,9 +479,12 @@ class Store:
                 if error.errno != errno.ESTALE or not attempts_left:
                     raise
         self._live = live
-        if self.has_files:
-            return {"head": live.row()}
-        return {"head": live.row(), "first": live.row(), "compacted": self._objects.size}
+        fields: dict[str, Any] = {"head": live.row()}
+        if self._is_trusted and not self.is_being_written:
+            fields["checked"] = live.row()
+        if not self.has_files:
+            fields |= {"first": live.row(), "compacted": self._objects.size}
+        return fields
 
     def _write_out(self, fd: int, root: Node, owner: tuple[int, int] | None) -> None:
         try:
@@ -336,13 +501,14 @@ class Store:
         stored = self._objects
         if len(stored.by_name) > objects.MAX_PACKS or stored.size > 2 * state["compacted"] + _SLACK:
             roots = [state["first"], state["head"], state.get("applied")]
-            roots += [self._way_back.get("head")]
+            roots += [self._way_back.get("head"), state.get("checked")]
             roots += [s["root"] for s in (*self._kept_states(), *state["snapshots"])]
             roots += [self._live.row()] if self._live else []
-            with contextlib.suppress(OSError):  # no room to tidy up must not cost the save
-                stored.compact(Node(*row) for row in roots if row)
+            with contextlib.suppress(OSError, errors.JailError):  # tidying must not cost the save
+                given = ledger.files(ledger.load(self._ledger))
+                stored.compact([*given, *(Node(*row) for row in roots if row)])
                 state["compacted"] = stored.size
-        state["packs"] = list(stored.by_name)
+        state["packs"] = [*stored.by_name, *stored.lost]
         if state != self._state or self._is_in_doubt:
             state["saved"] = time.time()
             try:
@@ -354,7 +520,23 @@ class Store:
 
     def _remove_strays(self) -> None:
         """Packs that were merged away, and whatever a failure or a kill left half written."""
-        in_use = {STATE, ledger.NAME, *self._state["packs"], *self._objects.by_name}
+        in_use = {STATE, *self._state["packs"], *self._objects.by_name}
+        in_use |= {_ledger_name(self._state) + ending for ending in ("", ".part")}
         with contextlib.suppress(OSError):
             for name in set(os.listdir(self._slot.fd)) - in_use:
                 os.unlink(name, dir_fd=self._slot.fd)
+
+
+def _ledger_name(state: dict[str, Any]) -> str:
+    """Each sandbox has its own, or changes from one that was removed could reach its namesake's."""
+    return str(state.get("ledger", "applied.json"))
+
+
+def _new_snapshot(state: dict[str, Any], label: str | None) -> dict[str, Any]:
+    finished = state.get("checked") == state["head"] and not state.get("unfinished")
+    made = Snapshot(os.urandom(6).hex(), label, time.time())
+    return made.to_dict() | {"root": state["head"], "finished": finished}
+
+
+def _public(snapshot: dict[str, Any]) -> Snapshot:
+    return Snapshot(snapshot["id"], snapshot["label"], snapshot["time"])

@@ -30,7 +30,7 @@ def test_a_sandbox_through_the_command_line(seeded, cli):
     assert "+1\n" in cli("diff", "--sandbox", "task")
     assert [s["name"] for s in json.loads(cli("sandbox", "list", "--json"))] == ["task", "twin"]
     assert made in cli("sandbox", "list", "twin")
-    cli("sandbox", "rm", "task")
+    cli("sandbox", "rm", "--force", "task")
     assert "task" not in cli("sandbox", "list").replace(str(seeded), "")
     assert not (seeded / "state").exists()
     cli("apply", "--sandbox", "twin")

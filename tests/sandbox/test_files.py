@@ -169,9 +169,11 @@ def test_changes_apply_follows_every_call_that_succeeds(sandboxes, ws):
     output(box, "echo 1 > a; echo 1 > b")
     shell(box, "echo 2 > a; exit 1")
     assert (ws / "a").read_text() == "1\n"
-    output(box, "rm b")
-    assert (ws / "a").read_text() == "2\n"
+    with pytest.warns(UserWarning, match="not applied"):
+        output(box, "rm b")
+    assert (ws / "a").read_text() == "1\n"
     assert not (ws / "b").exists()
+    box.changes().apply()
     (ws / "a").write_text("host")
     with pytest.raises(jail.ConflictError, match="has changed a "):
         shell(box, "echo 3 > a")

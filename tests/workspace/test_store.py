@@ -159,7 +159,7 @@ def test_masks_are_left_alone(box):
     box.restore(box.fd, first)
     assert sh(box.fd, "cat numbers; ls new") == "other\npoint\n"
     box.set_masked([])
-    assert not box.changes(box.fd)
+    assert brief(box.changes(box.fd)) == "~numbers"  # but not the mount point
 
 
 def test_conflicts_are_judged_by_content(host, box):
@@ -176,8 +176,46 @@ def test_a_sandbox_can_apply_over_its_own_earlier_work(host, box):
         box.changes(box.fd).apply()
         assert picture(host) == picture(box.fd)
     sh(host, "echo mine > a")
+    assert not box.changes()
+    sh(box.fd, "echo 3 > a")
+    box.save(box.fd)
     with pytest.raises(errors.ConflictError, match="changed a in"):
         box.changes().apply()
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_the_ledger_is_right_after_a_kill_during_an_apply(host, box, moment):
+    sh(box.fd, "mkdir d; echo 1 > d/a; rm run.sh")
+    made = box.change_set(box.fd)
+
+    def apply_and_die():
+        with ledger.recording(made.ledger, str(host), made.edits):
+            if moment == "after":
+                sh(host, "mkdir d; echo 1 > d/a; rm run.sh")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_child(apply_and_die) == -signal.SIGKILL
+    assert brief(box.changes()) == ("+d/a -run.sh" if moment == "before" else "")
+
+
+def test_only_so_many_rollbacks_keep_their_work(box, monkeypatch):
+    monkeypatch.setattr(store, "MAX_AUTOMATIC", 2)
+    start, left = box.snapshot(box.fd), []
+    for number in range(3):
+        sh(box.fd, f"echo {number} > n")
+        left.append(box.keep_unapplied(box.fd, start))
+        box.restore(box.fd, start)
+    assert [rollback.dropped for rollback in left] == [None, None, left[0].kept]
+    assert box.snapshots() == [start, left[1].kept, left[2].kept]
+
+
+def test_discarding_goes_back_to_what_was_applied(host, box):
+    sh(box.fd, "echo 1 > src/a; echo 2 > src/b")
+    box.changes(box.fd).apply("src/a")
+    kept = box.discard()
+    box.restore(box.fd)
+    assert picture(box.fd) == picture(host) and not box.changes(box.fd)
+    assert brief(box.changes(None, kept)) == "-src/b"
 
 
 def test_a_copy_that_did_not_fit_is_never_saved(box, tmpfs):
@@ -261,7 +299,7 @@ def test_format_1_still_opens(state, tmpfs):
     stored = pathlib.Path(__file__).parent / "fixtures/format-1/sandboxes"
     shutil.copytree(stored, state / "sandboxes")
     with Store.open("example") as old:
-        assert brief(old.changes()) == "~link +new -run.sh ~src/main.py"
-        assert ledger.read(shelf.path("example")) == {"run.sh": None}
+        assert brief(old.changes()) == "~link +new ~src/main.py"  # run.sh's removal was applied
+        assert brief(old.changes(None, "start")) == "~link +new -run.sh ~src/main.py"
         old.restore(fd := tmpfs(), "start")
     assert sh(fd, "cat src/main.py") == "main\n"

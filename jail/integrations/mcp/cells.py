@@ -16,7 +16,7 @@ from jail.text import printable, size
 MAX_FIGURES, MAX_IMAGE = 8, 3 << 20
 PNG = b"\x89PNG\r\n\x1a\n"
 _HOME = "/tmp/.pyjail-python"
-_MAX_REPORT_LINES = 100
+_MAX_REPORT_LINES, _MAX_LINE = 100, 200
 _SIGNALS = {str(-number): number.name for number in signal.Signals}
 
 
@@ -79,7 +79,8 @@ class Cells:
 def read_report(data: bytes) -> Report:
     report = Report({}, [], [])
     left_out = 0
-    for line in data.split(b"\n", _MAX_REPORT_LINES)[:_MAX_REPORT_LINES]:
+    lines = data.split(b"\n", _MAX_REPORT_LINES)
+    for line in lines[:_MAX_REPORT_LINES]:
         word, _, text = line.partition(b" ")
         if word in (b"ready", b"new", b"died"):
             report.words[word.decode()] = _short(text)
@@ -90,6 +91,8 @@ def read_report(data: bytes) -> Report:
                 left_out += 1
         elif line:  # from a Python that did not get as far as the hand-over
             report.remarks.append(_short(line))
+    if rest := b"".join(lines[_MAX_REPORT_LINES:]):
+        report.remarks.append(f"{size(len(rest))} more of figures and messages left out")
     if left_out:
         report.remarks.append(
             f"figures left out: {left_out}; the limit is {MAX_FIGURES}, of {size(MAX_IMAGE)} each"
@@ -98,7 +101,9 @@ def read_report(data: bytes) -> Report:
 
 
 def _short(text: bytes) -> str:
-    return printable(text[:200].decode(errors="replace"))[:200]
+    shown = printable(text[:_MAX_LINE].decode(errors="replace"))
+    is_whole = max(len(text), len(shown)) <= _MAX_LINE
+    return shown if is_whole else f"{shown[:_MAX_LINE]}... (the rest is left out)"
 
 
 def _png(encoded: bytes) -> bytes | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated
 
 from jail import STDOUT, JailError, Sandbox
@@ -32,6 +32,7 @@ with needs("mcp"):
 
 MAX_TEXT = 32 << 10  # bytes of one answer
 MAX_CODE = (128 << 10) - 1  # bytes of one argument to a program
+_MAX_MESSAGE = 2000  # bytes
 MAX_SNAPSHOTS = 1000  # they are stored on the host, outside the sandbox's disk limit
 Seconds = Annotated[float, Field(gt=0, le=86400, description="Seconds until it is stopped.")]
 
@@ -42,10 +43,18 @@ network access, and reviews changes to the workspace afterwards."""
 
 
 class Tools:
-    def __init__(self, sandbox: Sandbox, approves: bool) -> None:
-        self._sandbox = sandbox
+    def __init__(self, sandbox: Sandbox, approves: bool, save: Callable[[], None]) -> None:
+        self._sandbox, self._save = sandbox, save
         self._commands = Commands(sandbox, lambda request: approves)
         self._cells = Cells(self._commands)
+
+    async def _saved(self) -> list[str]:
+        """Clients often end a server with SIGKILL, so work is stored before it is reported."""
+        try:
+            await in_thread(self._save)
+        except JailError as error:
+            return [_shortened(str(error))]
+        return []
 
     async def run_shell(self, command: str, timeout: Seconds = 120) -> CallToolResult:
         """Run a shell command in the workspace, and return its output and errors together.
@@ -56,7 +65,7 @@ class Tools:
             argv = shell(_checked(command))
             done = await self._commands.run_async(argv, stderr=STDOUT, timeout=timeout)
         said = remarks(done.receipt) + ([f"exit status {done.status}"] if done.status else [])
-        return _answer(done.stdout, said, failed=done.status != 0)
+        return _answer(done.stdout, said + await self._saved(), failed=done.status != 0)
 
     async def run_python(self, code: str, timeout: Seconds = 120) -> CallToolResult:
         """Run Python code. Variables and imports last from call to call, as in a notebook.
@@ -65,6 +74,7 @@ class Tools:
         """
         with _told_to_the_model():
             done, figures, said = await self._cells.run(_checked(code), timeout)
+        said += await self._saved()
         return _answer(done.stdout, said, failed=done.status != 0, images=figures)
 
     async def read_file(self, path: str) -> CallToolResult:
@@ -82,10 +92,10 @@ class Tools:
         with _told_to_the_model():
             data = content.encode()
             await in_thread(lambda: self._sandbox.write_file(path, data))
-        return _answer(b"", [f"wrote {plural(len(data), 'byte')}"])
+        return _answer(b"", [f"wrote {plural(len(data), 'byte')}", *await self._saved()])
 
     async def diff(self, since: str = "") -> CallToolResult:
-        """Show how the workspace differs from its first state, or from the snapshot `since`."""
+        """Show how the workspace differs from the user's copy, or from the snapshot `since`."""
         with _told_to_the_model():
             patch = await in_thread(lambda: self._sandbox.changes(since or None).diff())
         return _answer(patch.encode(errors="surrogateescape"), [] if patch else ["no changes"])
@@ -101,18 +111,22 @@ class Tools:
     async def rollback(self, snapshot: str) -> CallToolResult:
         """Restore the workspace to a snapshot, given by id or label. This ends every process.
 
-        /tmp and HOME are kept, unless the snapshot needs their room.
+        /tmp and HOME are kept, unless the snapshot needs their room. The files as they are now
+        are first kept in a snapshot of their own.
         """
         with _told_to_the_model():
-            await in_thread(lambda: self._sandbox.rollback(snapshot))
+            kept = await in_thread(lambda: self._sandbox.rollback(snapshot))
         self._cells.forget()
-        return _answer(b"", ["rolled back: processes ended, and Python's variables are gone"])
+        said = ["rolled back: processes ended, and Python's variables are gone"]
+        if kept:
+            said.append(f"the work from before the rollback is kept in the snapshot {kept.id}")
+        return _answer(b"", said)
 
 
-def serve(sandbox: Sandbox, approves: bool) -> None:
+def serve(sandbox: Sandbox, approves: bool, save: Callable[[], None]) -> None:
     """On standard input and output, until the client closes them."""
     server = MCPServer("pyjail", instructions=_INSTRUCTIONS, log_level="WARNING")
-    tools = Tools(sandbox, approves)
+    tools = Tools(sandbox, approves, save)
     reading = (tools.read_file, tools.diff)
     writing = (tools.run_shell, tools.run_python, tools.write_file, tools.snapshot, tools.rollback)
     for tool in (*writing, *reading):
@@ -127,7 +141,11 @@ def _told_to_the_model() -> Iterator[None]:
     try:
         yield
     except (JailError, OSError, ValueError) as error:
-        raise ToolError(printable(str(error))[:2000]) from None
+        raise ToolError(_shortened(str(error))) from None
+
+
+def _shortened(message: str) -> str:
+    return clipped(printable(message).encode(), _MAX_MESSAGE)
 
 
 def _checked(code: str) -> str:
@@ -139,6 +157,10 @@ def _checked(code: str) -> str:
 def _answer(
     output: bytes, said: list[str], *, failed: bool = False, images: list[bytes] | None = None
 ) -> CallToolResult:
+    try:
+        output.decode()
+    except UnicodeDecodeError:  # written back as it is shown, the text would be damaged
+        said = ["bytes that are not UTF-8 are shown as U+FFFD", *said]
     text = with_remarks(clipped(output, MAX_TEXT), said) or "[no output]"
     content: list[ContentBlock] = [TextContent(type="text", text=text)]
     content += [Image(data=image).to_image_content() for image in images or ()]
