@@ -94,7 +94,7 @@ class Trail:
             if self._level != "off" and receipt.changes:
                 schedule.note_written(changes.stored_size(receipt.id))
             if self._level != "off" and _is_time_to_look(receipt) and schedule.due():
-                sweep(lambda message: warn(message, self._call.say))
+                sweep(self._tell_of_loss)
         except OSError as error:
             self._warn(error)
         if not is_recorded:
@@ -102,12 +102,17 @@ class Trail:
 
             unrecorded.note(receipt.cwd)
         if why := changes.why_not_stored(made):
-            warn(
+            self._tell_of_loss(
                 f"the changes of run {receipt.id[:8]} could not be stored in"
                 f" {printable(state_path())}: {printable(why)}; unless they are applied, they are"
-                " lost when this process ends; make room with `pyjail gc`, or set PYJAIL_HOME",
-                self._call.say,
+                " lost when this process ends; make room with `pyjail gc`, or set PYJAIL_HOME"
             )
+
+    def _tell_of_loss(self, message: str) -> None:
+        """Not through the call's `say`, which `--quiet` silences."""
+        from jail.workspace.notice import say_always
+
+        warn(message, say_always if self._call.say else None)
 
     def abandon(self) -> None:
         writer.abandon(self._id)

@@ -14,7 +14,6 @@ import contextlib
 import errno
 import json
 import os
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from jail.host.state import state_folder
 from jail.host.survey import within
 from jail.workspace import pack, steps
 from jail.workspace.lock import tree_locked
+from jail.workspace.notice import say_always
 from jail.workspace.pack import Packs
 from jail.workspace.steps import Folder, Passes
 
@@ -100,7 +100,7 @@ def exclusive(workspace: str) -> Iterator[str]:
         waiting = f"waiting for another apply in {workspace} to end; Ctrl-C gives up"
         scope = os.path.realpath(workspace)
         while True:
-            with tree_locked(folder + ".lock", scope, lambda: _say(waiting)):
+            with tree_locked(folder + ".lock", scope, lambda: say_always(waiting)):
                 unfinished = _journals(folder, [])
                 # Finishing an apply to a folder above takes that folder's lock.
                 widest = min(
@@ -109,17 +109,10 @@ def exclusive(workspace: str) -> Iterator[str]:
                 if widest == scope:
                     for journal, top in unfinished:
                         for message in _recover(journal) if within(top, scope) else ():
-                            _say(message)
+                            say_always(message)
                     yield folder
                     return
             scope = widest
-
-
-def _say(message: str) -> None:
-    """For what cannot wait for the apply's result, and must be heard even if there is none."""
-    with contextlib.suppress(OSError, ValueError):
-        if sys.stderr:
-            print(f"pyjail: {text.printable(message)}", file=sys.stderr, flush=True)
 
 
 def carry_out(folder: str, workspace: str, root: Folder, packs: Packs, force: bool) -> list[str]:
@@ -142,7 +135,7 @@ def carry_out(folder: str, workspace: str, root: Folder, packs: Packs, force: bo
             cause = f"{outcome}: the host changed {text.printable(error.args[0])} during the apply"
             raise errors.ConflictError("; ".join([cause, *remains, "apply again"])) from None
         for message in remains:
-            _say(message)
+            say_always(message)
         raise
     with _left_to_recovery(workspace):
         notes += passes.finish()
