@@ -18,6 +18,7 @@ from struct import pack, unpack_from
 
 from jail.kernel import handles, landlock, libc, mount, process, seccomp
 from jail.launcher import identity, wire
+from jail.launcher.runtime_overlays import Overlays
 from jail.launcher.runtime_spec import BUNDLE, PRIVATE, SOCKET, Launch
 from jail.launcher.steps import StepError, live_as, step
 
@@ -77,6 +78,7 @@ def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
         process.setns(own)
         process.unshare(process.CLONE_NEWNS)
 
+        _cover_with_overlays(jail, launch)
         names = [f"/{name}" for name in os.listdir("/") if name != "proc"]
         trees = {n: mount.clone(n, recursive=True) for n in names if not os.path.islink(n)}
         mount.attach(proc, mount.AT_FDCWD, "/proc")
@@ -90,6 +92,17 @@ def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
         if jail.root.ruleset:  # its other rules are tied to the trees, which are the same
             jail.root.ruleset.allow(os.open(_ROOT, os.O_PATH), landlock.READ)
         return listener
+
+
+def _cover_with_overlays(jail: Jail, launch: Launch) -> None:
+    """The jail's own mount table says what to put back, so that no mask can be left out."""
+    with open(os.open("self/mountinfo", os.O_RDONLY, dir_fd=jail.outside.proc), "rb") as file:
+        table = os.fsdecode(file.read())
+    # The layers lie on /proc, which is no part of the container's root and is covered next.
+    mount.attach(mount.new("tmpfs", 0, mode="755"), mount.AT_FDCWD, "/proc")
+    overlays = Overlays("/proc/layers", table, launch.as_they_are)
+    for path in launch.overlaid:
+        overlays.cover(path)
 
 
 def _show_cgroups() -> None:

@@ -1,8 +1,8 @@
-"""A repair for older releases of gVisor, Debian 12's among them.
+"""What a container's init has to mend under gVisor.
 
-They refuse the flag AT_NO_AUTOMOUNT, which means nothing there, so that `ls FILE` and `stat` fail.
-Where that is so, the container's init traces the program, and takes the flag out of those calls.
-This is no part of the boundary.
+Older releases, Debian 12's among them, refuse the flag AT_NO_AUTOMOUNT, which means nothing there,
+so that `ls FILE` and `stat` fail. Where that is so, init traces the program, and takes the flag out
+of those calls. The tracing is no part of the boundary.
 """
 
 from __future__ import annotations
@@ -30,6 +30,16 @@ _GETEVENTMSG, _GETREGSET, _SETREGSET = 0x4201, 0x4204, 0x4205
 _FOLLOW_FORKS_AND_SECCOMP = 0x8E
 _EVENT_SECCOMP, _EVENT_STOP = 7, 128
 _NT_PRSTATUS = 1
+_STRANGER = 1  # an id that the program's user namespace does not map
+
+
+def protect_dev() -> None:
+    """gVisor's /dev is a tmpfs of its own, where the program could store files beyond `disk`."""
+    device = os.stat("/dev").st_dev
+    for folder, folders, _ in os.walk("/dev"):
+        folders[:] = [name for name in folders if os.lstat(f"{folder}/{name}").st_dev == device]
+        os.chmod(folder, 0o755)
+        os.chown(folder, _STRANGER, _STRANGER)
 
 
 def is_needed() -> bool:

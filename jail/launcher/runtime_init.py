@@ -60,6 +60,9 @@ class Init:
         self._traces = self._own_kernel and runtime_gvisor.is_needed()
 
     def run(self) -> None:
+        if self._own_kernel:
+            with step("make /dev read-only"):
+                runtime_gvisor.protect_dev()
         self._rehearse()
         wire.report(self._channel, "ready")
         signals = process.child_signals()

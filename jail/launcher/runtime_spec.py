@@ -33,6 +33,8 @@ class Launch(Record):
     config: bytes  # the bundle's config.json
     files: dict[str, bytes]  # added to the container's root
     own_kernel: bool  # gVisor
+    overlaid: list[str]  # folders to put behind overlays, parents first
+    as_they_are: list[str]  # mounts in those that need none
     host_filter: bytes  # for the runtime itself, if any
     confinement: tuple[Any, ...]
 

@@ -97,14 +97,19 @@ def test_with_no_runtime_risky_code_is_refused(only):
     assert (caught.value.receipt.reason, caught.value.receipt.returncode) == ("refused", None)
 
 
-def test_a_broken_runtime_gives_way_to_the_next_and_is_remembered(only, ws, outside):
+def test_a_broken_runtime_gives_way_to_the_next(only, ws):
     (ws / "file").write_text("old\n")
-    policy = only("runc", runsc="exit 0", podman=f'echo "$*" >>{outside}/tried; exit 125')
+    done = jail.run(f"{RISKY} >>file", shell=True, policy=only("runc", runsc="exit 0"))
+    assert (done.returncode, done.receipt.runtime) == (0, "runc")
+    assert done.changes.read_file("file") == b"old\nhi\n"
+
+
+def test_a_broken_runtime_is_remembered(only, monkeypatch):
+    policy, tried, real = only("runc", runsc="exit 0"), [], choosing._open
+    monkeypatch.setattr(choosing, "_open", lambda *args: tried.append(args[0]) or real(*args))
     for _ in range(2):
-        done = jail.run(f"{RISKY} >>file", shell=True, policy=policy)
-        assert (done.returncode, done.receipt.runtime) == (0, "runc")
-        assert done.changes.read_file("file") == b"old\nhi\n"
-    assert (outside / "tried").read_text().count(" run ") == 1
+        jail.run(RISKY, shell=True, policy=policy)
+    assert tried == ["runsc", "runc", "runc"]
 
 
 def test_a_runtime_in_the_workspace_is_never_run(ws, outside, monkeypatch):
@@ -133,11 +138,6 @@ def test_nor_is_one_in_a_workspace_under_usr(outside):
         PATH=$PWD/bin {" ".join(PYJAIL)} exec --runner container --runtime podman -- /bin/true"""
     assert "not installed: podman" in with_own_mounts(script).stderr
     assert not (outside / "ran").exists()
-
-
-def test_a_workspace_that_holds_the_systems_programs_keeps_its_runtimes(monkeypatch):
-    monkeypatch.setenv("PATH", "/usr/bin")
-    assert choosing._find("podman", ["/usr"]) == "/usr/bin/podman"
 
 
 def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monkeypatch):
@@ -517,7 +517,7 @@ def test_dockers_binds_are_spelled_for_its_client(version, option, only, outside
     assert {bind.partition(",readonly,")[2] for bind in binds} == {option}
 
 
-def test_dockers_configured_proxies_are_blanked(only, outside):
+def test_the_proxies_of_a_docker_image_are_blanked(only, outside):
     names = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
     blanks = {f"--env={spelled}=" for name in names for spelled in (name, name.upper())}
     assert blanks <= set(arguments_for_docker(only, outside, "Docker version 29.1.3"))
@@ -535,4 +535,4 @@ def test_podmans_configuration_shares_nothing_of_the_hosts(engine, image, outsid
         patch.setenv("CONTAINERS_CONF", str(outside / "containers.conf"))
         patch.setenv("CANARY", "canary")
         done = Runner(engine).run(["sh", "-c", script], keys={"image": image})
-    assert (done.stdout, done.stderr) == ("yes image 1 pyjail unset unset\n", "")
+    assert (done.stdout, done.stderr) == (" image 1 pyjail unset unset\n", "")

@@ -33,8 +33,8 @@ def argv(runtime: str, *, jails_network: bool) -> list[str]:
 
 def config(runtime: str, plan: Plan) -> bytes:
     gvisor = runtime == "runsc"
-    # Init needs this one to map its own root into the program's user namespace.
-    capabilities = ["CAP_SETFCAP"]
+    # Init needs these to map its own root into the program's user namespace, and to give away /dev.
+    capabilities = ["CAP_SETFCAP", *(["CAP_CHOWN"] if gvisor else [])]
     namespaces = ["pid", "mount", "ipc", "uts", *([] if gvisor else ["cgroup"])]
     spec = {
         "ociVersion": "1.0.2",

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from jail.runners.cell import Cell, Line
     from jail.runners.lasting import LastingJail
 
-RUNTIMES = ("runsc", "podman", "docker", "crun", "runc")  # strongest first
+RUNTIMES = ("runsc", "crun", "runc", "podman", "docker")  # strongest first
 _PACKAGES = {"docker": "docker.io"}
 _REST = 60.0  # seconds before a runtime that failed is tried again, if another can serve
 _MAX_REMEMBERED = 256
@@ -57,6 +57,7 @@ def probe() -> list[tuple[str, bool, str]]:
         here = [os.getcwd()]  # the workspace of a run from here
     except FileNotFoundError:
         here = []  # it has been deleted, and so holds no program
+    here = [folder for folder in here if folder != "/"]  # which is never a workspace
     return [(name, *_try(name, here)) for name in RUNTIMES]
 
 
@@ -95,7 +96,7 @@ def _open(
         raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
     from jail.runners.container import engine
 
-    return engine.open_cell(name, binary, plan, fill, deny_setid, search.environment(untrusted))
+    return engine.open_cell(name, binary, plan, fill, deny_setid, untrusted)
 
 
 def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandbox: bool) -> Cell:
@@ -138,15 +139,19 @@ def _objection(name: str, plan: Plan, in_sandbox: bool) -> str | None:
         return nested.objection(name, plan, in_sandbox)
     if in_sandbox:
         return "it cannot see a sandbox's files"
-    from jail.runners.container import staging
+    from jail.runners.container import client, staging
 
-    return staging.objection(plan)
+    return staging.objection(plan) or client.objection(name, plan)
 
 
 def _wanted(policy: Policy) -> list[str]:
     if policy.runtime:
         return [policy.runtime]
-    return [name for name in RUNTIMES if not (policy.image and name in nested.RUNTIMES)]
+    if policy.image:
+        return [name for name in RUNTIMES if name not in nested.RUNTIMES]
+    # An escalation must only add protection. The others run inside a whole jail, but an engine
+    # takes the jail's place, and cannot hold `disk` exactly or hide as much of /proc.
+    return list(nested.RUNTIMES if policy.runner == "auto" else RUNTIMES)
 
 
 def _find(name: str, untrusted: list[str]) -> str | None:

@@ -16,12 +16,12 @@ from jail.host import mounts, user
 from jail.launcher.spec import Mount, Setup
 from jail.plan import seccomp
 from jail.plan.model import Plan
-from jail.runners.container import inside, staging
+from jail.runners.container import client, inside, staging
 from jail.runners.container.bundle import PROC_MASKS
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "ALL_PROXY", "NO_PROXY")
-# Set to nothing. The first two would load code into init. docker fills the others from its
-# client's configuration, passwords included, unless they are set.
+# Set to nothing. The first two would load code into init. The others are an image's proxies,
+# which may hold passwords.
 BLANKED = ("LD_PRELOAD", "LD_AUDIT", *_PROXIES, *map(str.lower, _PROXIES))
 _CPU_PERIOD = 100_000
 _BIND_RECURSIVE_SINCE = 25  # docker's client, which from 29 on rejects the older spelling
@@ -75,6 +75,7 @@ def run(
         binds, root = binds + more, [_blank_image(binary, links, client_env)]
     return [
         *start(engine, binary),
+        *(client.podman_flags(stage.empty) if engine == "podman" else []),
         *("run", "--rm", f"--name={_name(stage)}", "--pull=never", "--log-driver=none"),
         *("--read-only", "--cap-drop=all", "--security-opt=no-new-privileges", "--init=false"),
         *("--hostname=pyjail", "--workdir=/", "--no-healthcheck", "--ipc=private"),
@@ -134,7 +135,7 @@ def _profile(stage: staging.Stage, deny_setid: bool) -> str:
 def _podman_flags(stage: staging.Stage) -> list[str]:
     flags = ["--read-only-tmpfs=false", "--http-proxy=false", "--no-hosts", "--passwd=false"]
     flags += ["--systemd=false", "--image-volume=ignore", "--cgroups=no-conmon"]
-    flags += ["--pid=private", "--uts=private", "--env-host=false"]  # whatever containers.conf says
+    flags += ["--pid=private", "--uts=private", "--cgroupns=private", "--env-host=false"]
     flags += [f"--security-opt=mask={':'.join(PROC_MASKS)}"]
     flags += [f"--cgroup-parent={_name(stage)}"] if _nests_cgroups() else []
     return flags + ([] if user.current().privileged else ["--userns=keep-id"])

@@ -13,7 +13,6 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -27,8 +26,9 @@ from jail.launcher.runtime_spec import SOCKET, Engagement
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
 from jail.plan import seccomp
 from jail.runners.cell import Cell, Line
-from jail.runners.container import commands, inside, keeper
+from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
+from jail.runners.copied_masks import fill_masks
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.terms import Terms, settle
 from jail.runners.waiting import is_readable
@@ -47,13 +47,14 @@ def open_cell(
     plan: Plan,
     fill: Callable[[Line], None] | None,
     deny_setid: bool,
-    client_env: dict[str, str],
+    untrusted: list[str],
 ) -> Cell:
+    """No program in the `untrusted` places is run on the host."""
     deny_setid = deny_setid or plan.writes_host
     terms = _settle(engine, plan, deny_setid)
     with ExitStack() as stack:
         try:
-            container = stack.enter_context(Container(client_env))
+            container = stack.enter_context(Container(engine, untrusted))
             container.start(engine, binary, plan, terms, deny_setid)
             cell = EngineCell(container, terms, engine, plan)
         except OSError as error:
@@ -63,6 +64,7 @@ def open_cell(
         stack.callback(cell.close)
         if fill:
             fill(cell)
+            fill_masks(plan, cell.layer)
         stack.pop_all()
     return cell
 
@@ -94,8 +96,7 @@ class Container:
     disks: list[int]
     env: dict[bytes, bytes]  # as its init found it
 
-    def __init__(self, client_env: dict[str, str]) -> None:
-        self._client_env = client_env
+    def __init__(self, engine: str, untrusted: list[str]) -> None:
         self._held = ExitStack()
         self._owner = os.getpid()
         self._stalled = False
@@ -103,6 +104,7 @@ class Container:
         self._log = self._hold(handles.memfd_create("pyjail-engine"))
         self.stage = Stage()
         self._hold(self.stage.lock)
+        self._client_env = client.environment(engine, untrusted, self.stage.empty)
 
     def __enter__(self) -> Container:
         return self
@@ -112,7 +114,7 @@ class Container:
 
     def start(self, engine: str, binary: str, plan: Plan, terms: Terms, deny_setid: bool) -> None:
         stage = self.stage
-        stage.lay_out(plan, terms.setup.user)
+        stage.lay_out(plan, terms.setup.user, own_sys=engine == "podman")
         run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid, self._client_env)
         with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
             listener.listen(1)
@@ -142,19 +144,20 @@ class Container:
         """Returns a pidfd of the keeper."""
         own = self._hold(handles.pidfd_open(os.getpid()))
         self._keeper = process = subprocess.Popen(
-            [sys.executable, "-I", "-S", keeper.__file__],
+            [inside.python(), "-I", "-S", keeper.__file__],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
             cwd="/",
-            env=self._client_env,
+            env=dict(entry.split("=", 1) for entry in inside.environment()),
             pass_fds=(own, self.stage.lock),
             start_new_session=True,
         )
         assert process.stdin is not None
         cgroups = commands.cgroups_left(engine, self.stage)
         task = {"run": run, "remove": remove, "stage": self.stage.path, "cgroups": cgroups}
-        process.stdin.write(json.dumps(task | {"caller": own}).encode() + b"\n")
+        more = {"caller": own, "env": self._client_env}
+        process.stdin.write(json.dumps(task | more).encode() + b"\n")
         process.stdin.flush()
         return self._hold(handles.pidfd_open(process.pid))
 

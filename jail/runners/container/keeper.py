@@ -98,4 +98,7 @@ def _remove_cgroup(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    keep(**json.loads(sys.stdin.readline()))
+    task = json.loads(sys.stdin.readline())
+    os.environ.clear()  # what this Python needed in order to start is not for the engine
+    os.environ.update(task.pop("env"))
+    keep(**task)

@@ -29,7 +29,7 @@ from jail.runners.failures import SetupFailure, expect
 from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job, Mount
+    from jail.launcher.spec import Job
     from jail.plan.model import Plan
     from jail.runners.container.watchdog import RuntimeWatchdog
     from jail.runners.lasting import LastingJail
@@ -69,30 +69,30 @@ def open_cell(
         threads = _GVISOR_THREADS + policy.processes * _GVISOR_THREADS_PER_PROCESS
         policy = policy.replace(processes=min(threads, _MAX_PIDS))
     try:
-        around = (_with_views(plan) if runtime == "runsc" else plan)._replace(policy=policy)
+        around = plan._replace(policy=policy)
         cell = pool.shared.open(around, NestedCell, fill, kind="runtime", deny_setid=deny_setid)
     except errors.UnavailableError as error:
         raise inside.CannotStart(str(error)) from None
     return cell.boot(runtime, binary, plan, deny_setid or plan.writes_host)
 
 
-def _with_views(plan: Plan) -> Plan:
-    """Put the toolchains behind overlays, through which no socket accepts connections.
+def _overlays(plan: Plan) -> tuple[list[str], list[str]]:
+    """The read-only binds that may hold a live socket, and the mounts that cannot or are meant to.
 
-    In a jail Landlock sees to that. gVisor cannot be put under it, since it has to mount.
+    See launcher/runtime_overlays.py.
     """
-    table = plan.host_mounts
+    table, mounts = plan.host_mounts, {mount.target: mount for mount in plan.mounts()}
 
-    def shown(mount: Mount) -> Mount:
-        if mount.kind != "system" or mount.target not in plan.toolchains:
-            return mount
-        holder = table.holding(mount.source)
-        if not os.path.isdir(mount.source) or (holder and holder.filesystem in grants.SAFE_TO_BIND):
-            return mount  # it cannot hold a socket
-        # An overlay cannot span mounts.
-        return mount if table.beneath(mount.source) else mount._replace(kind="view")
+    def may_hold_socket(path: str) -> bool:
+        holder = table.holding(path)
+        if holder and holder.filesystem == "sysfs":
+            return False  # nor can what is mounted in it
+        is_safe = holder and holder.filesystem in grants.SAFE_TO_BIND
+        return not is_safe or bool(table.beneath(path))
 
-    return plan._replace(fixed=tuple(map(shown, plan.fixed)), late=tuple(map(shown, plan.late)))
+    overlaid = [t for t, m in mounts.items() if m.kind == "system" and may_hold_socket(m.source)]
+    safe = [point for point in table.by_point if not may_hold_socket(point)]
+    return sorted(overlaid), [*(t for t, m in mounts.items() if m.kind != "link"), *safe]
 
 
 def cell_in(runtime: str, binary: str, jail: LastingJail, plan: Plan) -> Cell:
@@ -159,12 +159,15 @@ class NestedCell(Cell):
             underneath=b"" if gvisor else inside.underneath(policy),
             processes=counted,
         )
+        overlaid, as_they_are = _overlays(plan)
         return Launch(
             binary=binary,
             argv=bundle.argv(runtime, jails_network=_needs_jails_network(plan, terms)),
             config=bundle.config(runtime, plan),
             files=inside.code(),
             own_kernel=gvisor,
+            overlaid=overlaid,
+            as_they_are=as_they_are,
             host_filter=inside.no_setid() if gvisor and deny_setid else b"",
             confinement=confinement._values(),
         )

@@ -11,36 +11,33 @@ from collections.abc import Sequence
 
 from jail.host.survey import within
 
-_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
+SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 def find(name: str, untrusted: Sequence[str]) -> str | None:
     for folder in _folders(untrusted):
-        path = shutil.which(name, path=folder)
-        if path is not None and not _comes_from(path, untrusted):
-            return path
+        found = shutil.which(name, path=folder)
+        if found is not None and not comes_from(found, untrusted):
+            return found
     return None
 
 
-def environment(untrusted: Sequence[str]) -> dict[str, str]:
-    """For an engine's client, which looks up helpers such as newuidmap."""
+def safe_path(untrusted: Sequence[str]) -> str:
+    """PATH for an engine's client, which looks up helpers such as newuidmap."""
     # An empty PATH would stand for the current folder.
-    folders = _folders(untrusted) or _SYSTEM_FOLDERS
-    return os.environ | {"PATH": ":".join(folders)}
+    return ":".join(_folders(untrusted)) or os.devnull
 
 
 def _folders(untrusted: Sequence[str]) -> list[str]:
     absolute = filter(os.path.isabs, os.get_exec_path())
-    return [folder for folder in absolute if not _comes_from(folder, untrusted)]
+    return [folder for folder in absolute if not comes_from(folder, untrusted)]
 
 
-def _comes_from(path: str, untrusted: Sequence[str]) -> bool:
-    # A place such as /usr holds the host's own programs, and there are no others to use.
-    places = [p for p in untrusted if not any(within(folder, p) for folder in _SYSTEM_FOLDERS)]
+def comes_from(path: str, untrusted: Sequence[str]) -> bool:
     # Each folder on the way counts, or a symlink in such a place could choose the program.
-    while places and path.strip("/"):
+    while untrusted and path.strip("/"):
         real = os.path.realpath(path)
-        if any(within(real, place) for place in places):
+        if any(within(real, place) for place in untrusted):
             return True
         path = os.path.dirname(path)
     return False

@@ -84,10 +84,17 @@ def _wanted(plan: Plan) -> list[Mount]:
     others = plan.fixed + plan.late
     if plan.policy.image:
         system = [mount for mount in system if mount.target in _ENGINES_OWN]
-        others = tuple(mount for mount in others if mount.kind != "system")
-    # The copy has empty placeholders where the masks would be.
-    masks = [m for m in others if m.kind in ("file", "folder") and _is_in_copy(m, plan)]
-    return system + [mount for mount in others if mount not in masks]
+        by_target = {mount.target: mount for mount in plan.mounts()}
+        others = tuple(mount for mount in others if not _is_of_the_system(mount, by_target))
+    # The copy has placeholders where the masks would be: see copied_masks.py.
+    masks = {m.target for m in others if m.kind in ("file", "folder") and _is_in_copy(m, plan)}
+    return system + [mount for mount in others if mount.target not in masks]
+
+
+def _is_of_the_system(mount: Mount, mounts: dict[str, Mount]) -> bool:
+    """Whether it is a system folder or a toolchain, or a mask in one. An image has its own."""
+    around = enclosing(mounts, mount.target) if mount.source == "masked" else None
+    return (around or mount).kind == "system"
 
 
 def _is_in_copy(mount: Mount, plan: Plan) -> bool:
@@ -103,6 +110,8 @@ class Stage:
         _sweep(parent)
         self.path = tempfile.mkdtemp(prefix="pyjail-", dir=parent)
         self.root = f"{self.path}/root"
+        self.empty = f"{self.path}/empty"  # stands for the engine's folders of settings
+        os.mkdir(self.empty)
         self.lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)  # the keeper shares it
         fcntl.flock(self.lock, fcntl.LOCK_EX)
         self.binds: dict[str, Mount] = {}
@@ -110,9 +119,13 @@ class Stage:
         self.links: dict[str, str] = {}  # those on a tmpfs
         self._files = self._bytes = 0
 
-    def lay_out(self, plan: Plan, ids: tuple[int, int]) -> None:
-        """`ids` are the program's."""
+    def lay_out(self, plan: Plan, ids: tuple[int, int], *, own_sys: bool) -> None:
+        """`ids` are the program's. With `own_sys`, the jail's /sys takes the engine's place."""
         mounts = {mount.target: mount for mount in _wanted(plan)}
+        if own_sys:
+            shown = [Mount("folder", "/sys"), Mount("folder", "/sys/fs/cgroup")]
+            shown += [mount for mount in plan.system if within(mount.target, "/sys")]
+            mounts = {mount.target: mount for mount in shown} | mounts
         if passwd := mounts.get("/etc/passwd"):
             usual = b":%d:%d:" % user.current().inside
             mounts["/etc/passwd"] = passwd._replace(
