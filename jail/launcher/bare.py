@@ -154,6 +154,9 @@ class BareSupervisor(Supervisor):
                 resource.setrlimit(resource.RLIMIT_NPROC, (self._most_tasks,) * 2)
         program.wait_and_run(caller, handover, jail.setup.seccomp, jail.root.ruleset)
 
+    def _count_tasks(self) -> int:
+        return sum(task.threads for task in bare_tree.descendants())
+
     def _signal_group(self, number: int) -> None:
         tree = bare_tree.descendants()
         groups = [task.group for task in tree if task.pid == self._pid]

@@ -95,14 +95,11 @@ def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
 
 
 def _cover_with_overlays(jail: Jail, launch: Launch) -> None:
-    """The jail's own mount table says what to put back, so that no mask can be left out."""
-    with open(os.open("self/mountinfo", os.O_RDONLY, dir_fd=jail.outside.proc), "rb") as file:
-        table = os.fsdecode(file.read())
     # The layers lie on /proc, which is no part of the container's root and is covered next.
     mount.attach(mount.new("tmpfs", 0, mode="755"), mount.AT_FDCWD, "/proc")
-    overlays = Overlays("/proc/layers", table, launch.as_they_are)
-    for path in launch.overlaid:
-        overlays.cover(path)
+    overlays = Overlays("/proc/layers", jail.outside.proc, launch.as_they_are)
+    for path, inode in sorted(launch.overlaid.items()):
+        overlays.cover(path, inode)
 
 
 def _show_cgroups() -> None:

@@ -33,7 +33,7 @@ class Launch(Record):
     config: bytes  # the bundle's config.json
     files: dict[str, bytes]  # added to the container's root
     own_kernel: bool  # gVisor
-    overlaid: list[str]  # folders to put behind overlays, parents first
+    overlaid: dict[str, tuple[int, int] | None]  # binds to put behind overlays, and their inodes
     as_they_are: list[str]  # mounts in those that need none
     host_filter: bytes  # for the runtime itself, if any
     confinement: tuple[Any, ...]

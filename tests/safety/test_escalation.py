@@ -104,6 +104,21 @@ def test_so_is_one_under_usr_or_on_a_mount_beneath_a_toolchain(runtime, venv):
     assert (done.stdout, done.returncode) == (expected, 0), done.stderr
 
 
+def test_a_toolchain_that_an_earlier_call_has_moved_is_not_left_bare(venv, outside):
+    risky = f"echo ZWNobyBoaQ== | base64 -d | sh; ls {outside}.moved/venv"
+    with jail.Sandbox() as box:
+        assert box.run(risky, shell=True, capture_output=True).receipt.runtime == "runsc"
+        box.run(f"mv {outside} {outside}.moved && mkdir -p {venv}", shell=True, check=True)
+        with pytest.raises(jail.RefusedError, match=f"cannot mount {venv} read-only"):
+            box.run(risky, shell=True)
+
+
+@pytest.mark.parametrize("runtime", ESCALATED)
+def test_a_grant_or_a_mask_may_cover_a_system_folder(runtime):
+    keys = {"read": ["/etc"], "hide": ["/usr/share/doc"]}
+    assert run(runtime, "ls /etc/fstab /usr/share/doc/*", **keys).stdout == "/etc/fstab\n"
+
+
 def test_a_socket_that_is_granted_still_accepts_under_gvisor(venv):
     (granted := venv / "lib").mkdir()
     code = f"import socket; socket.socket(socket.AF_UNIX).connect('{granted}/socket')"

@@ -34,7 +34,7 @@ from jail.runners.terms import Terms, settle
 from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job
+    from jail.launcher.spec import Job, Mount
     from jail.plan.model import Plan
 
 _LIMITS = ("memory", "processes", "cpus", "cpu_time")
@@ -71,9 +71,12 @@ def open_cell(
 
 def _settle(engine: str, plan: Plan, deny_setid: bool) -> Terms:
     policy, caller = inside.hardened(plan.policy), user.current()
-    filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=policy.audit == "full")
+    watch, probe = policy.audit == "full", policy.changes == "apply"
+    filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe)
     if policy.image:  # the engine's own filter comes first, and allows no listener
-        filtering = inside.unattended(filtering)
+        # A probed call would fail there. The supervisor samples the limits in its place.
+        plain = seccomp.load(policy.seccomp, deny_setid=deny_setid)
+        filtering = inside.unattended(plain)._replace(probed=filtering.probed)
     limited = _LIMITS if commands.can_limit(engine) else ()
     places = dict.fromkeys(limited, (commands.cgroup_version(), ""))
     host_user = user.UNPRIVILEGED_ID if caller.ids[0] == 0 else None
@@ -94,6 +97,7 @@ class Container:
 
     channel: wire.Socket
     disks: list[int]
+    private: dict[str, int]  # the same, by their paths in the container
     env: dict[bytes, bytes]  # as its init found it
 
     def __init__(self, engine: str, untrusted: list[str]) -> None:
@@ -124,10 +128,12 @@ class Container:
             self.channel = wire.adopt(listener.accept()[0].detach())
         self._held.callback(self.channel.close)
         wire.ask_for_senders(self.channel)
-        wire.order(self.channel, "engage", _engagement(plan, stage, terms)._values())
+        engagement = _engagement(plan, stage, terms)
+        wire.order(self.channel, "engage", engagement._values())
         self._await(self.channel.fileno(), ended, deadline)
         report = expect(self.channel, "started")
         self.disks = [self._hold(fd) for fd in report.fds]
+        self.private = dict(zip(engagement.private, self.disks, strict=True))
         self.env = {name: value for name, _, value in map(_split, report[1:])}
 
     def bound(self, kind: int, path: str) -> socket.socket:
@@ -229,6 +235,11 @@ class EngineCell(Cell):
         if family == socket.AF_UNIX:
             return self._container.bound(kind, TOOLS_SOCKET)
         return super().make_socket(family, kind)
+
+    def open_private(self, mount: Mount) -> int:
+        if (disk := self._container.private.get(mount.target)) is None:
+            raise FileNotFoundError(mount.target)
+        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=disk)
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         super().start(self._in_image(job) if self._plan.policy.image else job, fds, timeout)

@@ -29,7 +29,7 @@ from jail.runners.failures import SetupFailure, expect
 from jail.runners.waiting import is_readable
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job
+    from jail.launcher.spec import Job, Mount
     from jail.plan.model import Plan
     from jail.runners.container.watchdog import RuntimeWatchdog
     from jail.runners.lasting import LastingJail
@@ -76,12 +76,16 @@ def open_cell(
     return cell.boot(runtime, binary, plan, deny_setid or plan.writes_host)
 
 
-def _overlays(plan: Plan) -> tuple[list[str], list[str]]:
+def _overlays(plan: Plan) -> tuple[dict[str, tuple[int, int] | None], list[str]]:
     """The read-only binds that may hold a live socket, and the mounts that cannot or are meant to.
 
     See launcher/runtime_overlays.py.
     """
-    table, mounts = plan.host_mounts, {mount.target: mount for mount in plan.mounts()}
+    table = plan.host_mounts
+    mounts: dict[str, Mount] = {}
+    for mount in reversed(plan.mounts()):  # without those that a later one covers
+        if mount.kind != "link" and not grants.enclosing(mounts, f"{mount.target}/"):
+            mounts[mount.target] = mount
 
     def may_hold_socket(path: str) -> bool:
         holder = table.holding(path)
@@ -90,9 +94,9 @@ def _overlays(plan: Plan) -> tuple[list[str], list[str]]:
         is_safe = holder and holder.filesystem in grants.SAFE_TO_BIND
         return not is_safe or bool(table.beneath(path))
 
-    overlaid = [t for t, m in mounts.items() if m.kind == "system" and may_hold_socket(m.source)]
+    binds = [m for m in mounts.values() if m.kind == "system" and may_hold_socket(m.source)]
     safe = [point for point in table.by_point if not may_hold_socket(point)]
-    return sorted(overlaid), [*(t for t, m in mounts.items() if m.kind != "link"), *safe]
+    return {mount.target: mount.identity for mount in binds}, [*mounts, *safe]
 
 
 def cell_in(runtime: str, binary: str, jail: LastingJail, plan: Plan) -> Cell:
@@ -144,7 +148,12 @@ class NestedCell(Cell):
     def _launch(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> Launch:
         policy, terms, gvisor = plan.policy, self.terms, runtime == "runsc"
         profile = (policy if gvisor else inside.hardened(policy)).seccomp
-        filtering = seccomp.load(profile, deny_setid=deny_setid, watch=policy.audit == "full")
+        filtering = seccomp.load(
+            profile,
+            deny_setid=deny_setid,
+            watch=policy.audit == "full",
+            probe=policy.changes == "apply" and not gvisor,
+        )
         counted = policy.processes if gvisor or "processes" in terms.watched else None
         if counted and gvisor:  # which counts the container's init as well
             most = min(counted, policy.rlimits.get("nproc") or counted) + 1

@@ -112,18 +112,18 @@ _SOURCES = [
 
 
 def load(
-    profile: str, *, host_network: bool, scoped: bool, watch: bool
+    profile: str, *, host_network: bool, scoped: bool, watch: bool, probe: bool = False
 ) -> tuple[seccomp.Filter, dict[int, str]]:
     """The filter, and the calls that the supervisor has to serve, by number."""
     text, default, host = seccomp.read(profile), seccomp.read("default"), os.uname()
-    options = "landlock", _SOURCES, host_network, scoped, watch, host.machine, host.release
+    options = "landlock", _SOURCES, host_network, scoped, watch, probe, host.machine, host.release
     key = cache.key(default + text, len(default), *options)
     found = cache.fetch(key)
     if found is None:
         from jail.plan.seccomp import library
 
         rules = ALWAYS + ([] if host_network else NO_NETWORK) + ([] if scoped else NO_SIGNAL_SCOPE)
-        found = _compile(profile, text, default, rules, watch)
+        found = _compile(profile, text, default, rules, watch, probe)
         cache.store(key, found, library.path())
     fields, served = found
     if not fields["notify"]:
@@ -132,7 +132,7 @@ def load(
 
 
 def _compile(
-    profile: str, text: bytes, default: bytes, rules: Rules, watch: bool
+    profile: str, text: bytes, default: bytes, rules: Rules, watch: bool, probe: bool
 ) -> tuple[dict[str, Any], dict[int, str]]:
     from jail.plan.seccomp import compiler, guard
 
@@ -153,7 +153,7 @@ def _compile(
             # The supervisor could not tell a denial that it should record from a call to serve.
             own = [rule._replace(quiet=True) for rule in own]
         calls[name] = own
-    return compiler.compile_table(table._replace(calls=calls), watch=watch), served
+    return compiler.compile_table(table._replace(calls=calls), watch=watch, probe=probe), served
 
 
 def _narrow(own: list[Rule], further: list[Rule]) -> list[Rule]:

@@ -132,6 +132,7 @@ def open_cell(plan: Plan, fill: Callable[[Line], None] | None) -> Cell:
         host_network=policy.network == "host",
         scoped=version >= landlock.SCOPES_SINCE,
         watch=policy.audit == "full",
+        probe=policy.changes == "apply",
     )
     staging, keeper, cell = Staging(), None, None
     try:
