@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 
+from jail.launcher.spec import Mount
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -32,10 +34,12 @@ _last_layout: list[tuple[Plan, Layout]] = []
 class Layout:
     """What pyjail itself puts in the private folders: mount points, and the folders above them."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, runner: str) -> None:
         mounts = plan.fixed + plan.late
         self.targets = {mount.target for mount in mounts}
         self.private = [m for m in mounts if m.kind == "private" and m.target != plan.workspace]
+        if runner == "landlock":  # it mounts nothing, and points HOME at a folder beside the layer
+            self.private.append(Mount("private", plan.home, "home"))
         self.parents: set[str] = set()
         for path in self.targets:
             while (path := path.rpartition("/")[0]) and path not in self.parents:
@@ -46,7 +50,7 @@ def discarded_paths(plan: Plan, cell: Cell, argv: list[str]) -> list[str]:
     """After the program has ended. Of a new folder, only the folder is named."""
     last = _last_layout[:]
     if not last or last[0][0] is not plan:
-        _last_layout[:] = last = [(plan, Layout(plan))]
+        _last_layout[:] = last = [(plan, Layout(plan, cell.runner))]
     layout, home = last[0][1], plan.home
     written: list[str] = []
     for mount in layout.private:

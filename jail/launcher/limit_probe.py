@@ -203,6 +203,8 @@ class LimitProbe:
         return True
 
     def _note(self, limit: str) -> None:
+        if limit == "fsize" and self._fsize == self._setup.disk:
+            limit = "disk"  # the landlock runner enforces the one by the other
         if limit not in self._met:
             self._met.add(limit)
             self._tell(limit)

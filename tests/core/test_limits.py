@@ -152,7 +152,7 @@ def test_disk_is_one_pool(ws):
     script = "for f in a /tmp/b ~/c /dev/shm/d; do head -c 3M /dev/zero > $f && echo $f; done"
     done = jailed(script, keys={"disk": "8M"})
     assert done.stdout == "a\n/tmp/b\n"
-    assert [(event.kind, event.target) for event in done.receipt.events] == [("limit", "disk")]
+    assert [event.target for event in done.receipt.events if event.kind == "limit"] == ["disk"]
 
 
 def test_a_copy_that_does_not_fit_runs_nothing(ws):

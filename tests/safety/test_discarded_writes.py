@@ -51,6 +51,12 @@ def test_temporary_files_and_caches_are_no_news(ws, line):
     assert discarded(line) == []
 
 
+@pytest.mark.parametrize("runner", ["landlock", "container"])
+def test_the_other_runners_say_so_too(ws, runner):
+    [path] = discarded("echo x > ~/report", runner=runner)
+    assert path.endswith("/report")
+
+
 def test_a_named_sandbox_says_so_too(ws, state):
     done = pyjail("exec", "--sandbox", "s", "--", "sh", "-c", "echo x > ~/report")
     assert "discarded" in done.stderr and "--write" in done.stderr

@@ -68,6 +68,23 @@ def test_a_disk_that_is_full_for_a_moment_is_noticed(ws, how):
     assert (ws / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"runner": "landlock"},
+        {"runner": "container", "runtime": "runsc"},
+        {"runner": "container", "runtime": "runc"},
+    ],
+    ids=lambda keys: keys.get("runtime", "landlock"),
+)
+def test_the_other_runners_notice_it_too(ws, keys):
+    code = BRIEFLY_FULL["anonymous"]
+    done, _ = applying(python(FILL + code), disk="16M", **keys)
+    assert limits(done) and not (ws / "out").exists()
+    applying("echo a | cat > out", disk="16M", **keys)
+    assert (ws / "out").exists()
+
+
 def test_running_out_of_inodes_is_noticed(ws):
     code = """
 try:
