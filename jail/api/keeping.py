@@ -101,7 +101,8 @@ class Trail:
             from jail.workspace import unrecorded
 
             unrecorded.note(receipt.cwd)
-        if why := changes.why_not_stored(made):
+        # A Python caller still holds the changes, so one warning about such a folder is enough.
+        if (why := changes.why_not_stored(made)) and (is_recorded or self._call.say):
             self._tell_of_loss(
                 f"the changes of run {receipt.id[:8]} could not be stored in"
                 f" {printable(state_path())}: {printable(why)}; unless they are applied, they are"
@@ -121,7 +122,8 @@ class Trail:
         return errors.UnavailableError(f'audit = "full" cannot record {_problem(error)}')
 
     def _warn(self, error: OSError) -> None:
-        warn_once(state_path(), f"receipts are not being stored {_problem(error)}", self._call.say)
+        message = f"receipts are not being stored {_problem(error)}, or kept changes are lost too"
+        warn_once(state_path(), message, self._call.say)
 
 
 def _is_time_to_look(receipt: Receipt) -> bool:

@@ -23,16 +23,6 @@ def sandboxes(context: click.Context, parameter: click.Parameter, start: str) ->
         return []
 
 
-def kept_runs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from jail.workspace import kept
-
-    try:
-        recent = list(islice(kept.runs(), _RECENT_RUNS))
-    except (OSError, errors.JailError):
-        return []
-    return [name for name in recent if name.startswith(start) and name.isalnum()]
-
-
 def runs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     from jail.audit import reader
 

@@ -13,8 +13,10 @@ from jail import errors, text
 from jail.audit import reader
 from jail.cli import completion, which_run
 from jail.cli.output import print_json, say
+from jail.cli.sandboxes import chosen_sandbox
 from jail.host.survey import within
 from jail.plan.memo import current_folder
+from jail.receipt import Change
 from jail.workspace import changes as contents
 from jail.workspace import kept
 from jail.workspace.changes import Applied, Changes
@@ -36,13 +38,15 @@ class _WithPaths(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- PATH...]"]
 
 
-def _review_command(function: Callable[..., Any]) -> click.Command:
+def _choosing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the arguments that say whose changes are meant, and `--json`."""
     for decorate in (
         click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
         click.option(
-            "--since",
-            metavar="SNAPSHOT",
-            help="With --sandbox: from this snapshot, and not from the last whole apply.",
+            "--workspace",
+            metavar="DIR",
+            shell_complete=completion.folders,
+            help="With --sandbox: the folder that it belongs to, if you are not in it.",
         ),
         click.option(
             "--sandbox",
@@ -50,15 +54,29 @@ def _review_command(function: Callable[..., Any]) -> click.Command:
             shell_complete=completion.sandboxes,
             help="This sandbox's changes, in place of RUN.",
         ),
-        click.argument("run", required=False, shell_complete=completion.kept_runs),
+        click.argument("run", required=False, shell_complete=completion.runs),
     ):
         function = decorate(function)
-    return click.command(cls=_WithPaths)(function)
+    return function
+
+
+def _review_command(function: Callable[..., Any]) -> click.Command:
+    since = click.option(
+        "--since",
+        metavar="SNAPSHOT",
+        help="With --sandbox: from this snapshot, and not from what the host was given.",
+    )
+    return click.command(cls=_WithPaths)(_choosing(since(function)))
 
 
 @_review_command
 def diff(
-    run: str | None, paths: list[str], sandbox: str | None, since: str | None, as_json: bool
+    run: str | None,
+    paths: list[str],
+    sandbox: str | None,
+    workspace: str | None,
+    since: str | None,
+    as_json: bool,
 ) -> None:
     """Show what a run changed, as a patch that `git apply` takes.
 
@@ -70,13 +88,13 @@ def diff(
       pyjail diff 3fa8 -- src
       pyjail diff --sandbox task --since tests-pass
     """
-    _check(run, sandbox, since)
+    sandbox = _sandbox(run, sandbox, workspace, since)
     if sandbox is None:
         run = which_run.choose(run, "diff")
         changes = kept.load(run)
     else:
         with Store.borrow(sandbox) as store:
-            changes = store.pending() if since is None else store.changes(None, since)
+            changes = store.changes(None, since)
     chosen = _locate(changes, paths)
     lines = contents.render(changes, chosen, terminal=sys.stdout.isatty() and not as_json)
     if as_json:
@@ -94,6 +112,7 @@ def apply(
     run: str | None,
     paths: list[str],
     sandbox: str | None,
+    workspace: str | None,
     since: str | None,
     force: bool,
     as_json: bool,
@@ -109,7 +128,7 @@ def apply(
       pyjail apply 3fa8 -- src README.md
       pyjail apply --sandbox task
     """
-    _check(run, sandbox, since)
+    sandbox = _sandbox(run, sandbox, workspace, since)
     if sandbox is None:
         run = which_run.choose(run, "apply")
         changes = kept.load(run)
@@ -117,52 +136,68 @@ def apply(
     else:
         with Store.open(sandbox) as store:
             changes = store.changes(None, since)
-            chosen = _locate(changes, paths)
-            whole = since is None
-            done = (
-                store.apply_pending(None, chosen, force) if whole else changes.apply(chosen, force)
-            )
+            done = changes.apply(_locate(changes, paths), force)
     if as_json:
         lists = {n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back")}
         print_json(_source(run, sandbox, changes) | lists | {"notes": list(done.notes)})
     else:
-        _report(done, f"run {run[: reader.SHORT_ID]}" if run else f"the sandbox {sandbox}")
+        _report(done, _name(run, sandbox))
 
 
 @click.command()
-@click.argument("run", required=False, shell_complete=completion.kept_runs)
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def discard(run: str | None, as_json: bool) -> None:
+@_choosing
+def discard(run: str | None, sandbox: str | None, workspace: str | None, as_json: bool) -> None:
     """Drop a run's kept changes. The host's files and the run's receipt stay as they are.
 
     RUN is the start of an id. The default is this folder's last run.
+    A named sandbox goes back to what the host was given, and a snapshot keeps its work.
 
     \b
     Examples:
       pyjail discard
       pyjail discard 3fa8
+      pyjail discard --sandbox task
     """
-    run = which_run.choose(run, "discard")
-    workspace = kept.workspace_of(run)
+    snapshot = None
+    if (sandbox := _sandbox(run, sandbox, workspace, None)) is None:
+        run = which_run.choose(run, "discard")
+        workspace, listed = kept.workspace_of(run), _listed(run)
+        kept.remove(run)
+    else:
+        with Store.open(sandbox) as store:
+            changes = store.changes()
+            workspace, listed = contents.workspace_of(changes), list(changes)
+            snapshot = saved.id if (saved := store.discard()) else None
+    if as_json:
+        source = {"run": run, "sandbox": sandbox, "workspace": workspace, "snapshot": snapshot}
+        print_json(source | {"discarded": [change.to_dict() for change in listed]})
+    else:
+        undo = f"; `pyjail sandbox rollback {sandbox} {snapshot}` undoes that" if snapshot else ""
+        say(f"discarded {text.plural(len(listed), 'change')} from {_name(run, sandbox)}{undo}")
+
+
+def _listed(run: str) -> list[Change]:
     try:
-        listed = list(kept.load(run))
+        return list(kept.load(run))
     except errors.JailError:
         if not kept.exists(run):
             raise
-        listed = []  # a damaged pack can be dropped too
-    kept.remove(run)
-    if as_json:
-        dropped = [change.to_dict() for change in listed]
-        print_json({"run": run, "sandbox": None, "workspace": workspace, "discarded": dropped})
-    else:
-        say(f"discarded {text.plural(len(listed), 'change')} from run {run[: reader.SHORT_ID]}")
+        return []  # a damaged pack can be dropped too
 
 
-def _check(run: str | None, sandbox: str | None, since: str | None) -> None:
+def _name(run: str | None, sandbox: str | None) -> str:
+    return f"run {run[: reader.SHORT_ID]}" if run else f"the sandbox {sandbox}"
+
+
+def _sandbox(
+    run: str | None, sandbox: str | None, workspace: str | None, since: str | None
+) -> str | None:
+    """The sandbox that is meant, or None if a run is."""
     if run is not None and sandbox is not None:
         raise click.UsageError("give RUN or --sandbox, not both; paths go after `--`")
     if since is not None and sandbox is None:
         raise click.UsageError("--since names a snapshot, so it needs --sandbox")
+    return chosen_sandbox(run, sandbox, workspace)
 
 
 def _locate(changes: Changes, paths: list[str]) -> list[str] | None:

@@ -142,3 +142,12 @@ def test_changes_that_a_full_state_folder_cannot_take_are_not_lost_in_silence(ws
         " $J --quiet -- sh -c 'seq 500000 > big'"
     )
     assert "could not be stored" in done.stderr and "No space left" in done.stderr
+
+
+def test_discarding_a_sandboxs_work_can_be_undone(ws):
+    in_a_sandbox()
+    told = json.loads(pyjail("discard", "--sandbox", "box", "--json").stdout)
+    assert told["discarded"] == [{"path": "g", "kind": "added"}]
+    assert json.loads(pyjail("diff", "--sandbox", "box", "--json").stdout)["changes"] == []
+    assert pyjail("sandbox", "rollback", "box", told["snapshot"]).returncode == 0
+    assert pyjail("apply", "--sandbox", "box").returncode == 0 and os.listdir(ws) == ["g"]
