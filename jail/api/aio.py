@@ -130,6 +130,7 @@ class Process(asyncio.subprocess.Process):
         await self.wait()
         self._close_pipes()
         results: Any = self.stdout and collector.output(1), self.stderr and collector.output(2)
+        collector.check_whole(*results)
         return results[0], results[1]
 
 

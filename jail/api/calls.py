@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jail.api import arguments, decision
 from jail.api.arguments import Command, Path, TextMode
-from jail.api.collect import was_cut
+from jail.api.collect import cut_short, was_cut
 from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
 from jail.api.run import Run
 from jail.api.streams import PIPE, STDOUT, Streams
@@ -136,6 +136,8 @@ def getstatusoutput(
     text = {"text": True, "encoding": encoding, "errors": errors}
     ours = {"policy": policy, "approve": approve, "on_event": on_event}
     done = _run(cmd, shell=True, stdout=PIPE, stderr=STDOUT, **text, **ours)
+    if (reason := done.receipt.reason) not in ("exited", "signaled"):
+        raise cut_short(reason, done.receipt, done.changes, done.stdout, None)
     return done.returncode, done.stdout.removesuffix("\n")
 
 

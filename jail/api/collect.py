@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 
+from jail import errors
 from jail.api.relay import MAX_LEFTOVER
 from jail.api.run import Run
+from jail.receipt import Receipt
 
 
 class Collector:
@@ -18,6 +20,7 @@ class Collector:
         self._outputs = {1: io.BytesIO(), 2: io.BytesIO()}
         self._within_limit = {1: 0, 2: 0}
         self._total = 0
+        self._gave_up = False
 
     def add(self, number: int, data: bytes) -> bool:
         """Whether to go on reading."""
@@ -29,7 +32,15 @@ class Collector:
         if before <= self._limit < self._total:
             self._run.streams.overflowed = True
             self._run.cell.kill("output")
-        return self._total <= self._limit + 2 * MAX_LEFTOVER
+        self._gave_up = self._total > self._limit + 2 * MAX_LEFTOVER
+        return not self._gave_up
+
+    def check_whole(self, stdout: object, stderr: object) -> None:
+        """Once the run has ended. `communicate` returns no status that could tell of a cut."""
+        receipt = self._run.receipt
+        if receipt and (stdout, stderr) != (None, None) and (self._gave_up or was_cut(self._run)):
+            reason = "output" if self._gave_up else receipt.reason
+            raise cut_short(reason, receipt, self._run.changes, stdout, stderr)
 
     def output(self, number: int) -> bytes:
         output = self._outputs[number]
@@ -41,3 +52,17 @@ class Collector:
 def was_cut(run: Run) -> bool:
     """Whether a limit ended the run, perhaps in the middle of a character."""
     return run.receipt is not None and run.receipt.reason not in ("exited", "signaled")
+
+
+def cut_short(
+    reason: str, receipt: Receipt, changes: object, stdout: object, stderr: object
+) -> Exception:
+    """The error for output that is not whole. It carries as much as there is."""
+    if reason in ("interrupted", "error"):
+        why = f"the run ended early ({reason}); see the error's .receipt"
+    else:
+        key = "max_output" if reason == "output" else reason
+        why = f"the run met its {key} limit; raise that with jail.Policy({key}=...)"
+    error = errors.JailError(f"the output is incomplete, because {why}")
+    vars(error).update(receipt=receipt, changes=changes, stdout=stdout, stderr=stderr)
+    return error

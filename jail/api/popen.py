@@ -133,6 +133,7 @@ class Popen(subprocess.Popen[AnyStr]):
                 self.returncode = self._background.returncode()
                 self._results = self._result(1, self.stdout), self._result(2, self.stderr)
         self.wait()
+        self._collector.check_whole(*self._results)
         return self._results
 
     def _exchange(self, deadline: float | None) -> bool:

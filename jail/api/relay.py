@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import stat
+import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 CHUNK = 1 << 16
-MAX_LEFTOVER = 1 << 21  # more than a pipe can hold, so a background writer cannot keep us
+MAX_LEFTOVER = 1 << 21  # more than a pty can hold, so a background writer cannot keep us
+_CLOSES_WITHIN = 10  # milliseconds, for a process that is ending together with the program
+_FIONREAD = 0x541B
+_LARGEST_PIPE = 1 << 20  # that an ordinary user may ask for
 
 
 class Relay:
@@ -31,6 +36,7 @@ class Relay:
         self.source, self.sink, self.ours, self._tap = source, sink, ours, tap
         self.is_output = source == ours
         self.error: OSError | None = None  # output was lost
+        self.loss = ""  # why something else did not arrive
         self._pending = memoryview(data).cast("B")
         self._open = True
         os.set_blocking(ours, False)
@@ -52,18 +58,41 @@ class Relay:
             self.close()
 
     def drain(self, patience: float | None) -> None:
-        """After the program's end: pass on what it wrote, without waiting for more."""
-        left = MAX_LEFTOVER
-        while self.is_output and left > 0:
-            while self._pending and self.sink is not None:
-                poll = select.poll()
-                poll.register(self.sink, select.POLLOUT)
-                if not poll.poll(patience and patience * 1000):
-                    return
-                self._write()
-            if self.source is None or not (count := self._read()):
+        """Pass on what the program has written, without waiting for more."""
+        if not self.is_output:
+            return
+        left = MAX_LEFTOVER + (0 if self.source is None else unread_bytes(self.source))
+        while self._flush(patience) and left > 0 and self.source is not None:
+            count = self._read()
+            if not count and not self._pending:
                 return
             left -= count
+
+    def finish(self, patience: float | None) -> None:
+        """The last `drain`."""
+        self.drain(patience)
+
+    def _flush(self, patience: float | None) -> bool:
+        while self._pending and self.sink is not None:
+            poll = select.poll()
+            poll.register(self.sink, select.POLLOUT)
+            if poll.poll(patience and patience * 1000):
+                self._write()
+            elif not _enlarge(self.sink):
+                return False
+        return True
+
+    def is_stalled(self) -> bool:
+        """After `drain`: whether the reader has left output untaken."""
+        return self.is_output and bool(self._pending)
+
+    def has_writer(self) -> bool:
+        """After `drain`: whether a process in the jail still holds the pipe."""
+        if self.source is None or os.isatty(self.source):  # init holds a pty open
+            return False
+        poll = select.poll()
+        poll.register(self.source, select.POLLHUP)
+        return not poll.poll(_CLOSES_WITHIN)
 
     def close(self) -> None:
         self.source, self._pending = None, memoryview(b"")
@@ -100,3 +129,21 @@ class Relay:
             if self.is_output and not isinstance(error, ConnectionError):
                 self.error = error
             self.close()  # so that the program meets a broken pipe too
+
+
+def unread_bytes(pipe: int) -> int:
+    try:
+        return int.from_bytes(fcntl.ioctl(pipe, _FIONREAD, bytes(4)), sys.byteorder)
+    except OSError:  # a pty that has hung up
+        return 0
+
+
+def _enlarge(pipe: int) -> bool:
+    """Make room for the last output, so that a reader can take it after we have gone."""
+    try:
+        if fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) >= _LARGEST_PIPE:
+            return False
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGEST_PIPE)
+    except OSError:
+        return False
+    return True

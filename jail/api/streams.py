@@ -11,25 +11,29 @@ import _socket
 import fcntl
 import io
 import os
+import resource
 import select
 import stat
+import time
 
 from jail.api.relay import Relay
 from jail.kernel import handles
 from jail.launcher.wire import MAX_FDS
+from jail.receipt import Event
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import BinaryIO
 
+    from jail.api.file_output import LimitedFile
     from jail.api.terminal import Terminal
-    from jail.runners.cell import Cell
+    from jail.runners.cell import Cell, Outcome
 
 PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`. Here PIPE means that we collect it.
 MAX_COPIED_INPUT = 64 << 20
 _MAX_PEEKED = 4 << 20  # more than the risk score reads
-_NULL_DEVICE = os.makedev(1, 3)
+_NULL_DEVICE, _PTY_MASTER = os.makedev(1, 3), os.makedev(5, 2)
 
 
 class Streams:
@@ -48,10 +52,13 @@ class Streams:
         self.standard, self._extra = standard, [fd for fd in extra if fd > 2]
         self._to_close: list[int] = []
         self._held: list[int] = []
-        self._copies: list[tuple[int, int]] = []
+        self._copies: list[tuple[int, int, int]] = []
         self._room: int | None = None
         self._logs: dict[int, BinaryIO] = {}
-        self._other_user = False
+        self._other_user = self._is_lasting = False
+        self._file_size_limit: int | None = None
+        self._limited_files: list[LimitedFile] = []
+        self._losses: dict[str, str] = {}  # what was dropped: why
         if len(self._extra) > MAX_FDS - 3:
             raise ValueError(f"pass_fds takes at most {MAX_FDS - 3} descriptors")
         kinds = [_status(fd).st_mode for fd in self._extra]
@@ -68,11 +75,17 @@ class Streams:
             return None
 
     def connect(
-        self, cell: Cell, limit: int | None, logs: dict[int, BinaryIO], attended: bool
+        self,
+        cell: Cell,
+        limit: int | None,
+        logs: dict[int, BinaryIO],
+        attended: bool,
+        file_size_limit: int | None = None,
     ) -> None:
         """`logs` take a copy of the standard streams. `attended`: the caller only waits for us."""
-        self._room, self._logs = limit, logs
+        self._room, self._logs, self._file_size_limit = limit, logs, file_size_limit
         self._other_user = cell.terms.setup.host_user is not None
+        self._is_lasting = bool(cell.terms.setup.lasting)
         seen: dict[tuple[int, int], int] = {}
         for number, fd in enumerate(self.standard):
             if fd == PIPE:
@@ -90,6 +103,12 @@ class Streams:
             status = os.fstat(fd)
             if stat.S_ISREG(status.st_mode) and _access(fd) == os.O_RDONLY:
                 self._pass_input_file(fd, fd, status)
+            elif self.terminal and self.terminal.device == status.st_rdev and os.isatty(fd):
+                self.given[fd] = self.terminal.slave
+            elif os.isatty(fd) and status.st_rdev != _PTY_MASTER:
+                self._pass_input(fd, fd) if _access(fd) == os.O_RDONLY else self._relay(
+                    fd, fd, cell
+                )
             else:
                 self._pass_as_it_is(fd, fd, status)
 
@@ -102,7 +121,7 @@ class Streams:
             if self.terminal is None:
                 from jail.api.terminal import Terminal
 
-                outer = self._hold(fd), self._hold(fd)
+                outer = self._hold(fd), self._hold(self._writable_twin(fd))
                 roles = number == 0, os.isatty(self.standard[1])
                 self.terminal = Terminal(cell, outer, roles, attended, self._tap)
                 self.relays += self.terminal.relays
@@ -112,19 +131,27 @@ class Streams:
                 return True
         if number == 0 and stat.S_ISREG(status.st_mode):
             self._pass_input_file(number, fd, status)
-        elif self._logs or not _is_only_a_stream(fd, status):
-            self._through_pipe(number, fd, outward=number > 0)
-        elif fd > 2 or self._other_user or not _is_pipe(status):
-            self._pass_as_it_is(number, fd, status)
         # A pipe's owner can reopen its other end, and the caller's own are shared with the host:
         # a program could add lines to the script that a shell is reading, or read others' output.
+        elif (
+            not self._logs
+            and _is_only_a_stream(fd, status)
+            and (fd > 2 or self._other_user or not _is_pipe(status))
+        ):
+            self._pass_as_it_is(number, fd, status)
         elif number:
-            self._through_pipe(number, fd, outward=True)
+            self._relay(number, fd, cell)
         else:
-            from jail.api.lending import Loan
-
-            self.relays.append(Loan(self._hold(fd), self._pipe(0, outward=False)))
+            self._pass_input(number, fd)
         return True
+
+    def _writable_twin(self, terminal: int) -> int:
+        """Standard input may have the terminal open for reading only."""
+        for fd in (terminal, *self.standard[1:]):
+            is_same = fd >= 0 and os.fstat(fd).st_rdev == os.fstat(terminal).st_rdev
+            if is_same and _access(fd) != os.O_RDONLY:
+                return fd
+        return terminal
 
     def _pass_as_it_is(self, number: int, fd: int, status: os.stat_result) -> None:
         if self._other_user and _is_pipe(status):
@@ -136,12 +163,13 @@ class Streams:
 
     def _pass_input_file(self, number: int, fd: int, status: os.stat_result) -> None:
         """A copy can be sized, mapped and rewound as the file could, which a pipe cannot."""
-        if not 0 < status.st_size <= MAX_COPIED_INPUT or _access(fd) == os.O_WRONLY:
-            self._through_pipe(number, fd, outward=False)
+        most = _least(MAX_COPIED_INPUT, _own_file_size_limit())  # which binds the copy too
+        if not 0 < status.st_size <= (most or 0) or _access(fd) == os.O_WRONLY:
+            self._pass_input(number, fd)
             return
         copy = handles.memfd_create("input", sealable=True)
-        self._copies.append((copy, self._hold(fd)))
         done, start = 0, os.lseek(fd, 0, os.SEEK_CUR)
+        self._copies.append((copy, self._hold(fd), start))
         while done < status.st_size and (data := os.pread(fd, 1 << 20, done)):
             if tap := self._tap(number):
                 tap(data[max(start - done, 0) :])
@@ -165,11 +193,38 @@ class Streams:
         self.given[number] = theirs
         return ours
 
-    def _through_pipe(self, number: int, fd: int, *, outward: bool) -> None:
+    def _pass_input(self, number: int, fd: int) -> None:
+        from jail.api import lending
+
         fd = self._hold(fd)  # first, since nothing would close our end if this failed
-        ours = self._pipe(number, outward=outward)
-        source, sink = (ours, fd) if outward else (fd, ours)
-        self.relays.append(Relay(source, sink, ours, self._tap(number)))
+        mode, tap = os.fstat(fd).st_mode, self._tap(number)
+        ours = self._pipe(number, outward=False)
+        relay: Relay
+        if stat.S_ISFIFO(mode):
+            relay = lending.PipeInput(fd, ours, tap)
+        elif stat.S_ISSOCK(mode):
+            relay = lending.SocketInput(fd, ours, tap)
+        elif not stat.S_ISCHR(mode) and _can_seek(fd):
+            relay = lending.FileInput(fd, ours, self._hold(self.given[number]), tap)
+        else:  # a device, which has no way to look ahead or to put back
+            relay = Relay(fd, ours, ours, tap)
+        self.relays.append(relay)
+
+    def _relay(self, number: int, fd: int, cell: Cell) -> None:
+        fd, tap = self._hold(fd), self._tap(number)
+        limit = _least(self._file_size_limit, _own_file_size_limit()) if _is_file(fd) else None
+        ours = self._pipe(number, outward=True)
+        if limit is not None:
+            from jail.api.file_output import LimitedFile
+
+            self._limited_files.append(file := LimitedFile(ours, fd, tap, limit, cell))
+            self.relays.append(file)
+        elif os.isatty(fd):
+            from jail.api.terminal import FilteredOutput
+
+            self.relays.append(FilteredOutput(ours, fd, tap, may_ask=False))
+        else:
+            self.relays.append(Relay(ours, fd, ours, tap))
 
     def _send(self, data: bytes) -> None:
         ours = self._pipe(0, outward=False)
@@ -202,6 +257,8 @@ class Streams:
         def record(data: bytes) -> None:
             room = len(data) if limit is None else max(limit - log.tell(), 0)
             self.overflowed |= number > 0 and len(data) > room
+            if number == 0 and len(data) > room:
+                self._losses["recording"] = "the audit holds only max_output bytes of the input"
             try:
                 log.write(data[:room])
             except OSError as error:
@@ -225,8 +282,31 @@ class Streams:
     def drain(self, patience: float | None) -> list[int]:
         """Pass on the last output. Returns the pipes that something in the jail still holds."""
         for relay in self.relays:
-            relay.drain(patience)
+            relay.finish(patience)
+        if self.terminal:
+            self.terminal.give_back()  # so that Ctrl-C works while the run is wound up
         return [relay.ours for relay in self.relays if relay.is_output and relay.source is not None]
+
+    def report_losses(self, outcome: Outcome, emit: Callable[[Event], None]) -> Outcome:
+        """After `drain`: an event for all that did not arrive, and the status that goes with it."""
+        for relay in self.relays:
+            if relay.loss:
+                self._losses["input"] = relay.loss
+            elif relay.is_stalled():
+                self._losses["output"] = "the last output was dropped: its reader had stalled"
+            elif self._is_lasting and relay.is_output and relay.has_writer():
+                self._losses["output"] = (
+                    "a background process still has this call's output open, and what it writes"
+                    " from now on is dropped; redirect it to a file"
+                )
+        for target, reason in self._losses.items():
+            emit(Event(time.time(), "dropped", target, False, 1, {"reason": reason}))
+        for file in self._limited_files:
+            if file.exceeded:
+                reason = f"the output was cut at the file size limit of {file.limit} bytes"
+                emit(Event(time.time(), "limit", "fsize", False, 1, {"reason": reason}))
+                outcome = file.correct(outcome)
+        return outcome
 
     def close(self) -> None:
         self.handed_over()
@@ -235,9 +315,10 @@ class Streams:
         for relay in self.relays:
             relay.close()
         while self._copies:
-            copy, original = self._copies.pop()
+            copy, original, start = self._copies.pop()
             # As a shared descriptor would have moved, so that the next reader goes on from here.
-            os.lseek(original, os.lseek(copy, 0, os.SEEK_CUR), os.SEEK_SET)
+            if (reached := os.lseek(copy, 0, os.SEEK_CUR)) != start:
+                os.lseek(original, reached, os.SEEK_SET)
             os.close(copy)
         while self._held:
             os.close(self._held.pop())
@@ -255,6 +336,23 @@ def _status(fd: int) -> os.stat_result:
 
 def _is_file(fd: int) -> bool:
     return stat.S_ISREG(os.fstat(fd).st_mode)
+
+
+def _can_seek(fd: int) -> bool:
+    try:
+        os.pread(fd, 0, os.lseek(fd, 0, os.SEEK_CUR))
+    except OSError:
+        return False
+    return True
+
+
+def _own_file_size_limit() -> int | None:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def _access(fd: int) -> int:

@@ -12,6 +12,7 @@ import fcntl
 import os
 import termios
 
+from jail.api.escapes import EscapeFilter
 from jail.api.relay import Relay
 from jail.runners.waiting import is_readable
 
@@ -43,14 +44,33 @@ class borrowed:
         _questions.remove(self)
 
 
-class _Screen(Relay):
+class FilteredOutput(Relay):
+    """The one way by which a jail's bytes reach a terminal."""
+
+    def __init__(
+        self, ours: int, sink: int | None, tap: Callable[[bytes], None] | None, may_ask: bool
+    ) -> None:
+        super().__init__(ours, sink, ours, tap)
+        self._filter = EscapeFilter(may_ask=may_ask)
+
     def interest(self) -> tuple[int, int] | None:
         return None if _questions else super().interest()  # or it could draw over the question
 
     def convert(self, data: bytes) -> bytes:
+        return self._filter.feed(data)
+
+    def finish(self, patience: float | None) -> None:
+        super().finish(patience)
+        if not self._pending and self.sink is not None:
+            self._pending = memoryview(self._filter.end())
+            self._flush(patience)
+
+
+class _Screen(FilteredOutput):
+    def convert(self, data: bytes) -> bytes:
         """Both terminals turn a newline into two characters, unless the outer one is raw."""
         assert self.sink is not None
-        flags = _attributes(self.sink)[_OFLAG]
+        data, flags = super().convert(data), _attributes(self.sink)[_OFLAG]
         return (
             data.replace(b"\r\n", b"\n")
             if flags & termios.OPOST and flags & termios.ONLCR
@@ -102,11 +122,11 @@ class Terminal:
         self._master, self.slave = cell.open_terminal(is_input)
         termios.tcsetattr(self.slave, termios.TCSANOW, _attributes(outer))
         self._copy_size()
-        writable = fcntl.fcntl(outer, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        writable = fcntl.fcntl(display, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
         screen = os.dup(self._master)
         self._keys = _Keys(cell, outer, os.dup(self._master), self._typed)
         self.relays = [
-            _Screen(screen, display if writable else None, screen, tap_for(1)),
+            _Screen(screen, display if writable else None, tap_for(1), is_input),
             self._keys,
         ]
 

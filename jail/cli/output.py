@@ -7,13 +7,16 @@ import sys
 from jail.text import printable
 
 TIME_LIMIT, FAILED, CANNOT_RUN, NOT_FOUND = 124, 125, 126, 127
+# A program may have left the terminal writing invisibly, or in the line-drawing font.
+RESET_ATTRIBUTES = "\x1b(B\x0f\x1b[0m"
 
 
 def say(message: str) -> None:
     """Standard output belongs to the program, so this goes to standard error."""
     try:
         if sys.stderr:
-            print(f"pyjail: {printable(message)}", file=sys.stderr, flush=True)
+            reset = RESET_ATTRIBUTES if sys.stderr.isatty() else ""
+            print(f"{reset}pyjail: {printable(message)}", file=sys.stderr, flush=True)
     except OSError:
         pass  # the reader has gone
 

@@ -36,17 +36,20 @@ class Exchange:
         self._on_status = on_status
         self._uploaded = self._reusable = False
         self._pieces: list[bytes] = []
+        self._upload_over = asyncio.Event()
+        self._status = 0
 
     async def run(self, request: h11.Request, length: int | None) -> bool:
         """`length` is the body's, or None if chunked. Returns whether the server can go on."""
         self._server.queue(request)
         self._watch_client()
         try:
-            if length == 0:
-                await self._upload(length)
-                await self._download(request)
-            else:  # the server may answer, or ask for the body, before it has all of it
-                await loop.alongside(self._download(request), self._upload(length))
+            with self._debt.delivering(self._client.stream, self._server.stream):
+                if length == 0:
+                    await self._upload(length)
+                    await self._download(request)
+                else:  # the server may answer, or ask for the body, before it has all of it
+                    await loop.alongside(self._download_early(request), self._upload(length))
         finally:
             self._timer.cancel()
         if self._server.state.their_state is h11.SWITCHED_PROTOCOL:
@@ -76,7 +79,11 @@ class Exchange:
         if listening:
             await self._offer(h11.EndOfMessage())
         self._uploaded = True
-        self._debt.settle()
+        if listening and (length == 0 or await self._server.stream.delivered()):
+            self._debt.settle()
+        else:
+            self._debt.write_off()
+        self._upload_over.set()
 
     async def _offer(self, *events: h11.Event) -> bool:
         """Send, and say whether the server is still listening. If not, it may yet have answered."""
@@ -86,8 +93,18 @@ class Exchange:
             return False
         return True
 
+    async def _download_early(self, request: h11.Request) -> None:
+        """A server that accepts a request before it has read the body still gets all of it."""
+        awaits_leave = any(name == b"expect" for name, _ in request.headers)
+        await self._download(request)
+        if 200 <= self._status < 300 and not self._reusable and not awaits_leave:
+            if self._client.state.our_state is h11.MUST_CLOSE:
+                await self._client.stream.finish()  # this may be what ends the response
+            await self._upload_over.wait()
+
     async def _download(self, request: h11.Request) -> None:
         response = await self._relay_heads()
+        self._status = response.status_code
         if response.status_code == 101:
             await self._client.send()
         elif length := self._bulk_length(request, response):

@@ -31,7 +31,7 @@ class Proxy:
         server: Stream | None = None,
     ) -> None:
         self._link = link
-        self._debt = link.debt()
+        self._debt = link.debt(str(destination))
         self._destination = destination
         self._client = Peer(h11.SERVER, client)
         self._server = Peer(h11.CLIENT, server) if server else None

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jail.gateway.budget import Totals
 from jail.gateway.rates import Window
 from jail.gateway.refusal import Refusal
+from jail.gateway.streams import Stream, reset
 from jail.receipt import Event
 
 if TYPE_CHECKING:
@@ -30,6 +32,9 @@ class Link:
         self.totals = Totals()
         self._emit: Callable[[Event], None] | None = emit
         self.owing: set[asyncio.Task[Any]] = set()
+        self.connected: set[asyncio.Task[Any]] = set()  # those with a peer to deliver to
+        self.is_closing = False
+        self.undelivered: list[str] = []  # in words, one for each connection
 
     def record(self, kind: str, target: str, allowed: bool = True, **details: Any) -> None:
         if emit := self._emit:
@@ -50,27 +55,53 @@ class Link:
         self.charge(1, upload, cost)
         window.use()
 
-    def debt(self) -> Debt:
-        return Debt(self.owing)
+    def debt(self, target: str = "") -> Debt:
+        return Debt(self, target)
+
+    def report_undelivered(self, target: str) -> None:
+        reason = f"{target} did not take all that the jail sent, so the connection was reset"
+        self.undelivered.append(reason)
+        self.record("dropped", target, False, reason=reason)
 
 
 class Debt:
     """Whether one connection still holds something that the jail sent.
 
-    A program may write and exit at once. Closing a session waits a moment for such connections,
-    and for no others.
+    A program may write and exit at once. Closing a session waits for such connections, and for no
+    others.
     """
 
-    def __init__(self, owing: set[asyncio.Task[Any]]) -> None:
+    def __init__(self, link: Link, target: str) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self._owing, self._task = owing, task
+        self._link, self._task, self._target = link, task, target
 
     def incur(self) -> None:
-        self._owing.add(self._task)
+        self._link.owing.add(self._task)
 
     def settle(self) -> None:
-        self._owing.discard(self._task)
+        self._link.owing.discard(self._task)
+
+    @contextlib.contextmanager
+    def delivering(self, inside: Stream, outside: Stream) -> Iterator[None]:
+        """If the block fails with bytes still on their way out, the peer gets a reset."""
+        self._link.connected.add(self._task)
+        try:
+            yield
+        except (asyncio.CancelledError, OSError):
+            if self._task in self._link.owing and (outside.has_unsent() or inside.has_unread()):
+                reset(outside.sock)
+                reset(inside.sock)
+                self.write_off()
+            raise
+        finally:
+            self._link.connected.discard(self._task)
+
+    def write_off(self) -> None:
+        """The rest cannot be delivered. A program that still runs learns that from its socket."""
+        if self._link.is_closing and self._task in self._link.owing:
+            self._link.report_undelivered(self._target)
+        self.settle()
 
 
 def excerpt(data: bytes) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import errno
 import socket
+import time
 from collections.abc import Awaitable, Callable
 
 from jail.gateway import loop
@@ -18,6 +18,7 @@ MAX_CONNECTIONS = 256
 _PER_TURN = 32  # so that a flood on one socket leaves time for the others
 _PAUSE = 0.1
 _GRACE = 0.5
+_GRACE_TO_CONNECT = 5.0
 _IP_FREEBIND = 15
 
 
@@ -40,6 +41,7 @@ class Listeners:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.patient = False  # whether `close` goes on delivering; any thread may clear it
         self._steps: dict[socket.socket, Callable[[], None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -90,6 +92,11 @@ class Listeners:
     async def _handle(self, name: str, handler: Handler, stream: Stream) -> None:
         try:
             await handler(stream)
+        except asyncio.CancelledError:
+            if asyncio.current_task() in self._link.owing and stream.has_unread():
+                self._link.report_undelivered(name)  # its server was never reached
+                reset(stream.sock)
+            raise
         except OSError:  # either side may vanish at any moment
             reset(stream.sock)
         except Exception as error:  # asyncio would print the message, which may quote a secret
@@ -114,11 +121,16 @@ class Listeners:
             self.remove(next(iter(self._steps)))
 
     async def close(self) -> None:
+        link, began = self._link, time.monotonic()
+        link.is_closing = True
         self.remove_all()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GRACE):
-                while self._link.owing:
-                    await asyncio.wait(self._link.owing, timeout=0.002)
+        while link.owing:
+            waited = time.monotonic() - began
+            # A program that gave up on a silent host must not be made to wait for it after all.
+            has_hope = waited < _GRACE_TO_CONNECT or link.owing & link.connected
+            if waited >= _GRACE and not (self.patient and has_hope):
+                break
+            await asyncio.wait(link.owing, timeout=0.002 if waited < _GRACE else _PAUSE)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

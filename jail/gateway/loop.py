@@ -126,7 +126,7 @@ async def alongside(main: Coroutine[Any, Any, None], side: Coroutine[Any, Any, N
         await tasks[0]
 
 
-async def both(one: Coroutine[Any, Any, None], other: Coroutine[Any, Any, None]) -> None:
+async def both(one: Coroutine[Any, Any, object], other: Coroutine[Any, Any, object]) -> None:
     """Run both until both end or either fails."""
     async with running(one, other) as tasks:
         await asyncio.gather(*tasks)

@@ -75,7 +75,7 @@ async def _pass_through(link: Link, destination: Destination, client: Stream) ->
             link.charge(requests=1)
             server = await link.gateway.dialer.open(destination)
         link.record("connect", str(destination))
-        await tunnel.join(client, server, link.debt(), tunnel.metered(link))
+        await tunnel.join(client, server, link.debt(str(destination)), tunnel.metered(link))
     except (Refusal, OSError):
         if server:
             reset(server.sock)

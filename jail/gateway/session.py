@@ -8,18 +8,20 @@ import functools
 import os
 import socket
 import threading
+from collections.abc import Callable
 
 from jail import errors
 from jail.gateway import addresses, dial, loop, names, outbound, routing, tunnel
 from jail.gateway.link import Link
 from jail.gateway.listeners import Listeners, bound
 from jail.gateway.routes import LOCALHOST, Destination
-from jail.gateway.streams import Stream
+from jail.gateway.streams import Stream, reset
 from jail.policy import Policy
 from jail.policy.network import Publish
 
 TOOLS_PORT = 1  # nobody's own server wants it
 _CLOSE_TIME = 5.0
+_LOOK_EVERY = 0.05
 
 
 class Session:
@@ -104,18 +106,37 @@ class Session:
         inside = await dial.connect(dial.LOOPBACK, port, self._make_socket)
         with contextlib.closing(inside):
             self._link.record("connect", f"localhost:{port}", inbound=True)
-            await tunnel.join(inside, visitor, self._link.debt())
+            try:
+                await tunnel.join(inside, visitor, self._link.debt(f"localhost:{port}"))
+            except OSError:
+                reset(inside.sock)  # or the server would take half an upload for a whole one
+                raise
 
     def usage(self) -> tuple[int, int, float]:
         """This jail's requests, uploaded bytes and spend."""
         return self._link.totals.usage()
 
-    def close(self) -> None:
-        """Call once the jail's processes have ended. No event is emitted after it returns."""
+    def take_undelivered(self) -> list[str]:
+        """What `close` gave up on, in words, for a caller that has no receipt to put it in."""
+        reasons, self._link.undelivered = self._link.undelivered, []
+        return list(dict.fromkeys(reasons))
+
+    def close(self, keep_waiting: Callable[[], bool] = lambda: False) -> None:
+        """Call once the jail's processes have ended. No event is emitted after it returns.
+
+        What they sent is still delivered for as long as `keep_waiting()` is true.
+        """
         if os.getpid() == self._process:
-            self._loop.call_soon_threadsafe(self._begin_closing)
-            if not loop.is_current(self._loop):  # as it is when an event's callback closes us
-                self._closed.wait(_CLOSE_TIME)
+            may_wait = not loop.is_current(self._loop)  # an event's callback may close us
+            try:
+                self._listeners.patient = may_wait and keep_waiting()
+                self._loop.call_soon_threadsafe(self._begin_closing)
+                while may_wait and keep_waiting() and not self._closed.wait(_LOOK_EVERY):
+                    pass
+            finally:
+                self._listeners.patient = False
+                if may_wait:
+                    self._closed.wait(_CLOSE_TIME)
         self._link.mute()
 
     def _begin_closing(self) -> None:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import select
 import socket
 import ssl
 import struct
+import termios
 
 from jail.gateway import loop
 
 CHUNK = 256 * 1024
 _READS_PER_TURN = 8
+_TCP_CLOSE = 7
 
 
 class Stream:
@@ -22,6 +25,7 @@ class Stream:
         self.sock = sock
         self._unread = b""
         self._reads = 0
+        self._was_reset = False
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -41,7 +45,9 @@ class Stream:
     async def _receive(self) -> bytes:
         while True:
             try:
-                return self.sock.recv(CHUNK)
+                if not (data := self.sock.recv(CHUNK)) and self._was_reset:
+                    raise ConnectionResetError
+                return data
             except BlockingIOError:
                 await self.readable()
 
@@ -52,6 +58,35 @@ class Stream:
                 rest = rest[self.sock.send(rest, socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
                 await loop.writable(self.sock.fileno())
+            except ConnectionResetError:
+                # The kernel reports a reset once, so the reader would now see a clean end.
+                self._was_reset = True
+                raise
+
+    def has_unsent(self) -> bool:
+        """Whether the peer has yet to acknowledge something that was written."""
+        return self._queued(termios.TIOCOUTQ) > 1  # the end of the stream counts as a byte
+
+    def has_unread(self) -> bool:
+        return bool(self._unread or self._queued(termios.FIONREAD))
+
+    def _queued(self, request: int) -> int:
+        if self.sock.fileno() < 0:
+            return 0
+        return int(struct.unpack("i", fcntl.ioctl(self.sock, request, bytes(4)))[0])
+
+    async def delivered(self) -> bool:
+        """Wait until the peer has all that was written. False if it broke off first.
+
+        A socket that is closed sooner drops the rest as soon as the peer sends anything.
+        """
+        pause = 0.001
+        while self.has_unsent():
+            if self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE:
+                return False
+            await asyncio.sleep(pause)  # no poll event says that the queue is empty
+            pause = min(pause * 2, 0.05)
+        return True
 
     async def finish(self) -> None:
         """Say that nothing more will be written."""

@@ -25,16 +25,21 @@ async def join(
     """Until both sides have finished. Either may finish first, and still be answered."""
 
     async def carry_outward() -> None:
-        await _carry(inside, outside, outward)
-        debt.settle()
+        if await _carry(inside, outside, outward) and await outside.delivered():
+            debt.settle()
+        else:
+            debt.write_off()
 
-    await loop.both(carry_outward(), _carry(outside, inside, inward))
+    with debt.delivering(inside, outside):
+        await loop.both(carry_outward(), _carry(outside, inside, inward))
 
 
-async def _carry(source: Stream, sink: Stream, change: Filter) -> None:
+async def _carry(source: Stream, sink: Stream, change: Filter) -> bool:
+    """Whether the sink took all of it."""
     while data := await source.read():
         try:
             await sink.write(change(data))
         except ConnectionError:
-            return  # the sink's last words may still be unread; the other direction ends it all
+            return False  # its last words may still be unread; the other direction ends it all
     await sink.finish()
+    return True
