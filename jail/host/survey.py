@@ -6,6 +6,10 @@ import errno
 import os
 import stat
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _MAX_HOPS = 40  # the kernel's own limit
 
 Signature = tuple[int, ...] | None
@@ -16,6 +20,7 @@ class Survey:
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[bool, Signature]] = {}
+        self._checks: list[Callable[[], bool]] = []
         self.repeatable = True  # False once something was seen that `holds` cannot check
 
     def lstat(self, path: str, *, contents: bool = False) -> os.stat_result | None:
@@ -35,10 +40,13 @@ class Survey:
         if status is None or not stat.S_ISREG(status.st_mode):
             return b""
         try:
-            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                return file.read(limit) or b""
+            return read_regular(path, min(limit, status.st_size + 1))
         except OSError:
             return b""
+
+    def depend_on(self, still_holds: Callable[[], bool]) -> None:
+        """For what was found out in another way, and has a check of its own."""
+        self._checks.append(still_holds)
 
     def resolve(self, path: str, links: dict[str, str] | None = None) -> str:
         """Like `os.path.realpath`. Every symlink on the way goes into `links`, with its text."""
@@ -68,7 +76,13 @@ class Survey:
             if signature or os.access(path, os.F_OK, follow_symlinks=False, effective_ids=True):
                 if _signature(_lstat(path), contents) != signature:
                     return False
-        return self.repeatable
+        return self.repeatable and all(check() for check in self._checks)
+
+
+def read_regular(path: str, limit: int) -> bytes:
+    """The flags are for a symlink or a FIFO that was swapped in after the caller's `lstat`."""
+    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        return file.read(limit) or b""
 
 
 def _lstat(path: str) -> os.stat_result | None:

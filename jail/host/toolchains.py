@@ -60,7 +60,11 @@ class Toolchains:
             self._add_folder(env["JAVA_HOME"] + "/bin", alone=False)
 
     def covers(self, path: str) -> bool:
-        return any(within(path, tree) for tree in (*SYSTEM_TREES, *self.shown))
+        """A folder of no known layout shows its programs, and none of the folders in it."""
+        whole = [tree for tree, known in self.shown.items() if known]
+        if path in self.shown or any(within(path, tree) for tree in (*SYSTEM_TREES, *whole)):
+            return True
+        return os.path.dirname(path) in self.shown and not os.path.isdir(path)
 
     def _stores(self) -> list[str]:
         """Where a venv in the workspace finds its Python, and Python the user's own packages."""
@@ -94,7 +98,9 @@ class Toolchains:
             return
         self.watched.append(real)
         if os.path.isdir(real) or os.path.isfile(real):
-            self.shown = {p: was for p, was in self.shown.items() if not within(p, real)}
+            self.shown = {
+                p: was for p, was in self.shown.items() if not (known and within(p, real))
+            }
             self.shown[real] = known
 
     def _add_folder(self, folder: str, *, alone: bool) -> bool:

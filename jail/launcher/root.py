@@ -14,7 +14,7 @@ import stat
 from jail.kernel import landlock, mount, process
 from jail.launcher.spec import LAYER, Mount, most_files
 from jail.launcher.steps import step
-from jail.launcher.tree import FOLDER, Tree
+from jail.launcher.tree import FOLDER, Tree, write_file
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -85,12 +85,15 @@ class Root(Tree):
             sources = [cut(m, user) if m.kind in _FROM_HOST else None for m in mounts]
         finally:
             process.setns(self._namespace)
+        files = [m for m in mounts if m.kind == "file" and m.writable]
         for wanted, source in zip(mounts, sources, strict=True):
+            if wanted.kind == "file" and wanted.writable:
+                continue
             with step(f"mount {wanted.target}", wanted.kind):
                 if wanted.kind == "private":
                     source = mount.clone(self._private_folder(wanted), at=self.disk)
                 elif source is not None and wanted.kind in ("view", "overlay"):
-                    source = self._overlay(wanted, source)
+                    source = self._overlay(wanted, source, files)
             self.place(wanted, source)
             if source is not None and wanted.writable:
                 # A socket of the host's stays out of reach unless it was granted by `write`.
@@ -180,7 +183,7 @@ class Root(Tree):
         self._hand_over(name, self.disk)
         return name
 
-    def _overlay(self, wanted: Mount, source: int) -> int:
+    def _overlay(self, wanted: Mount, source: int, files: Sequence[Mount]) -> int:
         # Older kernels take only attached layers, and only by name. Ours need no quoting.
         lower = self._fresh_name()
         os.mkdir(lower, dir_fd=self._stage)
@@ -190,6 +193,8 @@ class Root(Tree):
         if wanted.kind == "view":
             return mount.new("overlay", _PLAIN | mount.MOUNT_ATTR_RDONLY, lowerdir=f"{lower}:empty")
         os.mkdir("disk/work")
+        if files:
+            lower = f"{self._layer_of(files, wanted.target, lower)}:{lower}"
         # Without redirects or metadata-only copies, the upper layer alone says what changed.
         plain: dict[str, str | None] = {
             "redirect_dir": "nofollow",
@@ -203,3 +208,19 @@ class Root(Tree):
         )
         self._private.add(os.fstat(tree).st_dev)
         return tree
+
+    def _layer_of(self, files: Sequence[Mount], top: str, lower: str) -> str:
+        """A lower layer that holds `files`. Its folders stand in for those of the layer `lower`."""
+        layer = self._fresh_name()
+        os.mkdir(layer)
+        for file in files:
+            path = ""
+            *folders, name = file.target[len(top) + 1 :].split("/")
+            for folder in folders:
+                path += f"/{folder}"
+                if not os.path.exists(layer + path):
+                    os.mkdir(layer + path, stat.S_IMODE(os.lstat(lower + path).st_mode) | 0o700)
+                    self._hand_over(layer + path, self._stage)
+            write_file(f"{layer}{path}/{name}", self._stage, file)
+            self._hand_over(f"{layer}{path}/{name}", self._stage)
+        return layer

@@ -22,7 +22,9 @@ class Mount(Record):
     file      a read-only file that holds `data`
     link      a symlink to `source`
 
-    On a `folder` or a `file`, `source` is only a word for the receipt.
+    On a `folder` or a `file`, `source` is only a word for the receipt. A `writable` file is no
+    mount, but lies in an overlay or a copy in place of the host's: git replaces its files by
+    renaming, which a mount point does not allow.
     """
 
     kind: str
@@ -33,6 +35,9 @@ class Mount(Record):
     owner: tuple[int, int] | None = None  # under root, whose files become the program's
     mode: int = 0o755
     data: bytes = b""
+    stamp: tuple[
+        int, ...
+    ] = ()  # of what a mask covers: a spare jail fits only while it is the same
 
 
 TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the network is shared

@@ -48,7 +48,7 @@ class Tree:
             return
         if wanted.kind == "file" and os.fstat(parent).st_dev == self._staged:
             if not _exists(name, parent):
-                _write_file(name, parent, wanted)
+                write_file(name, parent, wanted)
                 return
         tree = self._make(wanted) if source is None else source
         if not _exists(name, parent):
@@ -64,7 +64,7 @@ class Tree:
         if wanted.kind == "folder":
             os.mkdir(name, 0o755, dir_fd=self._stage)
             return mount.clone(name, at=self._stage)
-        _write_file(name, self._stage, wanted)
+        write_file(name, self._stage, wanted)
         tree = mount.clone(name, at=self._stage)
         mount.restrict(tree, mount.MOUNT_ATTR_RDONLY)
         return tree
@@ -109,6 +109,6 @@ def _exists(name: str, parent: int) -> bool:
     return os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False)
 
 
-def _write_file(name: str, parent: int, wanted: Mount) -> None:
+def write_file(name: str, parent: int, wanted: Mount) -> None:
     with open(os.open(name, os.O_WRONLY | os.O_CREAT, wanted.mode, dir_fd=parent), "wb") as file:
         file.write(wanted.data)

@@ -10,7 +10,7 @@ from jail.host.state import real_state_path
 from jail.host.survey import Survey, within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
-from jail.plan import environment, masks, workspace
+from jail.plan import credentials, environment, git_masks, masks, workspace
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
 from jail.plan.system import HOSTS
@@ -40,16 +40,26 @@ class Extras(Record):
     commands: str = ""  # a folder to put first on PATH
     pythons: tuple[str, ...] = ()  # interpreters that count as the caller's own
     resumed: bool = False  # the workspace's files come from a store, and the host's may be gone
+    implied_workspace: bool = False  # `policy.workspace` was filled in, and not named by the user
     hidden: tuple[str, ...] = ()  # absolute paths to mask wherever they are shown
 
 
 class Planner:
     """Makes one plan. `look` then tells for how long that plan stays right."""
 
-    def __init__(self, policy: Policy, env: dict[str, str], user: User, table: Table) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        env: dict[str, str],
+        user: User,
+        table: Table,
+        searches: masks.Searches,
+    ) -> None:
         self._policy, self._env, self._user = policy, env, user
         self.look = Survey()
         self._grants = Grants(self.look, table)
+        self._finder = masks.Finder(self._grants, searches)
+        self._granted: list[str] = []
         self._forbidden = (*masks.NEVER_SHOWN, real_state_path())
 
     def plan(
@@ -79,11 +89,14 @@ class Planner:
             mode, caveat = "direct", ""
         self.ground = ground = ground_for((top, *write))
         self._generate(extras)
+        is_named = (policy.workspace and not extras.implied_workspace) or top in (*read, *write)
+        if mode != "empty" and not is_named and within(ground.real_home, top):
+            masks.home_entries(grants, ground.real_home)
         system = self._with_new_etc_files(ground.system)
         fixed, moved = self._uncovered(ground.fixed)
         as_usual = system is ground.system and fixed is ground.fixed
         earlier = ground.by_target if as_usual else {m.target: m for m in system + fixed}
-        self._mask(top, mode, ground, (*read, *write), earlier, extras.hidden)
+        notice = self._mask(top, mode, (*read, *write), earlier, extras) or notice
         grants.pin()
         late = grants.ordered(earlier)
 
@@ -92,7 +105,8 @@ class Planner:
         forced = environment.asked_for(self._env, policy) | dict(extras.env)
         if extras.commands:
             forced["PATH"] = f"{extras.commands}:{(env | forced)['PATH']}"
-        inside = [m.target for m in late if m.target != top and within(m.target, top)]
+        inside = {m.target[len(top) + 1 :]: m for m in late if m.target.startswith(f"{top}/")}
+        indexes = {p for p, mount in inside.items() if mount.writable and p.endswith("/index")}
         return Plan(
             policy=policy,
             workspace=top,
@@ -103,7 +117,8 @@ class Planner:
             fixed=fixed,
             late=late,
             preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, late),
-            masked=frozenset(path[len(top) + 1 :] for path in inside),
+            masked=frozenset(inside.keys() - indexes),  # what git stages is a change all the same
+            replaced={path: mount.data for path, mount in inside.items() if mount.data},
             toolchains=ground.toolchains,
             host_mounts=grants.table,
             env=env | forced,
@@ -134,10 +149,12 @@ class Planner:
             for path in paths:
                 self._check_not_steered(key, path, (top, *write))
         if mode != "empty" and (repository := workspace.git_metadata(self.look, top)):
-            grants.read(repository)
+            self._granted.append(repository)
         for path in read:
-            for part in self._parts_of_root() if path == "/" else [path]:
-                grants.read(part)
+            self._granted += self._parts_of_root() if path == "/" else [path]
+        for path in self._granted:
+            grants.read(path)
+        self._granted += write
         workspace.show(grants, top, mode)
         for path in write:
             grants.write(path)
@@ -215,7 +232,7 @@ class Planner:
             over = late.get(mount.target) or enclosing(late, mount.target)
             if over is None:
                 kept.append(mount)
-            elif over.kind in ("private", "folder") and mount.kind == "system":
+            elif over.kind in ("private", "folder") and mount.kind != "private":
                 late.setdefault(mount.target, mount)  # a toolchain that the grant does not show
             elif mount.kind == "private" and mount.source in _ELSEWHERE and not over.writable:
                 place, variable = _ELSEWHERE[mount.source]
@@ -224,20 +241,43 @@ class Planner:
         return (fixed if len(kept) == len(fixed) else tuple(kept)), moved
 
     def _mask(
-        self,
-        top: str,
-        mode: str,
-        ground: Ground,
-        named: tuple[str, ...],
-        rest: dict[str, Mount],
-        hidden: tuple[str, ...],
-    ) -> None:
-        paths = [*ground.credentials, *masks.workspace_credentials(self._grants, top)]
-        paths = [path for path in paths if path not in named] if named else paths
-        paths += [*self._forbidden, *masks.hidden(self.look, top, self._policy.hide)]
-        paths += map(self.look.resolve, hidden)
-        for secret in self._policy.secrets.values():
-            paths += [self.look.resolve(secret.from_file)] if secret.from_file else []
+        self, top: str, mode: str, named: tuple[str, ...], rest: dict[str, Mount], extras: Extras
+    ) -> str:
+        """Cover the credentials and all that is hidden. Returns what the user should hear."""
+        grants, home = self._grants, self.ground.real_home
+        covers = masks.Masks(grants, rest, top if mode == "copy" else "")
+        roots = [path for path in dict.fromkeys((top, *self._granted)) if covers.holder(path)]
+        skipped = [path for path in grants.mounts if not covers.holder(path)]
+        found = credentials.Found(self._finder, home, roots, skipped, named)
+        for path in git_masks.held_by_git(self.look, found.stamps, home):
+            del found.contents[path]
+        contents = found.contents | {p: b"" for p in self.ground.credentials if p not in named}
+        hidden = self._hidden(top, [path for path in roots if path != top], covers, extras)
+        self._check_masks(top, [*contents, *hidden])
+        for path in covers.cover(contents | dict.fromkeys(hidden, b"")):
+            if path not in hidden and ".git/" in path and path.endswith("/config"):
+                covers.let_git_replace(path)
+
+        inside = [m for m in grants.mounts.values() if m.source != m.target != top]
+        changeable = (top, *(m.target for m in grants.mounts.values() if m.writable and m.identity))
+        covered = [m.target for m in inside if any(within(m.target, p) for p in changeable)]
+        lines = git_masks.conceal(grants, covers, covered, contents.keys() - hidden, top)
+        if lines and home in rest and not (home in grants.mounts or enclosing(grants.mounts, home)):
+            grants.add(git_masks.global_ignore(home, lines))
+        return found.notice
+
+    def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:
+        secrets = [secret.from_file for secret in self._policy.secrets.values() if secret.from_file]
+        paths = {*self._forbidden, *map(self.look.resolve, (*extras.hidden, *secrets))}
+        for pattern in self._policy.hide:
+            from jail.plan import hide
+
+            if not extras.resumed:  # a sandbox must open, even if the host's folders have moved
+                hide.check_can_match(self._finder, pattern, [top, *covers.shown])
+            paths.update(hide.matches(self._finder, pattern, [top, *roots]))
+        return paths
+
+    def _check_masks(self, top: str, paths: list[str]) -> None:
         if top in paths:
             raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
         for source in map(self.look.resolve, self._policy.substitute.values()):
@@ -250,7 +290,6 @@ class Planner:
                     source,
                     f"it holds {printable(held)}, which is masked; use a smaller folder",
                 )
-        masks.cover(self._grants, rest, top if mode == "copy" else "", paths)
 
 
 def _bad_path(key: str, path: str, why: str) -> Exception:
@@ -258,9 +297,11 @@ def _bad_path(key: str, path: str, why: str) -> Exception:
 
 
 def _is_preparable(mounts: dict[str, Mount], late: tuple[Mount, ...]) -> bool:
-    """An overlay remembers the folders it has looked through, and a mask can fall off a bind."""
+    """An overlay remembers the folders it has looked through, and a mount can fall off a bind."""
     for mount in late:
         around = enclosing(mounts, mount.target)
+        if mount.stamp:
+            continue  # a mask, which says itself when it is out of date
         if mount.data and around and around.kind == "system":
             continue  # a generated trust store hides nothing, so losing it would fail closed
         if around and around.kind in ("overlay", "view"):

@@ -71,10 +71,20 @@ class Grants:
             if mount.filesystem in KERNEL_FILESYSTEMS:
                 self.mask(mount.point)
 
-    def mask(self, path: str) -> None:
-        if status := self.look.lstat(path):
-            kind = "folder" if stat.S_ISDIR(status.st_mode) else "file"
-            self.add(Mount(kind, path, "masked", mode=0o444))
+    def mask(self, path: str, data: bytes = b"") -> None:
+        if not (status := self.look.lstat(path)):
+            return
+        # A spare jail's mask stays on the file that it was put on, in the folders that held it.
+        stamp, folder = [status.st_ino], path
+        while folder := folder.rpartition("/")[0]:
+            above = self.look.lstat(folder)
+            stamp += (above.st_ino, above.st_mode) if above else ()
+        if stat.S_ISDIR(status.st_mode):
+            self.add(Mount("folder", path, "masked", mode=0o444, stamp=(*stamp,)))
+        else:
+            stamp.append(status.st_ctime_ns)  # since inode numbers are reused at once
+            mode = 0o555 if stat.S_ISREG(status.st_mode) and status.st_mode & 0o100 else 0o444
+            self.add(Mount("file", path, "masked", mode=mode, data=data, stamp=(*stamp,)))
 
     def pin(self) -> None:
         """Make a mount point of each folder between a writable bind and a mount inside it.

@@ -1,4 +1,4 @@
-"""What is covered up even though a folder around it is shown."""
+"""Covering a path although a folder around it is shown."""
 
 from __future__ import annotations
 
@@ -6,123 +6,110 @@ import os
 import stat
 
 from jail import errors
+from jail.host.search import Search
 from jail.host.survey import within
 from jail.plan.grants import SHOWS_THE_HOST, enclosing
 from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Iterator
+    from collections.abc import Mapping
 
-    from jail.host.survey import Survey
+    from jail.host.search import Rule
     from jail.launcher.spec import Mount
     from jail.plan.grants import Grants
 
-CREDENTIALS = (
-    ".aws .azure .bash_history .cache/huggingface/token .cargo/credentials .cargo/credentials.toml"
-    " .condarc .config/chromium .config/gcloud .config/gh .config/git/credentials"
-    " .config/google-chrome .config/pip .config/rclone .docker .gem/credentials .git-credentials"
-    " .gnupg .gradle/gradle.properties .kube .local/share/keyrings .m2/settings.xml .mozilla"
-    " .my.cnf .netrc .npmrc .password-store .pgpass .pypirc .python_history .ssh .terraformrc"
-    " .vault-token .zsh_history"
-).split()
-WORKSPACE_CREDENTIALS = (".env", ".env.local")
 # Under root, a grant of /etc would make the program their owner. No policy can show these.
 NEVER_SHOWN = (
     *("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/gshadow-", "/etc/security/opasswd"),
     *("/var/backups/shadow.bak", "/var/backups/gshadow.bak"),
 )
 MAX_MASKS = 5000
+_MAX_SEARCHES = 32
+
+Searches = dict[tuple[object, ...], Search]
 
 
-def credential_paths(home: str) -> tuple[str, ...]:
-    """Dotfiles are often symlinks into a repository, which may be the very workspace."""
-    present = set(os.listdir(home)) if os.access(home, os.R_OK) and os.path.isdir(home) else set()
-    return tuple(
-        os.path.realpath(f"{home}/{name}") if name.split("/")[0] in present else f"{home}/{name}"
-        for name in CREDENTIALS
-    )
+class Finder:
+    """Searches for one plan. They are kept in `searches`, and the plan holds while they do."""
+
+    def __init__(self, grants: Grants, searches: Searches) -> None:
+        self.look, self._table, self._searches = grants.look, grants.table, searches
+
+    def search(self, root: str, rule: Rule) -> dict[str, tuple[str, int]]:
+        status = self.look.lstat(root)
+        if not (status and stat.S_ISDIR(status.st_mode)):
+            return {}
+        key = root, rule.key
+        search = self._searches.pop(key, None) or Search(root, rule, self._table)
+        self._searches[key] = search  # last, so that the one least recently used goes first
+        for oldest in list(self._searches)[:-_MAX_SEARCHES]:
+            self._searches.pop(oldest, None)
+        found = search.refresh()
+        self.look.depend_on(lambda: search.refresh() is found)
+        return found
 
 
-def workspace_credentials(grants: Grants, workspace: str) -> Iterator[str]:
-    look = grants.look
-    for name in WORKSPACE_CREDENTIALS:
-        status = look.lstat(path := f"{workspace}/{name}")
-        if status and stat.S_ISLNK(status.st_mode):
-            look.repeatable = False
-            status = look.lstat(real := os.path.realpath(path))
-            if status and stat.S_ISREG(status.st_mode) and real not in grants.mounts:
-                yield from (path, real)  # the link too, or removing it would unmask the next run
-        elif status and stat.S_ISREG(status.st_mode):  # a folder of that name is a venv
-            yield path
+class Masks:
+    """Adds masks to `grants`. `earlier` are the mounts before those, by target."""
+
+    def __init__(self, grants: Grants, earlier: dict[str, Mount], copied: str) -> None:
+        """`copied` is the workspace, if that is a copy."""
+        self._grants, self._copied = grants, copied
+        self._mounts = earlier | grants.mounts
+        whole = {copied, *grants.pieces}
+        self.shown = {t for t, m in self._mounts.items() if m.kind in SHOWS_THE_HOST or t in whole}
+        self._starts = tuple(self.shown)
+
+    def holder(self, path: str) -> Mount | None:
+        """The mount through which the jail would see the host's `path`, if there is one."""
+        if not path.startswith(self._starts):
+            return None
+        around = self._mounts.get(path) or enclosing(self._mounts, path)
+        if around is None or around.target not in self.shown or around.source == "masked":
+            return None
+        is_substitute = around.identity and around.source != around.target
+        return None if is_substitute else around
+
+    def cover(self, contents: Mapping[str, bytes]) -> list[str]:
+        """Show each path with its bytes instead, or empty if it is a folder. Gives those shown."""
+        grants, covered = self._grants, []
+        for path in sorted(contents):
+            if not (self.holder(path) and grants.look.lstat(path)):
+                continue
+            for piece in [
+                inner for inner in grants.pieces if inner != path and within(inner, path)
+            ]:
+                self._mounts.pop(piece, None)
+                grants.mounts.pop(piece, None)
+            grants.mask(path, contents[path])
+            self._mounts[path] = grants.mounts[path]
+            covered.append(path)
+            if len(grants.mounts) > MAX_MASKS:
+                raise errors.PolicyError(
+                    f"more than {MAX_MASKS} paths would be masked, such as {printable(path)};"
+                    " --hide the folders that hold them instead"
+                )
+        return covered
+
+    def let_git_replace(self, path: str) -> None:
+        """Only in an overlay or a copy: elsewhere git would replace the host's own file."""
+        around = enclosing(self._mounts, path)
+        if around and (around.kind == "overlay" or around.target == self._copied):
+            mask = self._grants.mounts[path]
+            self._grants.add(mask._replace(writable=True, mode=0o644))
 
 
-def hidden(look: Survey, workspace: str, patterns: Iterable[str]) -> Iterator[str]:
-    for pattern in patterns:
-        found: Iterable[str] = [os.path.join(workspace, pattern)]
-        if any(char in pattern for char in "*?["):
-            look.repeatable = False
-            start = "" if pattern.startswith("/") else workspace
-            found = [*found, *_matches(start, [part for part in pattern.split("/") if part])]
-        for path in found:
-            try:
-                yield look.resolve(path)
-                # A link too, or removing it would unmask its target for the next run.
-                folder, name = os.path.split(path)
-                if os.path.islink(link := os.path.join(look.resolve(folder), name)):
-                    yield link
-            except OSError:
-                continue  # a loop of symlinks leads to nothing that could be read
+def home_entries(grants: Grants, home: str) -> None:
+    """Cover all in the home folder but its plain files. No list could name all that it holds."""
+    from jail.launcher.spec import Mount
 
-
-def _matches(start: str, parts: list[str]) -> Iterator[str]:
-    """Unlike `glob`, `**` follows no symlink: one to / would have us walk the whole host."""
-    from fnmatch import fnmatchcase
-
-    todo, done = [(start, 0)], set()
-    while todo:
-        folder, index = state = todo.pop()
-        if state in done:
+    for number, name in enumerate(grants.look.names(home)):
+        status = grants.look.lstat(path := os.path.join(home, name))
+        if status is None or stat.S_ISLNK(status.st_mode) or path in grants.mounts:
             continue
-        done.add(state)
-        if index == len(parts) or parts[index:] == ["**"]:
-            yield folder
-            continue
-        part = parts[index]
-        if not any(char in part for char in "*?["):
-            todo.append((f"{folder}/{part}", index + 1))
-            continue
-        try:
-            with os.scandir(folder or "/") as listing:
-                entries = list(listing)
-        except OSError:
-            continue
-        if part == "**":
-            todo.append((folder, index + 1))
-            todo += [(e.path, index) for e in entries if e.is_dir(follow_symlinks=False)]
-        else:
-            todo += [(e.path, index + 1) for e in entries if fnmatchcase(e.name, part)]
-
-
-def cover(grants: Grants, earlier: dict[str, Mount], copied: str, paths: Iterable[str]) -> None:
-    """Mask those of `paths` that the jail would see. `copied` is a copied workspace, if any."""
-    mounts, whole = earlier | grants.mounts, {copied, *grants.pieces}
-    shown = tuple([t for t, m in mounts.items() if m.kind in SHOWS_THE_HOST or t in whole])
-    for path in sorted({path for path in paths if path.startswith(shown)}):
-        around = mounts.get(path) or enclosing(mounts, path)
-        if around is None or around.target not in shown or not grants.look.lstat(path):
-            continue
-        if around.identity and around.source != around.target:
-            continue  # a substitute is there, not the real thing
-        if around.source == "masked":
-            continue
-        for piece in [piece for piece in grants.pieces if piece != path and within(piece, path)]:
-            mounts.pop(piece, None)
-            grants.mounts.pop(piece, None)
-        grants.mask(path)
-        mounts[path] = grants.mounts[path]
-        if len(grants.mounts) > MAX_MASKS:
-            raise errors.PolicyError(
-                f"hide matches more than {MAX_MASKS} paths, such as {printable(path)};"
-                " hide the folders that hold them instead"
-            )
+        if name.startswith(".") and stat.S_ISDIR(status.st_mode):
+            # Programs keep their caches and settings in these, and must be able to write there.
+            grants.add(Mount("private", path, f"home-{number}", writable=True, mode=0o700))
+        elif name.startswith(".") or not stat.S_ISREG(status.st_mode):
+            grants.mask(path)

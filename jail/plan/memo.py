@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jail.host.mounts import Table
     from jail.host.survey import Survey
     from jail.plan.ground import Ground
+    from jail.plan.masks import Searches
     from jail.plan.model import Plan
     from jail.policy import Policy
 
@@ -35,6 +36,7 @@ class _Memo:
         self.table, self.user = table, who
         self.plans: dict[tuple[object, ...], tuple[Plan, Survey, Ground]] = {}
         self.grounds: dict[tuple[object, ...], Ground] = {}
+        self.searches: Searches = {}
 
     def ground(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> Ground:
         env = {name: self.env[name] for name in toolchains.VARIABLES if name in self.env}
@@ -74,7 +76,7 @@ def make_plan(policy: Policy, cwd: str | None, extras: Extras = NO_EXTRAS) -> Pl
         plan, survey, ground = known
         if survey.holds() and ground.survey.holds():
             return plan
-    planner = Planner(policy, memo.env, who, table)
+    planner = Planner(policy, memo.env, who, table, memo.searches)
     plan = planner.plan(cwd, here, extras, lambda writable: memo.ground(policy, extras, writable))
     _remember(memo.plans, key, (plan, planner.look, planner.ground))
     return plan

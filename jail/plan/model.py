@@ -23,7 +23,8 @@ class Plan(Record):
     fixed: tuple[Mount, ...]  # private folders and toolchains, the same from folder to folder
     late: tuple[Mount, ...]  # the workspace, grants and masks
     preparable: bool  # whether `late` is still right if it was mounted before the job came
-    masked: frozenset[str]  # what is mounted over in the workspace, relative to it
+    masked: frozenset[str]  # what is covered in the workspace, relative to it: never a change
+    replaced: dict[str, bytes]  # the files there that show other content than the host's
     toolchains: tuple[str, ...]
     host_mounts: Table  # as they stood when the plan was made
     env: dict[str, str]  # for a run that brings none of its own

@@ -72,7 +72,7 @@ class Policy:
     )  # fmt: skip
     hide: tuple[str, ...] = _key(
         (), "paths.globs", "GLOB",
-        "A path or glob to mask, as it stands at the start.",
+        "A path to mask, or a pattern that matches as in `.gitignore`.",
     )  # fmt: skip
     substitute: Mapping[str, str] = _key(
         _EMPTY, "paths.substitutes", "PATH=HOST_PATH",

@@ -69,6 +69,20 @@ def globs(value: object, folder: str | None) -> tuple[str, ...]:
 
 
 def _glob(pattern: str, folder: str | None) -> str:
+    """As in .gitignore: with no slash it matches at any depth, and a last slash means a folder."""
+    if pattern.startswith("!"):
+        raise Invalid(
+            f"{shown(pattern)} would show what is hidden; for that name, write \\{pattern[:60]}"
+        )
+    ending = "/" if pattern.endswith("/") else ""
+    pattern = pattern.rstrip("/") or "/"
+    if "/" not in pattern and not pattern.startswith("~") and pattern not in (".", ".."):
+        return pattern + ending
+    anchored = _anchored_glob(pattern, folder)
+    return (anchored if "/" in anchored else f"./{anchored}").rstrip("/") + ending
+
+
+def _anchored_glob(pattern: str, folder: str | None) -> str:
     from glob import escape
 
     start, rest = _split(pattern, None if pattern.startswith("**/") else folder)

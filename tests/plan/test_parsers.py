@@ -6,7 +6,8 @@ import random
 
 from jail.host import mounts
 from jail.host.survey import Survey, within
-from jail.plan import masks
+from jail.plan import hide, masks
+from jail.plan.grants import Grants
 
 ODD_TABLE = r"""
 32 2 254:0 / / rw,relatime shared:1 master:2 - ext4 /dev/vda rw
@@ -73,9 +74,16 @@ def test_globs_agree_with_the_standard_library(tmp_path):
     for _ in range(200):
         parts = generator.choices(["*", "**", "a", "[ab]", "?"], k=generator.randrange(3))
         pattern = "/".join([*parts, generator.choice(["*.pem", "*", ".?"])])
+        finder = masks.Finder(Grants(Survey(), mounts.current()), {})
         expected = glob.glob(f"{tmp_path}/{pattern}", recursive=True, include_hidden=True)
-        found = masks.hidden(Survey(), str(tmp_path), [pattern])
-        assert set(filter(os.path.exists, found)) == set(expected)
+        found = hide.matches(finder, f"./{pattern}", [str(tmp_path)])
+        assert outermost(filter(os.path.exists, found)) == outermost(expected)
+
+
+def outermost(paths):
+    """A mask on a folder covers all that is in it."""
+    paths = set(paths)
+    return {path for path in paths if not any(path.startswith(f"{other}/") for other in paths)}
 
 
 def test_a_survey_notices_a_replaced_file_but_not_a_busy_folder(tmp_path):

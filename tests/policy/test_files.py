@@ -43,14 +43,14 @@ def test_paths_start_from_the_folder_of_the_file(tmp_path):
     (folder / "p.toml").write_text("""
         workspace = ".."
         read = "data"
-        hide = ["*.pem", "**/.env", "../*.key"]
+        hide = ["*.pem", "./k/", "**/.env", "../*.key"]
         substitute = { "db" = "fake" }
         seccomp = "profile.json"
         tools = { a.command = "bin/a x/y", b.command = ["git"] }
     """)
     policy = Policy.load(folder / "p.toml")
     assert (policy.workspace, policy.read) == (str(tmp_path), (f"{folder}/data",))
-    assert policy.hide == (f"{tmp_path}/[[]ci]/*.pem", "**/.env", f"{tmp_path}/*.key")
+    assert policy.hide == ("*.pem", f"{tmp_path}/[[]ci]/k/", "**/.env", f"{tmp_path}/*.key")
     assert policy.substitute == {"db": f"{folder}/fake"}
     assert policy.seccomp == f"{folder}/profile.json"
     assert [tool.command for tool in policy.tools.values()] == [

@@ -27,7 +27,7 @@ HOST = HostPattern("example.com")
         ("fallback", [None, "none"], None),
         ("seccomp", ["Strict"], "strict"),
         ("read", ["/a", Path("/a"), b"/a", ["//a/", "/a/."], {"/a"}], ("/a",)),
-        ("hide", ["*.pem", "./*.pem"], ("*.pem",)),
+        ("hide", ["./*.pem", ".//*.pem"], ("./*.pem",)),
         ("env", [["A=0", "B", "A=1"], {"A": 1, "B": None}], ("A=1", "B")),
         ("rlimits", [{"NOFILE": "9"}, {"RLIMIT_NOFILE": 9}], {"core": 0, "nofile": 9}),
         ("rlimits", [{"core": "unlimited", "as": "1K"}], {"core": None, "as": 1024}),

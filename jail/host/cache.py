@@ -1,0 +1,73 @@
+"""Results that are worth keeping from one command to the next, in the state folder.
+
+An entry is MAGIC, a checksum, and the marshalled pair (key, value). It holds its whole key, so a
+clash of file names is only a miss. The folder is private: the checksum is against damage.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+
+from jail.host.state import state_folder
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+MAGIC = b"pyjail cache 1\n"
+MAX_ENTRIES = 64  # of each kind
+_PRIME = (1 << 30) - 35  # one digit of Python's integers, which makes the division quick
+
+# An upgrade may change what is worked out, and it replaces these files.
+_HERE = os.path.dirname(__file__)
+_CODE = os.stat(_HERE).st_ctime_ns, os.stat(f"{_HERE}/credentials.txt").st_ctime_ns
+
+
+def fetch(kind: str, key: object) -> Any:
+    """The stored value, or None if it is missing or damaged."""
+    try:
+        with open(_path(kind, key), "rb") as file:
+            entry = file.read()
+        body = entry[len(MAGIC) + 4 :]
+        if not entry.startswith(MAGIC + _checksum(body)):
+            return None
+        stored_key, value = marshal.loads(body)
+    except (OSError, EOFError, ValueError, TypeError):
+        return None
+    return value if stored_key == (key, _CODE) else None
+
+
+def store(kind: str, key: Any, value: Any) -> None:
+    """Keep a value if that is possible. If it is not, the next command works it out again."""
+    body = marshal.dumps(((key, _CODE), value))
+    try:
+        path = _path(kind, key)
+        draft = f"{path}.{os.urandom(8).hex()}"
+        with open(draft, "xb") as file:
+            try:
+                file.write(MAGIC + _checksum(body) + body)
+                file.flush()
+                os.replace(draft, path)
+            except OSError:
+                os.unlink(draft)
+                raise
+        _prune(os.path.dirname(path), kind)
+    except OSError:
+        pass
+
+
+def _prune(folder: str, kind: str) -> None:
+    paths = [f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(f"{kind}-")]
+    if len(paths) > MAX_ENTRIES:
+        for path in sorted(paths, key=os.path.getmtime)[:-MAX_ENTRIES]:
+            os.unlink(path)
+
+
+def _path(kind: str, key: object) -> str:
+    return f"{state_folder('cache')}/{kind}-{_checksum(ascii(key).encode()).hex()}"
+
+
+def _checksum(data: bytes) -> bytes:
+    """A remainder, since hashlib and zlib would each be one more library to load."""
+    return (int.from_bytes(b"\1" + data) % _PRIME).to_bytes(4)

@@ -1,0 +1,125 @@
+"""What a git repository holds, found out without running git.
+
+A jail may have written the repository. So nothing here follows a symlink or an alternate out of
+it: that would let one run have pyjail read another repository on the next run's behalf.
+"""
+
+from __future__ import annotations
+
+import os
+
+from jail.host import cache
+from jail.host.survey import Survey, names, read_regular
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeVar
+
+    Result = TypeVar("Result")
+
+MAX_INDEX_SIZE = 256 << 20
+MAX_FILE_SIZE = 16 << 20
+
+
+class Repository(Record):
+    """All three are real paths."""
+
+    top: str
+    own: str  # the folder of this work tree's index
+    common: str  # the folder of the objects, which linked worktrees share
+
+    def relative(self, path: str) -> bytes:
+        return os.fsencode(path[len(self.top) + 1 :])
+
+
+def repository_at(look: Survey, folder: str) -> Repository | None:
+    """The repository whose work tree starts at `folder`."""
+    if not look.lstat(own := f"{folder}/.git"):
+        return None
+    try:
+        if pointer := _line(look, own).removeprefix("gitdir: "):
+            own = os.path.join(folder, pointer)
+        own = look.resolve(own)
+        return Repository(folder, own, look.resolve(f"{own}/{_line(look, f'{own}/commondir')}"))
+    except (OSError, ValueError):
+        return None
+
+
+def _line(look: Survey, path: str) -> str:
+    return os.fsdecode(look.read(path, 4096)).rstrip("\r\n")
+
+
+def unchanged(look: Survey, repository: Repository, stamps: dict[str, int]) -> list[str]:
+    """Those files of `stamps` whose content the index names, so that git can show it anyway."""
+
+    def work_out() -> list[str]:
+        index = _index_bytes(repository)
+        return [path for path in stamps if any(name in index for name in _object_names(path))]
+
+    return _cached(look, repository, "unchanged", stamps, work_out) or []
+
+
+def _object_names(path: str) -> list[bytes]:
+    import hashlib
+
+    try:
+        if os.lstat(path).st_size > MAX_FILE_SIZE:
+            return []
+        data = read_regular(path, MAX_FILE_SIZE)
+    except OSError:
+        return []
+    blob = b"blob %d\0%s" % (len(data), data)
+    return [hashlib.sha1(blob, usedforsecurity=False).digest(), hashlib.sha256(blob).digest()]
+
+
+class Tracked(Record):
+    """What git has to do with some covered paths."""
+
+    paths: list[str]  # those that are tracked, or that are folders with tracked files
+    contents: dict[str, bytes]  # what git holds, for those of them that it was asked for
+    index: bytes  # the index, with skip-worktree set on all that is covered. Empty if none is
+
+
+def tracked(
+    look: Survey, repository: Repository, covered: list[str], with_contents: list[str]
+) -> Tracked:
+    def work_out() -> tuple[list[str], dict[str, bytes], bytes]:
+        index = _index_bytes(repository)
+        # Most covered files are untracked, and loading dulwich takes longer than a whole command.
+        # Version 4 of the index abbreviates paths, so there a miss proves nothing.
+        if index[7:8] != b"\4" and not any(repository.relative(p) in index for p in covered):
+            return [], {}, b""
+        from jail.host import git_index
+
+        return git_index.cover(repository, covered, with_contents)
+
+    fields = _cached(look, repository, "tracked", (covered, with_contents), work_out)
+    return Tracked(*fields or ([], {}, b""))
+
+
+def _index_bytes(repository: Repository) -> bytes:
+    """With the parts that a split index keeps in other files."""
+    parts = ["index", *(n for n in names(repository.own) if n.startswith("sharedindex."))]
+    look = Survey()
+    return b"".join(look.read(f"{repository.own}/{name}", MAX_INDEX_SIZE) for name in parts[:16])
+
+
+def _cached(
+    look: Survey,
+    repository: Repository,
+    kind: str,
+    question: object,
+    work_out: Callable[[], Result],
+) -> Result | None:
+    """An answer lasts until the index changes. None if the repository has no index."""
+    if not (status := look.lstat(f"{repository.own}/index")):
+        return None
+    basis = question, status.st_ino, status.st_size, status.st_ctime_ns
+    known: tuple[object, Result] | None = cache.fetch(kind, repository._values())
+    if known and known[0] == basis:
+        return known[1]
+    result = work_out()
+    cache.store(kind, repository._values(), (basis, result))
+    return result

@@ -1,0 +1,135 @@
+"""Which credentials lie in what a jail is shown, and what it gets to see in their place."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from jail.host import credentials, search
+from jail.host.credentials import SECRET, SETTINGS
+from jail.host.redaction import without_credentials
+from jail.host.survey import names, within
+from jail.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable, Iterator
+
+    from jail.host.survey import Survey
+    from jail.plan.masks import Finder
+
+_MAX_SETTINGS_SIZE = 1 << 20  # a larger file is shown empty
+_VERSION_FOLDERS = ("versions", "envs")  # each entry there is a toolchain of its own
+
+
+class Found:
+    """The credentials beneath some folders."""
+
+    def __init__(
+        self,
+        finder: Finder,
+        home: str,
+        roots: Iterable[str],
+        covered: Iterable[str],
+        named: Container[str],
+    ) -> None:
+        """What is `covered` already needs no search, and what a grant has `named` no mask."""
+        self.contents: dict[str, bytes] = {}  # what to show for each
+        self.stamps: dict[str, int] = {}  # of the regular files among them
+        self.notice = ""
+        self._look, self._named = finder.look, named
+        rule = credentials.Credentials(home, covered)
+        for root in roots:
+            # Whoever grants ~/.aws means the files in it too.
+            if not any(map(rule.is_secret_folder, _with_parents(root))):
+                for path, (kind, stamp) in finder.search(root, rule).items():
+                    self._add(root, path, kind, stamp)
+
+    def _add(self, root: str, path: str, kind: str, stamp: int) -> None:
+        if kind == search.UNSEARCHED:
+            self.notice = self.notice or (
+                f"credentials are not masked in all of {printable(root)}: the search stops at"
+                f" {search.MAX_FOLDERS} folders or {search.MAX_ENTRIES} entries, and did not finish"
+                f" {printable(os.path.dirname(path))}; show a smaller folder"
+            )
+        elif kind == search.LOCKED:
+            self.contents[os.path.dirname(path)] = b""
+        elif kind in (SECRET, SETTINGS) and os.path.islink(path):
+            self._add_link(path, kind)
+        elif kind in (SECRET, SETTINGS) and (shown := self._shown(path, kind)) is not None:
+            self.contents[path], self.stamps[path] = shown, stamp
+
+    def _add_link(self, path: str, kind: str) -> None:
+        try:
+            real = self._look.resolve(path)
+        except OSError:
+            return
+        if self._look.lstat(real) and (shown := self._shown(real, kind)) is not None:
+            self.contents[real] = shown
+            # The link too, or removing it would unmask its target for the next run. It shows no
+            # settings of its own, since its target may be a file that the jail is not shown.
+            self.contents[path] = b""
+
+    def _shown(self, path: str, kind: str) -> bytes | None:
+        """None if the file can be shown as it is."""
+        if path in self._named:
+            return None
+        if kind == SECRET:
+            return b""
+        status = self._look.lstat(path)
+        if not (status and stat.S_ISREG(status.st_mode) and status.st_size):
+            return None
+        text = self._look.read(path, _MAX_SETTINGS_SIZE)
+        if len(text) != status.st_size or b"\0" in text:  # too large, locked, or in UTF-16
+            return b""
+        return None if (redacted := without_credentials(text)) == text else redacted
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def linked_from_home(watch: Survey, home: str) -> tuple[str, ...]:
+    """Dotfiles are often symlinks into a repository, which may be the very workspace."""
+    paths = _existing(watch, home, credentials.HOME_PATHS)
+    return tuple(real for path in paths if (real := os.path.realpath(path)) != path)
+
+
+def in_toolchains(watch: Survey, shown: Iterable[str]) -> Iterator[str]:
+    """Toolchains are too large to search, and each tool has a fixed place for its settings."""
+    prefixes = {"/usr", "/usr/local"}
+    for path in shown:
+        folder, name = os.path.split(path)
+        # A toolchain may be shown part by part, and a store of Pythons has one in each entry.
+        prefixes.add(folder if name in ("etc", "conda-meta") else path)
+        stores = [path] if name in (*_VERSION_FOLDERS, "python") else []
+        stores += [
+            f"{path}/{store}" for store in _VERSION_FOLDERS if os.path.isdir(f"{path}/{store}")
+        ]
+        prefixes |= {f"{store}/{entry}" for store in stores for entry in watch.names(store)}
+    for prefix in sorted(prefixes):
+        for path in _existing(watch, prefix, credentials.PREFIX_PATHS):
+            if any(within(path, place) for place in ("/usr", *shown)):
+                status = watch.lstat(real := os.path.realpath(path))
+                if status and status.st_size:
+                    yield real
+
+
+def _existing(watch: Survey, top: str, paths: Iterable[str]) -> list[str]:
+    """One listing for each folder on the way, which `watch` then notices any change to."""
+    listings: dict[str, set[str]] = {}
+    found = []
+    for path in paths:
+        here = top
+        for name in path.split("/"):
+            if here not in listings:
+                watch.lstat(os.path.realpath(here), contents=True)
+                listings[here] = set(names(here))
+            if name not in listings[here]:
+                break
+            here = f"{here}/{name}"
+        else:
+            found.append(here)
+    return found

@@ -1,0 +1,103 @@
+"""Keeping git in the jail from taking a mask for an edit.
+
+A credential that git holds as it is needs no mask, since `git show` prints it. One that differs
+shows what git holds. The jail's index marks each covered file as skip-worktree, so that git
+neither stages nor replaces it, and an untracked one is added to what git ignores.
+"""
+
+from __future__ import annotations
+
+import os
+
+from jail.host import git
+from jail.host.survey import within
+from jail.launcher.spec import Mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    from jail.host.survey import Survey
+    from jail.plan.grants import Grants
+    from jail.plan.masks import Masks
+
+_MAX_IGNORE_SIZE = 1 << 20
+
+
+def held_by_git(look: Survey, stamps: dict[str, int], home: str) -> list[str]:
+    """Those files of `stamps` that are tracked and unchanged, such as a project's test keys."""
+    held = []
+    for repository, paths in _by_repository(look, stamps).items():
+        # A repository of dotfiles lies around every folder in home, and a jail is not shown it.
+        if repository and not within(home, repository.top):
+            held += git.unchanged(look, repository, {path: stamps[path] for path in paths})
+    return held
+
+
+def conceal(
+    grants: Grants, masks: Masks, covered: Iterable[str], credentials: Iterable[str], top: str
+) -> list[str]:
+    """Returns the lines for the user's own ignore file: see `global_ignore`."""
+    look, credentials, lines = grants.look, set(credentials), []
+    for repository, paths in _by_repository(look, covered).items():
+        if not (repository and masks.holder(repository.own) and masks.holder(repository.common)):
+            lines += [_ignore_line(top, path) for path in paths if within(path, top)]
+            continue
+        tracked = git.tracked(look, repository, paths, [p for p in paths if p in credentials])
+        for path, data in tracked.contents.items():
+            grants.add(grants.mounts[path]._replace(data=data))
+        index = f"{repository.own}/index"
+        # Where git writes to the host's own index, a mask on it would stop all staging. That is
+        # the price of `hide` there, but a credential with git's content in it needs none.
+        holder = masks.holder(index)
+        is_hosts = holder is not None and holder.kind == "bind" and holder.writable
+        if tracked.index and not (is_hosts and len(tracked.contents) == len(tracked.paths)):
+            _replace(masks, index, tracked.index)
+        ignored = set(look.read(f"{repository.top}/.gitignore", _MAX_IGNORE_SIZE).split())
+        wanted = [
+            line
+            for path in paths
+            if path not in tracked.paths
+            and ignored.isdisjoint([line := _ignore_line(repository.top, path), line[1:]])
+        ]
+        if wanted and look.lstat(exclude := f"{repository.common}/info/exclude"):
+            if look.resolve(exclude) == exclude:
+                before = look.read(exclude, _MAX_IGNORE_SIZE)
+                _replace(masks, exclude, b"\n".join([before, *wanted, b""]))
+                continue
+        lines += wanted
+    return [os.fsdecode(line) for line in lines]
+
+
+def global_ignore(home: str, lines: list[str]) -> Mount:
+    """For a workspace that has no repository yet, or one with no file of exclusions."""
+    data = os.fsencode("\n".join([*lines, ""]))
+    return Mount("file", f"{home}/.config/git/ignore", mode=0o644, data=data)
+
+
+def _replace(masks: Masks, path: str, data: bytes) -> None:
+    for covered in masks.cover({path: data}):
+        masks.let_git_replace(covered)
+
+
+def _ignore_line(top: str, path: str) -> bytes:
+    """A line of a .gitignore cannot hold a line break, so a wildcard stands for one."""
+    escaped = ("\\" + char if char in "\\*?[ " else char for char in path[len(top) :])
+    return os.fsencode("".join(escaped).replace("\n", "?").replace("\r", "?"))
+
+
+def _by_repository(look: Survey, paths: Iterable[str]) -> dict[git.Repository | None, list[str]]:
+    known: dict[str, git.Repository | None] = {"": None}
+    grouped: dict[git.Repository | None, list[str]] = {}
+    for path in sorted(paths):
+        if "/.git/" in f"{path}/":
+            continue
+        way = [path.rpartition("/")[0]]
+        while way[-1] not in known:
+            if repository := git.repository_at(look, way[-1]):
+                known[way[-1]] = repository
+            else:
+                way.append(way[-1].rpartition("/")[0])
+        known |= dict.fromkeys(way, known[way[-1]])
+        grouped.setdefault(known[way[-1]], []).append(path)
+    return grouped
