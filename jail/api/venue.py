@@ -229,7 +229,14 @@ def copy_workspace(
 
     user = jail.terms.setup.host_user
     owner = (user, user) if user else None
-    return copy_tree(plan.workspace, jail.layer, masked=plan.masked, owner=owner, progress=progress)
+    return copy_tree(
+        plan.workspace,
+        jail.layer,
+        masked=plan.masked,
+        replaced=plan.replaced,
+        owner=owner,
+        progress=progress,
+    )
 
 
 def absolute(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
