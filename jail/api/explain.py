@@ -62,7 +62,9 @@ def forecast(
 
 def _sandbox_plan(store: Store | None, flags: Policy | None, cwd: str | None) -> Plan:
     policy = plan_policy(policy_with_flags(store, flags, cwd))
-    plan = make_plan(policy, None, Extras(resumed=store is not None and store.has_files))
+    implied = store.implied_workspace if store else not (flags and flags.workspace)
+    extras = Extras(resumed=store is not None and store.has_files, implied_workspace=implied)
+    plan = make_plan(policy, None, extras)
     return plan._replace(cwd=start_folder(plan.workspace, cwd) or plan.workspace)
 
 

@@ -102,6 +102,7 @@ class Residence(Venue):
             env=(("GIT_CONFIG_SYSTEM", GIT_CONFIG),),
             files=((GIT_CONFIG, git_config(store.workspace), 0o444),),
             resumed=store.has_files,
+            implied_workspace=store.implied_workspace,
         )
 
     @property

@@ -35,9 +35,7 @@ class Mount(Record):
     owner: tuple[int, int] | None = None  # under root, whose files become the program's
     mode: int = 0o755
     data: bytes = b""
-    stamp: tuple[
-        int, ...
-    ] = ()  # of what a mask covers: a spare jail fits only while it is the same
+    stamp: tuple[int, ...] = ()  # of what a mask covers, so that an outdated spare does not fit
 
 
 TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the network is shared
