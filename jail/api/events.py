@@ -14,7 +14,13 @@ if TYPE_CHECKING:
 MAX_PER_KIND = 10_000
 MAX_TEXT = 4 << 20  # of all targets and details together
 OVERFLOW = "(more)"
-_NEVER_CROWDED_OUT = ("approval", "discarded", "limit", "snapshot")  # by a flood of another kind
+_NEVER_CROWDED_OUT = (
+    "approval",
+    "discarded",
+    "dropped",
+    "limit",
+    "snapshot",
+)  # by a flood of another kind
 
 
 class EventLog:

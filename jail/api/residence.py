@@ -56,7 +56,11 @@ class _Call(Stay):
         if name := transfer.written_by(call):
             self.replaces = os.path.relpath(os.path.join(plan.cwd, name), plan.workspace)
 
-    def traffic(self) -> tuple[int, int, float]:
+    def traffic(self, keep_waiting: Callable[[], bool]) -> tuple[int, int, float]:
+        if self._home.single and (session := self._home.session):
+            self._home.jail.clear()  # the sandbox ends here, so this receipt tells of a loss
+            session.close(keep_waiting)
+            session.take_undelivered()
         return self._home.new_traffic()
 
     def changes(self, run_id: str) -> Changes:

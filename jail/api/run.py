@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from jail.workspace.changes import Applied
 
 _TERMINAL_INTERVAL = 0.1
+_CRASHES = (_signal.SIGSEGV, _signal.SIGABRT, _signal.SIGBUS, _signal.SIGFPE, _signal.SIGILL)
 _NO_USAGE, _NO_RISK = Usage(), Assessment()
 _last_described: tuple[Plan | None, dict[str, Any], list[dict[str, str]]] = (None, {}, [])
 
@@ -102,7 +103,8 @@ class Run:
         self.plan, self.cell = plan, cell = stay.plan, stay.cell
         if call.say and cell.runner == "container" and plan.policy.runner == "auto":
             call.say(f"{decision.summary(self._risk)}: running in a container ({cell.runtime})")
-        streams.connect(cell, plan.policy.max_output, self._trail.logs, call.attended)
+        fsize = plan.policy.rlimits.get("fsize")
+        streams.connect(cell, plan.policy.max_output, self._trail.logs, call.attended, fsize)
         job = job_for(call, plan, streams, cell.terms.rlimits)
         cell.offer(job, fds := list(streams.given.values()))
         self._trail.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), cell.root_pid)
@@ -147,7 +149,7 @@ class Run:
             self._abort(error)
             raise
         if self.receipt is None:
-            self._finish(self.cell.outcome)
+            self._finish(self.cell.outcome, deadline)
         return True
 
     def _turn(self, deadline: float | None) -> None:
@@ -188,13 +190,21 @@ class Run:
         finally:
             self._release()
 
-    def _finish(self, outcome: Outcome) -> None:
+    def _finish(self, outcome: Outcome, deadline: float | None = None) -> None:
         stay, streams = self._stay, self.streams
         assert stay is not None
+        timeout = stay.plan.policy.timeout
+        until = min(deadline or float("inf"), self._clock + timeout if timeout else float("inf"))
+
+        def keep_waiting() -> bool:
+            """Whether the gateway may go on delivering what the program sent before its end."""
+            ended_itself = outcome.reason == "exited" and not self.cell.kill_reason
+            return ended_itself and time.monotonic() < until
+
         usage = _NO_USAGE
         try:
             outcome = self._drain(outcome)
-            requests, upload, spend = stay.traffic()
+            requests, upload, spend = stay.traffic(keep_waiting)
             usage = Usage(outcome.cpu_time, outcome.peak_memory, spend, requests, upload)
             self.changes = stay.changes(self._id)
             self._note_losses(stay.plan, outcome)
@@ -214,10 +224,12 @@ class Run:
 
     def _drain(self, outcome: Outcome) -> Outcome:
         streams = self.streams
-        # A reader that has stalled may hold up a program that ended well, but not a killed one.
-        still_held = streams.drain(None if outcome.reason == "exited" else GRACE)
+        # A reader that has stalled may hold up a program that ended by itself, not a killed one.
+        has_crashed = outcome.reason == "signaled" and -outcome.returncode in _CRASHES
+        still_held = streams.drain(None if outcome.reason == "exited" or has_crashed else GRACE)
         if still_held and self.cell.terms.setup.lasting:
             self.cell.discard(still_held)
+        outcome = streams.report_losses(outcome, self._events.add)
         if streams.overflowed and outcome.reason in ("exited", "signaled"):
             return outcome._replace(returncode=-_signal.SIGKILL, reason="output")
         if streams.log_error:

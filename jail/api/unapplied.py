@@ -38,8 +38,8 @@ def not_applied(why: str, receipt: Receipt, changes: Changes, *, in_python: bool
     if target := _target(receipt, changes, in_python):
         how = f"`pyjail diff {target}` shows them, `pyjail apply {target}` takes them anyway"
     elif in_python:
-        holder = "the sandbox" if receipt.sandbox or not changes else "the result's .changes"
-        how = f"they are in {holder}, whose apply() takes them anyway"
+        holder = "the sandbox's changes()" if receipt.sandbox or not changes else "done.changes"
+        how = f"{holder}.apply() takes them anyway"
     else:
         how = f"they were not kept either, {why_not_kept(receipt)}"
     return text.printable(f"the changes were not applied: {why}; {how}")

@@ -48,11 +48,11 @@ class Stay:
         self.pool: pool.Pool | None = None  # to refill afterwards
         self.was_filled = False
 
-    def traffic(self) -> tuple[int, int, float]:
+    def traffic(self, keep_waiting: Callable[[], bool]) -> tuple[int, int, float]:
         """Requests, uploaded bytes and spend. The gateway serves this run no more."""
         if self.session is None:
             return 0, 0, 0.0
-        self.session.close()
+        self.session.close(keep_waiting)
         return self.session.usage()
 
     def changes(self, run_id: str) -> Changes:

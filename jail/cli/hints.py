@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from jail.api.run import Run
     from jail.plan.model import Plan
-    from jail.receipt import Receipt
+    from jail.receipt import Event, Receipt
 
 _MOST_NAMES = 5
 _MOST_ARGUMENTS = 200
@@ -39,6 +39,9 @@ def after(run: Run) -> Iterator[str]:
     receipt, plan = run.receipt, run.plan
     assert receipt is not None and plan is not None
     yield from _limits(receipt, plan)
+    for event in receipt.events:
+        if event.details and (event.kind == "dropped" or _is_cut_stream(event)):
+            yield text.printable(str(event.details["reason"]))
     if receipt.returncode and receipt.reason == "exited":
         yield from _causes(receipt, plan)
     yield from _discarded(receipt)
@@ -61,8 +64,13 @@ def not_applied(run: Run) -> Iterator[str]:
         yield unapplied.not_applied(run.objection, run.receipt, run.changes, in_python=False)
 
 
+def _is_cut_stream(event: Event) -> bool:
+    """Such an event brings its own sentence."""
+    return (event.kind, event.target) == ("limit", "fsize") and bool(event.details)
+
+
 def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
-    met = [event.target for event in receipt.events if event.kind == "limit"]
+    met = [e.target for e in receipt.events if e.kind == "limit" and not _is_cut_stream(e)]
     ended_by = {"output": "max_output"}.get(receipt.reason, receipt.reason)
     for key in (*met, ended_by):
         limit = getattr(plan.policy, key, None)

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from jail.runners.watchdog import Watchdog
 
 WATCHDOG_INTERVAL = 0.05
+_INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
 
 
 class Outcome(Record):
@@ -264,10 +265,17 @@ class Cell(Line):
         self.outcome = Outcome(-_signal.SIGKILL, reason)
 
     def signal(self, number: int) -> None:
+        self._note_interrupt(number)
         self._signal(self._program_fd, number)
 
     def signal_group(self, number: int) -> None:
+        self._note_interrupt(number)
         self.order("signal group", int(number))
+
+    def _note_interrupt(self, number: int) -> None:
+        """After the program's end, the caller may still be waiting for the gateway to deliver."""
+        if self.outcome and number in _INTERRUPTS:
+            self.kill_reason = self.kill_reason or "interrupted"
 
     def hand_over_terminal(self) -> None:
         self._hand_over_due = time.monotonic() + GRACE  # the answer is dropped if it finds no room
