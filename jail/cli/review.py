@@ -128,7 +128,9 @@ def apply(
       pyjail apply 3fa8 -- src README.md
       pyjail apply --sandbox task
     """
-    sandbox = _sandbox(run, sandbox, workspace, since)
+    named, sandbox = sandbox, _sandbox(run, sandbox, workspace, since)
+    if sandbox and not named:
+        which_run.check_last_call(sandbox)
     if sandbox is None:
         run = which_run.choose(run, "apply")
         changes = kept.load(run)

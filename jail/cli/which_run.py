@@ -43,6 +43,16 @@ def choose(prefix: str | None, command: str) -> str:
     return receipt.id
 
 
+def check_last_call(sandbox: str) -> None:
+    """Before a bare apply takes a sandbox, whose calls were the last runs here."""
+    last = reader.latest(query=Query(folder=current_folder()))
+    if last and (how := _cut_short(last)):
+        raise errors.JailError(
+            f"nothing was applied: the last call {how}, so its files may be half-written; see"
+            f" `pyjail diff`, and take them anyway with `pyjail apply --sandbox {sandbox}`"
+        )
+
+
 def _named(prefix: str) -> Receipt | str:
     """Gives only the id if the changes have outlived their receipt."""
     try:

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 import jail
+from tests.safety.test_sandbox_work_is_kept import Server
 from tests.support import PYJAIL, eventually, jailed, pyjail, with_own_mounts
 
 pytestmark = pytest.mark.usefixtures("state")
@@ -151,3 +152,12 @@ def test_discarding_a_sandboxs_work_can_be_undone(ws):
     assert json.loads(pyjail("diff", "--sandbox", "box", "--json").stdout)["changes"] == []
     assert pyjail("sandbox", "rollback", "box", told["snapshot"]).returncode == 0
     assert pyjail("apply", "--sandbox", "box").returncode == 0 and os.listdir(ws) == ["g"]
+
+
+def test_an_mcp_session_whose_last_call_was_killed_is_not_applied_unasked(ws):
+    server = Server()
+    server.tool("run_shell", command="echo half > out; kill -KILL $$")
+    server.end()
+    assert "half-written" in pyjail("apply").stderr and os.listdir(ws) == []
+    assert "discarded 1 change" in pyjail("discard").stderr
+    assert pyjail("diff").returncode == 125
