@@ -36,6 +36,10 @@ def _serve(channel: wire.Socket) -> None:
         for path, text in terms.links.items():
             if os.access(os.path.dirname(path), os.W_OK):
                 os.symlink(text, path)
+        for path, (data, mode) in terms.files.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                file.write(data)
     parts: Any = _Parts(disks[terms.private.index(terms.layer)], _ruleset(terms, setup))
     jail = Jail(parts, setup, _EnginesGroup(setup), parts)
     env = [f"{name}={value}" for name, value in os.environ.items()]

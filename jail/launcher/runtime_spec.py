@@ -48,3 +48,4 @@ class Engagement(Record):
     private: list[str]  # every tmpfs
     granted: dict[str, tuple[int, int] | None]  # writable binds, and the inodes they must show
     links: dict[str, str]  # to make on a tmpfs
+    files: dict[str, tuple[bytes, int]]  # likewise, with their contents and modes

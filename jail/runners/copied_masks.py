@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 from contextlib import ExitStack
 
 from jail import errors
@@ -14,7 +15,7 @@ from jail.text import printable
 def fill_masks(plan: Plan, layer: int) -> None:
     """Give the copy's empty placeholders what their masks show. No program may have started.
 
-    Nobody may write them, because an edit to a masked file is never listed or applied.
+    They get the masks' modes too, so that an edit fails as in a jail and is not lost in silence.
     """
     if plan.workspace_mode != "copy":
         return
@@ -22,7 +23,7 @@ def fill_masks(plan: Plan, layer: int) -> None:
         inside = mount.target.removeprefix(f"{plan.workspace}/")
         if mount.kind == "file" and inside != mount.target:
             try:
-                _fill(layer, inside, mount.data, mount.mode & 0o555)
+                _fill(layer, inside, mount.data, mount.mode)
             except OSError as error:
                 # The file has gone since the plan was made, or is a link to another masked file.
                 if error.errno in (errno.ENOENT, errno.ELOOP):
@@ -42,7 +43,10 @@ def _fill(layer: int, path: str, data: bytes, mode: int) -> None:
             stack.callback(os.close, at)
         fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=at)
         stack.callback(os.close, fd)
-        os.fchmod(fd, 0o600)
-        with open(f"/proc/self/fd/{fd}", "wb") as file:
-            file.write(data)
-        os.fchmod(fd, mode)
+        # A file that the copy has got right is left alone, or it would count as changed.
+        if os.read(fd, len(data) + 1) != data:
+            os.fchmod(fd, 0o600)
+            with open(f"/proc/self/fd/{fd}", "wb") as file:
+                file.write(data)
+        if stat.S_IMODE(os.fstat(fd).st_mode) != mode:
+            os.fchmod(fd, mode)

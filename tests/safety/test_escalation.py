@@ -13,6 +13,7 @@ from tests.support import IS_ROOT, PYJAIL, bare, pyjail, python, with_own_mounts
 pytestmark = pytest.mark.usefixtures("ws")
 
 ESCALATED = ["runsc", "runc"]
+EVERY_RUNNER = ["jail", "landlock", *ESCALATED, "podman"]
 REACH = """
 import os, socket, sys
 for folder in sys.argv[1:]:
@@ -128,7 +129,7 @@ def test_a_socket_that_is_granted_still_accepts_under_gvisor(venv):
         assert run("runsc", python(code), write=[granted]).stderr == ""
 
 
-@pytest.mark.parametrize("runtime", ["jail", "landlock", *ESCALATED, "podman"])
+@pytest.mark.parametrize("runtime", EVERY_RUNNER)
 def test_masks_hold_at_any_depth(runtime, ws, venv, outside):
     files = [top / "a/b/key" for top in (ws, venv / "lib", outside / "granted")]
     for file in files:
@@ -139,6 +140,65 @@ def test_masks_hold_at_any_depth(runtime, ws, venv, outside):
     assert bare(command).stdout.count("canary") == 4
     done = run(runtime, command, read=[outside / "granted"], hide=list(map(str, files)))
     assert done.stdout == "shown\n" * 3
+
+
+@pytest.mark.parametrize("runtime", EVERY_RUNNER)
+def test_a_mask_shows_its_content_and_is_no_edit(runtime, ws):
+    git = "git -c user.name=test -c user.email=test@example.com"
+    (ws / "api").mkdir()
+    (ws / "api/.env").write_text("KEY=example\n")
+    bare(f"git init -q; git add .; {git} commit -qm first", check=True)
+    (ws / "api/.env").write_text("KEY=canary\n")
+    (ws / ".npmrc").write_text("fund=false\n//example.com/:_authToken=canary\n")
+    done = run(runtime, f"cat api/.env .npmrc {ws}/api/.env {ws}/.npmrc; echo edit >>api/.env")
+    assert done.stdout.startswith("KEY=example\nfund=false\n")
+    assert "canary" not in done.stdout
+    assert done.returncode != 0
+    assert not done.changes
+    assert run(runtime, "git status --short && echo clean").stdout == "clean\n"
+
+
+@pytest.mark.parametrize("runtime", EVERY_RUNNER)
+def test_a_new_repository_does_not_take_in_a_mask(runtime, ws):
+    for name in (".env", "code"):
+        (ws / name).write_text("canary\n")
+    done = run(runtime, "mkdir -p ~/.config/tool && git init -q && git add . && git ls-files")
+    assert done.stdout == "code\n"
+
+
+@pytest.mark.parametrize("runtime", EVERY_RUNNER)
+def test_a_toolchain_shows_no_credential(runtime, venv, outside, monkeypatch):
+    script(outside / "scripts/tool", "echo ran")
+    files = [outside / "scripts/keys/key", outside / "scripts/notes", venv / "pip.conf"]
+    for file in files:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("canary\n")
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{outside}/scripts")
+    command = f"tool; cat {shlex.join(map(str, files))}"
+    assert bare(command).stdout == "ran\n" + "canary\n" * 3
+    assert run(runtime, command).stdout == "ran\n"
+
+
+@pytest.mark.parametrize("runtime", ["landlock", *ESCALATED])
+def test_a_mask_in_a_system_folder_holds(runtime):
+    keys = "--runner" if runtime == "landlock" else "--runner container --runtime"
+    read = "cat /usr/local/etc/npmrc /usr/local/etc/open"
+    done = with_own_mounts(
+        f"""mount -t tmpfs none /usr/local/etc
+        echo _authToken=canary >/usr/local/etc/npmrc; echo shown >/usr/local/etc/open
+        {read}; {shlex.join(PYJAIL)} exec {keys} {runtime} -- {read}"""
+    )
+    assert done.stdout == "_authToken=canary\nshown\nshown\n", done.stderr
+
+
+@pytest.mark.parametrize("runtime", ["landlock", *ESCALATED])
+def test_a_run_from_home_sees_only_its_plain_files(runtime, ws, monkeypatch):
+    for name in (".tool/state", "folder/file", "plain"):
+        (ws / name).parent.mkdir(exist_ok=True)
+        (ws / name).write_text(f"{name}\n")
+    monkeypatch.setenv("HOME", str(ws))
+    done = run(runtime, f"cat plain .tool/state folder/file {ws}/.tool/state {ws}/folder/file")
+    assert done.stdout == "plain\n"
 
 
 HOST_FACTS = """

@@ -216,6 +216,7 @@ def _engagement(plan: Plan, stage: Stage, terms: Terms) -> Engagement:
         private=private,
         granted={m.target: m.identity for m in stage.binds.values() if m.writable},
         links=stage.links,
+        files=stage.generated,
     )
 
 

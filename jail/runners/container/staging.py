@@ -87,7 +87,8 @@ def _wanted(plan: Plan) -> list[Mount]:
         by_target = {mount.target: mount for mount in plan.mounts()}
         others = tuple(mount for mount in others if not _is_of_the_system(mount, by_target))
     # The copy has placeholders where the masks would be: see copied_masks.py.
-    masks = {m.target for m in others if m.kind in ("file", "folder") and _is_in_copy(m, plan)}
+    kinds = ("file", "folder", "private")
+    masks = {m.target for m in others if m.kind in kinds and _is_in_copy(m, plan)}
     return system + [mount for mount in others if mount.target not in masks]
 
 
@@ -117,6 +118,7 @@ class Stage:
         self.binds: dict[str, Mount] = {}
         self.private: dict[str, Mount] = {}
         self.links: dict[str, str] = {}  # those on a tmpfs
+        self.generated: dict[str, tuple[bytes, int]] = {}  # likewise, with contents and modes
         self._files = self._bytes = 0
 
     def lay_out(self, plan: Plan, ids: tuple[int, int], *, own_sys: bool) -> None:
@@ -176,6 +178,10 @@ class Stage:
             elif (around is None or around.kind == "folder") and not self._exists(target):
                 self._make_folder(os.path.dirname(target))
                 os.symlink(mount.source, self.root + target)
+            return
+        if mount.kind == "file" and around and around.kind == "private":
+            # The folders that an engine made for a mount point would not be the program's.
+            self.generated[target] = mount.data, mount.mode
             return
         if mount.kind == "private":
             self.private[target] = mount

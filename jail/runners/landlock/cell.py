@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from jail import errors, text
 from jail.forks import fork_lock
 from jail.host.cgroups import Places
+from jail.host.survey import within
 from jail.host.user import User
 from jail.kernel import landlock
 from jail.launcher import wire
@@ -144,6 +145,7 @@ def open_cell(plan: Plan, fill: Callable[[Line], None] | None) -> Cell:
         if fill:
             fill(cell)
             fill_masks(plan, cell.layer)
+        _generate_in_home(plan, staging.home)
         private = [Mount("private", place, place, writable=True) for place in staging.places]
         cell.ask("mounted", "mount", pack_mounts((*grants.rules(plan), *private)))
         return cell
@@ -157,6 +159,16 @@ def open_cell(plan: Plan, fill: Callable[[Line], None] | None) -> Cell:
             raise explain(error) from None
         memo.forget()
         raise Replan(explain(error)) from None
+
+
+def _generate_in_home(plan: Plan, home: str) -> None:
+    """Such as the list that keeps git from committing a mask."""
+    for mount in plan.late:
+        if mount.kind == "file" and not mount.source and within(mount.target, plan.home):
+            path = home + mount.target[len(plan.home) :]
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "xb") as file:
+                file.write(mount.data)
 
 
 def _clear(keeper: Keeper | None, staging: Staging) -> None:

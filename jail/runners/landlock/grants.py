@@ -29,6 +29,11 @@ def adapt(plan: Plan) -> Plan:
             raise _cannot(f"honour `{key}`", "leave it out")
     mode = "copy" if plan.workspace_mode == "overlay" else plan.workspace_mode
     late = [m for m in plan.late if m.kind != "private" and m.target != plan.workspace]
+    # In a jail, a private folder inside the workspace covers the host's.
+    covers = [m for m in plan.late if m.kind == "private" and m.target != plan.workspace]
+    late += [
+        Mount("folder", m.target, "masked") for m in covers if within(m.target, plan.workspace)
+    ]
     if mode in ("copy", "empty"):
         for mount in late:
             if within(mount.target, plan.workspace) and _is_grant(mount):
@@ -74,7 +79,8 @@ def rules(plan: Plan) -> list[Mount]:
         if mount.kind in _OF_THE_HOST:
             wanted.append(mount)
         elif mount.kind == "folder" and mount.source == "read":
-            wanted.append(Mount("view", mount.target, mount.target))
+            if mount.target not in plan.toolchains:  # which shows its programs alone
+                wanted.append(Mount("view", mount.target, mount.target))
     if plan.workspace_mode == "copy":  # for absolute paths, such as a venv's on PATH
         wanted.append(Mount("view", plan.workspace, plan.workspace))
     holes = _Holes(plan)
@@ -102,7 +108,7 @@ class _Holes:
 
     def __init__(self, plan: Plan) -> None:
         table = plan.host_mounts.by_point.values()
-        self._paths = {mount.target for mount in plan.late if mount.source == "masked"}
+        self._paths = {mount.target for mount in plan.mounts() if mount.source == "masked"}
         self._paths |= {mount.point for mount in table if mount.filesystem in KERNEL_FILESYSTEMS}
         if plan.workspace_mode == "empty":  # a jail would cover it, so it has no masks of its own
             self._paths.add(plan.workspace)
