@@ -28,7 +28,7 @@ from jail.plan import seccomp
 from jail.runners.cell import Cell, Line
 from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
-from jail.runners.copied_masks import fill_masks
+from jail.runners.copied_masks import protect_masks
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.terms import Terms, settle
 from jail.runners.waiting import is_readable
@@ -64,7 +64,7 @@ def open_cell(
         stack.callback(cell.close)
         if fill:
             fill(cell)
-            fill_masks(plan, cell.layer)
+            protect_masks(plan, cell.layer)
         stack.pop_all()
     return cell
 

@@ -19,7 +19,7 @@ from jail.plan.model import Plan
 from jail.plan.seccomp import Filter
 from jail.receipt import Event
 from jail.runners.cell import Cell, Line
-from jail.runners.copied_masks import fill_masks
+from jail.runners.copied_masks import protect_masks
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.landlock import calls, grants
 from jail.runners.landlock.staging import Staging
@@ -144,7 +144,7 @@ def open_cell(plan: Plan, fill: Callable[[Line], None] | None) -> Cell:
         cell = LandlockCell(channel, terms, plan, keeper, staging)
         if fill:
             fill(cell)
-            fill_masks(plan, cell.layer)
+            protect_masks(plan, cell.layer)
         _generate_in_home(plan, staging.home)
         private = [Mount("private", place, place, writable=True) for place in staging.places]
         cell.ask("mounted", "mount", pack_mounts((*grants.rules(plan), *private)))
