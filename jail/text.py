@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# A program may have left the terminal writing invisibly, or in the line-drawing font.
+RESET_ATTRIBUTES = "\x1b(B\x0f\x1b[0m"
+
 
 def printable(text: str) -> str:
     """Spell out control characters and undecodable bytes, since a jail chooses its own names."""

@@ -10,7 +10,7 @@ from jail import errors, risk
 from jail.api.call import environment
 from jail.receipt import Event
 from jail.record import Record
-from jail.text import printable
+from jail.text import RESET_ATTRIBUTES, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -131,7 +131,8 @@ def _ask_on_terminal(request: Request) -> bool | None:
                 target = f"{target[:_MAX_SHOWN]} ... and {len(target) - _MAX_SHOWN} more characters"
             lines = [f"pyjail: {request.kind}: {target}", *map("  - {}".format, request.reasons)]
             termios.tcflush(fd, termios.TCIFLUSH)  # an answer must come after its question
-            os.write(fd, "\n".join([*map(printable, lines), "Allow it? [y/N] "]).encode())
+            question = "\n".join([*map(printable, lines), "Allow it? [y/N] "])
+            os.write(fd, (RESET_ATTRIBUTES + question).encode())
             return os.read(fd, 1024).strip().lower() in (b"y", b"yes")
     except (OSError, termios.error):
         return None

@@ -38,9 +38,10 @@ class LimitedFile(Relay):
 
     def correct(self, outcome: Outcome) -> Outcome:
         """A writer that was not found has met only a broken pipe, or has noticed nothing."""
-        if self._writer_was_told or outcome.reason not in ("exited", "signaled"):
+        if outcome.reason not in ("exited", "signaled"):
             return outcome
-        if outcome.returncode in (0, -_signal.SIGPIPE):
+        went_unnoticed = outcome.returncode == 0 and not self._writer_was_told
+        if went_unnoticed or outcome.returncode == -_signal.SIGPIPE:
             return outcome._replace(returncode=-_signal.SIGXFSZ, reason="signaled")
         if outcome.returncode == 128 + _signal.SIGPIPE:  # as a shell reports its child
             return outcome._replace(returncode=128 + _signal.SIGXFSZ)
@@ -62,7 +63,10 @@ class LimitedFile(Relay):
         """A pipe does not say who wrote. Unread, it soon blocks whoever goes on writing."""
         pipe, deadline = os.fstat(self.ours), time.monotonic() + _WRITER_BLOCKS_WITHIN
         while (threads := list(_threads(self._cell.pid))) and time.monotonic() < deadline:
-            if [pid for pid, thread in threads if _signal_if_writing(pid, thread, pipe)]:
+            if told := [thread for pid, thread in threads if _signal_if_writing(pid, thread, pipe)]:
+                # Closing the pipe adds SIGPIPE, which would overtake a signal that still waits.
+                while any(map(_is_pending, told)) and time.monotonic() < deadline:
+                    time.sleep(0.001)
                 return True
             time.sleep(0.005)
         return False
@@ -95,3 +99,12 @@ def _signal_if_writing(pid: int, thread: str, pipe: os.stat_result) -> bool:
     except (OSError, ValueError):
         pass  # it has ended, or this host does not let us look
     return False
+
+
+def _is_pending(thread: str) -> bool:
+    try:
+        with open(f"{thread}/status", "rb") as file:
+            pending = file.read().rpartition(b"\nShdPnd:")[2].split()[0]
+        return bool(int(pending, 16) >> (_signal.SIGXFSZ - 1) & 1)
+    except (OSError, ValueError, IndexError):
+        return False

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from jail.text import printable
+from jail.text import RESET_ATTRIBUTES, printable
 
 TIME_LIMIT, FAILED, CANNOT_RUN, NOT_FOUND = 124, 125, 126, 127
-# A program may have left the terminal writing invisibly, or in the line-drawing font.
-RESET_ATTRIBUTES = "\x1b(B\x0f\x1b[0m"
 
 
 def say(message: str) -> None:

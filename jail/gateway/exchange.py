@@ -76,6 +76,9 @@ class Exchange:
             if length is None:  # a stated length was charged in advance
                 self._link.charge(upload=len(data))
             listening = listening and await self._offer(h11.Data(data=data))
+        if self._client.trailers:  # they would be headers that no check has seen
+            reason = "the gateway does not pass on a request's trailers; send them as headers"
+            self._link.record("dropped", "trailers", False, reason=reason)
         if listening:
             await self._offer(h11.EndOfMessage())
         self._uploaded = True

@@ -19,6 +19,7 @@ class Peer:
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self._queued: list[bytes] = []
         self._events = 0
+        self.trailers: list[tuple[bytes, bytes]] = []
 
     async def arrived(self) -> object:
         """The next event, or None if it has yet to be read."""
@@ -34,9 +35,10 @@ class Peer:
         return event
 
     async def body(self) -> AsyncIterator[bytes]:
-        """Trailers are dropped: they would be headers that no check has seen."""
+        """Afterwards, `trailers` holds the fields that followed it."""
         while isinstance(event := await self.receive(), h11.Data):
             yield event.data
+        self.trailers = event.headers.raw_items() if isinstance(event, h11.EndOfMessage) else []
 
     def queue(self, *events: h11.Event) -> None:
         for event in events:

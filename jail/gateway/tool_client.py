@@ -41,7 +41,7 @@ def _receive(sock: _socket.socket, length: int) -> bytes:
     while len(data) < length:
         piece = sock.recv(min(length - len(data), 1 << 16))
         if not piece:
-            break
+            raise ConnectionResetError  # or half the output would pass for all of it
         data += piece
     return bytes(data)
 

@@ -92,7 +92,9 @@ async def test_receipt_changes_and_max_output():
     policy = jail.Policy(max_output=1000)
     process = await jail.create_subprocess_shell("touch new; yes", stdout=PIPE, policy=policy)
     assert process.receipt is process.changes is None
-    assert await process.communicate() == (b"y\n" * 500, None)
+    with pytest.raises(jail.JailError, match="max_output") as caught:
+        await process.communicate()
+    assert (caught.value.stdout, caught.value.stderr) == (b"y\n" * 500, None)
     assert (process.receipt.reason, [change.path for change in process.changes]) == (
         "output",
         ["new"],

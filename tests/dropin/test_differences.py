@@ -119,7 +119,9 @@ def test_max_output_under_communicate(text):
     policy = jail.Policy(max_output=1000)
     process = jail.Popen(["yes", "é"], stdout=jail.PIPE, text=text, policy=policy)
     kept = ("é\n" * 334).encode()[:1000]
-    assert process.communicate()[0] == (kept.decode(errors="replace") if text else kept)
+    with pytest.raises(jail.JailError, match="max_output") as caught:
+        process.communicate()
+    assert caught.value.stdout == (kept.decode(errors="replace") if text else kept)
     assert (process.returncode, process.receipt.reason) == (-9, "output")
 
 
@@ -138,7 +140,10 @@ def test_a_gigabyte_of_output_leaves_the_caller_small():
         print(len(done.stdout) >> 20, done.receipt.reason)
         del done
         process = jail.Popen(command, stdout=jail.PIPE)
-        print(len(process.communicate()[0]) >> 20, process.receipt.reason)
+        try:
+            process.communicate()
+        except jail.JailError as error:
+            print(len(error.stdout) >> 20, process.receipt.reason)
         print(jail.call(command, stdout=jail.PIPE))
         print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     """
