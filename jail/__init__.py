@@ -6,7 +6,7 @@ The names below are the whole public interface. Each is loaded on first use, so 
 line and the helper processes import only what they need.
 """
 
-from jail import forks  # noqa: F401  # its hooks must be there before the first use
+from jail import forks, imports  # noqa: F401  # their hooks must be there before the first use
 
 _HOMES = {
     "api.aio": ("create_subprocess_exec", "create_subprocess_shell"),

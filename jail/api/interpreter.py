@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from jail import errors, risk
+from jail import errors, imports, risk
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.venue import Venue
@@ -20,6 +20,7 @@ from jail.host.platform import fill_closed_streams
 from jail.host.state import home
 from jail.host.survey import within
 from jail.plan.environment import THREAD_POOLS
+from jail.plan.memo import current_folder
 from jail.plan.model import Plan
 from jail.policy import Policy
 from jail.runners.choice import may_fall_back
@@ -58,8 +59,9 @@ class Interpreter:
                     f"preload: {name!r} is not a module's name, such as 'json'"
                 )
         fill_closed_streams()
-        self._python = _find(os.fsdecode(python))
         self._venue = venue = Venue(policy)
+        search_path = _search_path(venue.policy)
+        self._python = _find(os.fsdecode(python), search_path)
         venue.extras = venue.extras._replace(pythons=(self._python,))
         plan = venue.plan(None)
         venue.pool = Pool(Warm(self._python, _start_environment(plan), plan.workspace, modules))
@@ -73,7 +75,7 @@ class Interpreter:
         except SetupFailure as failure:
             venue.pool.stop()
             if not may_fall_back(venue.policy, failure):  # then every call starts cold
-                raise _explain(failure, self._python, modules) from None
+                raise _explain(failure, self._python, modules, search_path) from None
 
     if TYPE_CHECKING:
         run: CodeFunction
@@ -115,21 +117,32 @@ class Interpreter:
         self.close()
 
 
-def _find(python: str) -> str:
+def _search_path(policy: Policy) -> str:
+    """PATH without the folders that a jail can write, since what we find there runs on the host."""
+    entries = os.get_exec_path()
+    here = current_folder()  # from the home folder, a jail sees none of the folders in it
+    writable = [policy.workspace or (here if here not in ("", home()) else "/"), *policy.write]
+    safe = imports.outside(entries, *(folder for folder in writable if folder != "/"))
+    running = os.path.dirname(sys.executable)  # a venv that we run from is trusted, wherever it is
+    return ":".join(entry for entry in entries if entry in safe or entry == running) or "/usr/bin"
+
+
+def _find(python: str, search_path: str) -> str:
     """The interpreter itself: a wrapper, such as a pyenv shim, is asked what it would start."""
-    found = shutil.which(python)
+    found = shutil.which(python, path=search_path)
     if found is None:
         raise errors.PolicyError(
-            f"python {printable(python)}: no such program; give its whole path"
+            f"python {printable(python)}: no such program"
+            f"{'' if '/' in python else ' outside the workspace'}; give its whole path"
         )
     found = os.path.abspath(found)
     with contextlib.suppress(PermissionError), open(found, "rb") as file:
         if file.read(4) != b"\x7fELF":
-            return _probe(found)
+            return _probe(found, search_path)
     return found
 
 
-def _probe(python: str) -> str:
+def _probe(python: str, search_path: str) -> str:
     """Its `sys.executable`, if it is a Python that can serve."""
     try:
         # From the root, so that no file of the workspace's can choose what a wrapper starts.
@@ -138,6 +151,7 @@ def _probe(python: str) -> str:
             input=b"",
             capture_output=True,
             cwd="/",
+            env=os.environ | {"PATH": search_path},
             timeout=_PROBE_SECONDS,
         ).stdout
     except (OSError, subprocess.TimeoutExpired):
@@ -169,9 +183,11 @@ def _start_environment(plan: Plan) -> dict[str, str]:
     return env | {"JE_ARROW_MALLOC_CONF": "background_thread:false"}
 
 
-def _explain(failure: SetupFailure, python: str, modules: tuple[str, ...]) -> Exception:
+def _explain(
+    failure: SetupFailure, python: str, modules: tuple[str, ...], search_path: str
+) -> Exception:
     if failure.cause in ("gone", ""):
-        _probe(python)
+        _probe(python, search_path)
         if modules and not failure.code:
             said = "" if failure.cause == "gone" else f" ({failure.what.partition(': ')[2]})"
             what = f"{', '.join(modules)}: Python ended during the import{said}"

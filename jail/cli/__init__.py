@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 
+from jail import imports
 from jail.host import platform
 
 TYPE_CHECKING = False
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def main() -> NoReturn:
+    imports.finder.owns_process = True
     platform.fill_closed_streams()
     # `exec -- COMMAND` has no options to parse, and loading click would double its time.
     if sys.argv[1:3] == ["exec", "--"] and sys.argv[3:] and platform.is_supported():
