@@ -21,6 +21,7 @@ from jail.cli.output import say
 from jail.integrations.batch.flow import MAX_WIDTH, Batch, Runner, Tally
 from jail.integrations.batch.jobs import read_lines
 from jail.integrations.batch.local import Machine, Settings
+from jail.integrations.batch.masks import own_files
 from jail.integrations.batch.results import Ids, Results
 from jail.plan.memo import current_folder
 from jail.policy import Policy
@@ -43,7 +44,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     "-o",
     metavar="FILE",
     type=click.Path(readable=False, allow_dash=True),
-    help="Add the results to this file, and skip the jobs that it already holds.",
+    help="Add the results to this file, and skip the jobs that it holds, unless they changed.",
 )
 @click.option(
     "--preload",
@@ -87,7 +88,8 @@ def batch(
     source = _open_input(file, output)
     modules = tuple(name.strip() for names in preload for name in names.split(","))
     with contextlib.ExitStack() as stack:
-        runner = _runner(scheduler, Settings(policy, None, modules, yes), tell)
+        hidden = own_files(source.fileno(), output, policy)
+        runner = _runner(scheduler, Settings(policy, None, modules, yes, hidden), tell)
         stack.callback(runner.close)
         results = Results(output, ids := Ids())
         stack.callback(results.close)
@@ -101,6 +103,8 @@ def batch(
         except BrokenPipeError:  # click would make it 1, which here means a row with an error
             return 128 + signal.SIGPIPE
     tell(f"{_summary(work.tally)}, in {text.duration(time.monotonic() - started)}")
+    if changed := work.tally.changed:
+        tell(f"removed the earlier results of {text.plural(changed, 'changed job')}")
     if caught:
         tell(
             "interrupted; " + ("run it again to go on" if output else "--output can resume a batch")

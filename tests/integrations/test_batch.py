@@ -198,7 +198,7 @@ def test_a_job_whose_program_was_not_found_runs_when_it_is_mended(tmp_path):
     assert batch([{"id": 1, "argv": ["ehco"]}, {"id": 2, "shell": "ehco"}], *flags).returncode == 1
     assert batch([{"id": 1, "argv": ["echo"]}, {"id": 2, "shell": "echo"}], *flags).returncode == 0
     seen = [(row["id"], row["returncode"]) for row in rows_in(results.read_text())]
-    assert seen == [(2, 127), (1, 0)]
+    assert sorted(seen) == [(1, 0), (2, 0)]
 
 
 def test_ctrl_c_ends_a_batch_that_waits_for_input():

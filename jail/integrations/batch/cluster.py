@@ -12,7 +12,7 @@ from typing import Any
 from jail import errors
 from jail.integrations.batch.flow import MAX_WIDTH
 from jail.integrations.batch.jobs import Job
-from jail.integrations.batch.local import Machine, Settings
+from jail.integrations.batch.local import Kill, Machine, Settings
 from jail.integrations.batch.results import Row, row
 from jail.integrations.extras import needs
 from jail.policy import needs_gateway
@@ -23,6 +23,7 @@ with needs("dask"):
 
 _Client: Any = distributed.Client  # which is largely untyped
 _MIN_WIDTH = 16  # workers may yet join
+_WATCH_SECONDS = 0.05
 _MAX_MACHINES = 4  # on one worker; a batch that is killed cannot ask for its own to be closed
 
 _machines: dict[str, Machine] = {}
@@ -107,7 +108,43 @@ def run_job(batch: str, settings: Settings, job: Job) -> Row:
         _machines[batch] = machine
         if len(_machines) > _MAX_MACHINES:
             del _machines[next(iter(_machines))]  # its launcher goes when its last job has ended
-    return machine.run(job)
+    with _Watch() as watch:
+        made = machine.run(job, watch.kills.append)
+    if watch.has_killed:  # if somebody wants this task after all, a killed job is not its result
+        raise distributed.Reschedule
+    return made
+
+
+class _Watch:
+    """Ends this thread's job once nobody waits for it, as when the client has been killed.
+
+    The scheduler then cancels the task, but Dask only marks one that has started, and lets it run.
+    """
+
+    def __init__(self) -> None:
+        self.kills: list[Kill] = []
+        self.has_killed = False
+        self._worker: Any = distributed.get_worker()
+        self._key = self._worker.get_current_task()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> _Watch:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._ended.wait(_WATCH_SECONDS):
+            task = self._worker.state.tasks.get(self._key)
+            is_closing = self._worker.status.name in ("closing", "closed", "failed")
+            if self.kills and (is_closing or task is None or task.state == "cancelled"):
+                self.has_killed = True
+                with contextlib.suppress(OSError):  # it has just ended
+                    self.kills[-1]("interrupted")
 
 
 def _as_seen_here(settings: Settings) -> Settings:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from jail import errors
 from jail.gateway.budget import Ledger
 from jail.integrations.batch import jobs
 from jail.integrations.batch.jobs import BadLine, Id, Job
-from jail.integrations.batch.results import FINISHED, Ids, Results, Row, row
+from jail.integrations.batch.results import FINISHED, UNKNOWN, Ids, Results, Row, row
 from jail.policy import Policy
 
 MAX_WIDTH = 1024
@@ -33,6 +33,7 @@ class Runner(Protocol):
 class Tally:
     def __init__(self) -> None:
         self.passed = self.failed = self.errors = self.earlier = 0
+        self.changed = 0  # jobs whose earlier rows no longer hold
 
     def add(self, made: Row) -> None:
         if "error" in made:
@@ -88,7 +89,7 @@ class Batch:
         try:
             while job := self._next():
                 try:
-                    self._write(runner.run(job))
+                    self._write(runner.run(job) | {"digest": job.digest})
                 finally:
                     self._running.discard(job.line)
         except BaseException as error:
@@ -112,14 +113,23 @@ class Batch:
                 raise BadLine(f"line {first} has this id too; give each job its own")
             self._ids.put(job_id, number)
             if first == FINISHED:
-                self.tally.earlier += 1
-                return None
+                if self._is_unchanged(job_id, fields):
+                    self.tally.earlier += 1
+                    return None
+                self.tally.changed += 1
+                self._results.outdate(job_id, jobs.digest(fields))
             job = jobs.parse(fields, job_id, number, self._policy)
             self._budget.count_run()
         except (BadLine, errors.RefusedError) as error:
             self._write(row(job_id, number, error=error))
             return None
         return job
+
+    def _is_unchanged(self, job_id: Id, fields: dict[str, Any]) -> bool:
+        earlier = self._ids.digest_of(job_id)
+        if earlier in (UNKNOWN, jobs.digest(fields)):
+            return True
+        return earlier == jobs.command_digest(jobs.command_of(fields))
 
     def _write(self, made: Row) -> None:
         """A job that we cut short gets no row, and so runs when the batch is resumed."""

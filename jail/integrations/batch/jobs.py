@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 import codecs
 import functools
+import hashlib
 import io
 import itertools
 import json
@@ -35,6 +36,7 @@ class Job(Record):
     stdin: bytes | None
     files: dict[str, bytes]  # by normal relative path
     policy: Policy
+    digest: str
 
 
 class BadLine(Exception):
@@ -111,6 +113,30 @@ def identify(fields: dict[str, Any]) -> Id:
     return given
 
 
+def digest(fields: dict[str, Any]) -> str:
+    """Changes with what the job is, and not with spacing, the order of keys or a null."""
+    job = {name: value for name, value in fields.items() if value is not None and name != "id"}
+    try:
+        return "sha256:" + hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
+    except RecursionError:
+        raise BadLine("it nests too deeply; flatten it") from None
+
+
+def command_digest(argv: object) -> str:
+    """For a row that has no digest, whose receipt still tells the command.
+
+    The program before a `-c` is left out: a `python` job names none, and a worker chose its own.
+    """
+    if isinstance(argv, list) and len(argv) == 3 and argv[1] == "-c":
+        argv = argv[1:]
+    return "command:" + hashlib.sha256(json.dumps(argv).encode()).hexdigest()
+
+
+def command_of(fields: dict[str, Any]) -> object:
+    source = fields.get("python") if fields.get("shell") is None else fields["shell"]
+    return fields.get("argv") or ["", "-c", source]
+
+
 def parse(fields: dict[str, Any], job_id: Id, line: int, base: Policy) -> Job:
     """A null counts as left out, since a table's rows have every column."""
     if unknown := [name for name in fields if name not in _FIELDS]:
@@ -128,6 +154,7 @@ def parse(fields: dict[str, Any], job_id: Id, line: int, base: Policy) -> Job:
         _content('"stdin"', fields["stdin"]) if "stdin" in fields else None,
         _files(fields.get("files", {})),
         _policy(base, fields.get("policy", {})),
+        digest(fields),
     )
 
 

@@ -35,6 +35,8 @@ ALWAYS_PRELOADED = ("math", "typing")
 _GATEWAY_KEYS = (*NETWORK_KEYS, "network", "tools", "budget")
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
+Kill = Callable[[str], None]  # takes the reason for the receipt
+
 
 class Settings(Record):
     """What holds for the whole batch."""
@@ -43,6 +45,7 @@ class Settings(Record):
     cwd: str | None  # None for the current folder
     preload: tuple[str, ...]
     yes: bool
+    hidden: tuple[str, ...] = ()  # the batch's input and output, which hold other jobs' answers
 
 
 class Machine:
@@ -61,10 +64,11 @@ class Machine:
         if settings.preload:
             self._warm()
 
-    def run(self, job: Job) -> Row:
+    def run(self, job: Job, started: Callable[[Kill], None] | None = None) -> Row:
+        """`started` is given the means to end this job alone."""
         venue = _JobVenue(self, job)
         try:
-            done = self._run(job, venue)
+            done = self._run(job, venue, started)
         except (errors.JailError, OSError) as error:
             return _failed(job, error)
         finally:
@@ -72,8 +76,9 @@ class Machine:
                 self.cells.discard(venue.cell)
         return row(job.id, job.line, done.returncode, (done.stdout, done.stderr), done.receipt)
 
-    def _run(self, job: Job, venue: Venue) -> Any:
+    def _run(self, job: Job, venue: Venue, started: Callable[[Kill], None] | None) -> Any:
         options: dict[str, Any] = {
+            "_started": started,
             "capture_output": True,
             "cwd": self.settings.cwd,
             "approve": lambda request: self.settings.yes,  # or it would ask on the terminal
@@ -88,6 +93,9 @@ class Machine:
         with self._lock:
             if self._interpreter is None:
                 modules, policy = ALWAYS_PRELOADED + self.settings.preload, self.settings.policy
+                # Preloads are kept out of the workspace, which on a worker is not its own folder.
+                if not policy.workspace and self.settings.cwd not in (None, "/"):
+                    policy = policy.replace(workspace=self.settings.cwd)
                 self._interpreter = Interpreter(modules, policy=policy)
             return self._interpreter
 
@@ -129,6 +137,7 @@ class _JobVenue(Venue):
 
     def __init__(self, machine: Machine, job: Job) -> None:
         super().__init__(job.policy)
+        self.extras = self.extras._replace(hidden=machine.settings.hidden)
         self.cell: Cell | None = None
         self._machine = machine
         self._files = None

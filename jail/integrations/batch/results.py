@@ -9,16 +9,18 @@ import json
 import os
 import sqlite3
 import stat
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from jail import errors
-from jail.integrations.batch.jobs import Id
+from jail.integrations.batch.jobs import Id, command_digest
 from jail.receipt import Receipt
 
 Row = dict[str, Any]
 
 FINISHED = 0  # in place of a line number: an earlier batch ran this id
+UNKNOWN = ""  # in place of a digest: the row does not tell what its job was
 _ROW_START = b'{"id": '
 _PIECE = 1 << 20  # characters
 
@@ -50,6 +52,7 @@ class Ids:
     def __init__(self) -> None:
         self._table = sqlite3.connect("", check_same_thread=False)
         self._run("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
+        self._run("CREATE TABLE digests (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID")
 
     def line_of(self, job_id: Id) -> int | None:
         found = self._run("SELECT line FROM ids WHERE id = ?", json.dumps(job_id))
@@ -57,6 +60,14 @@ class Ids:
 
     def put(self, job_id: Id, line: int) -> None:
         self._run("REPLACE INTO ids VALUES (?, ?)", json.dumps(job_id), line)
+
+    def digest_of(self, job_id: Id) -> str | None:
+        """What a row of this id must have been made from, if the output had such a row."""
+        found = self._run("SELECT digest FROM digests WHERE id = ?", json.dumps(job_id))
+        return found[0] if found else None
+
+    def put_digest(self, job_id: Id, digest: str) -> None:
+        self._run("REPLACE INTO digests VALUES (?, ?)", json.dumps(job_id), digest)
 
     def _run(self, statement: str, *values: object) -> Any:
         try:
@@ -72,19 +83,38 @@ class Results:
 
     def __init__(self, path: str | None, ids: Ids) -> None:
         self._name = "standard output" if path is None else f"--output {path}"
+        self._path, self._ids = path, ids
+        self._has_outdated_rows = self._is_closed = False
+        self._lock = threading.Lock()
         with self._explained():
             self._fd = os.dup(1) if path is None else _open(path, ids)
 
     def write(self, made: Row) -> None:
         """Unbuffered, so that a kill can cost no row but the one being written."""
-        with self._explained():
+        with self._lock, self._explained():
+            if self._is_closed:  # a job that outlasted the wait for it runs again on resuming
+                return
             for piece in _pieces(made):
                 data = memoryview(piece.encode())
                 while data:
                     data = data[os.write(self._fd, data) :]
 
+    def outdate(self, job_id: Id, digest: str) -> None:
+        """The job has changed. Its row goes at the end: one rewrite for each would be quadratic."""
+        self._ids.put_digest(job_id, digest)
+        self._has_outdated_rows = True
+
     def close(self) -> None:
-        os.close(self._fd)
+        def is_current(job_id: Id | None, digest: str) -> bool:
+            return job_id is None or self._ids.digest_of(job_id) in (None, digest)
+
+        try:
+            if self._path and self._has_outdated_rows:
+                with self._lock, self._explained():
+                    self._is_closed = True
+                    os.close(_rewrite(self._path, is_current))
+        finally:
+            os.close(self._fd)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -122,16 +152,17 @@ def _open(path: str, ids: Ids) -> int:
         if not stat.S_ISREG(status.st_mode):
             return os.dup(file.fileno())
         _lock(file, path)
-        with open(path, "rb") as earlier:
-            is_tidy = True
-            for line, job_id in _rows(earlier, path):
-                if job_id is not None:
-                    ids.put(job_id, FINISHED)
-                is_tidy &= job_id is not None and line.endswith(b"\n")
-            if is_tidy:
-                return os.dup(file.fileno())
-            earlier.seek(0)
-            return _rewrite(earlier, os.path.realpath(path), stat.S_IMODE(status.st_mode))
+        is_tidy = True
+        for line, job_id, digest in _rows(path):
+            if job_id is not None:
+                # After a kill, a changed job can have two rows. The later one holds.
+                is_tidy &= ids.digest_of(job_id) in (None, digest)
+                ids.put(job_id, FINISHED)
+                ids.put_digest(job_id, digest)
+            is_tidy &= job_id is not None and line.endswith(b"\n")
+        if is_tidy:
+            return os.dup(file.fileno())
+        return _rewrite(path, lambda job, digest: job is not None and ids.digest_of(job) == digest)
 
 
 def _lock(file: BinaryIO, path: str) -> None:
@@ -142,25 +173,30 @@ def _lock(file: BinaryIO, path: str) -> None:
     raise errors.ConflictError(f"another batch is writing to {path}; wait, or use another --output")
 
 
-def _rows(file: BinaryIO, path: str) -> Iterator[tuple[bytes, Id | None]]:
-    """Each line, with its job's id if that job ran. A file of anything else is never changed."""
-    for number, line in enumerate(file, 1):
+def _lines(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from file
+
+
+def _rows(path: str) -> Iterator[tuple[bytes, Id | None, str]]:
+    """Each line, with its job's id and digest if that job ran. Any other file is never changed."""
+    for number, line in enumerate(_lines(path), 1):
         try:
             found = json.loads(line)
         except (ValueError, RecursionError):
             start = line.rstrip(b"\0")[: len(_ROW_START)]  # a power cut can leave zeros
             is_torn = not line.endswith(b"\n") and _ROW_START.startswith(start)
             if is_torn or not line.strip():
-                yield line, None
+                yield line, None, UNKNOWN
                 continue
             found = None
         match found:
             case {"id": _, "error": str(), "receipt": {"returncode": None}}:  # it could not start
-                yield line, None
+                yield line, None, UNKNOWN
             case {"id": str() | int() as job_id, "returncode": int()}:
-                yield line, job_id
+                yield line, job_id, _digest_in(found)
             case {"returncode": None, "error": str()}:
-                yield line, None
+                yield line, None, UNKNOWN
             case _:
                 raise errors.JailError(
                     f"cannot resume from {path}: line {number} is not a row of results;"
@@ -168,18 +204,33 @@ def _rows(file: BinaryIO, path: str) -> Iterator[tuple[bytes, Id | None]]:
                 )
 
 
-def _rewrite(earlier: BinaryIO, path: str, mode: int) -> int:
+def _digest_in(found: Row) -> str:
+    match found:
+        case {"digest": str(digest)}:
+            return digest
+        case {"receipt": {"argv": list(argv)}}:
+            return command_digest(argv)
+    return UNKNOWN
+
+
+def draft_of(path: str) -> str:
+    return f"{path}.pyjail-part"
+
+
+def _rewrite(path: str, keeps: Callable[[Id | None, str], bool]) -> int:
     """Through a second file, so that a kill leaves either the old rows or the new."""
-    draft = f"{path}.pyjail-part"
+    path = os.path.realpath(path)
+    draft, mode = draft_of(path), stat.S_IMODE(os.stat(path).st_mode)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(draft)
     with open(draft, "xb") as file:
         try:
             os.fchmod(file.fileno(), mode)
             _lock(file, draft)
-            for line, job_id in _rows(earlier, path):
-                if job_id is not None:
-                    file.write(line.removesuffix(b"\n") + b"\n")
+            for line, job_id, digest in _rows(path):
+                # A torn line must stay without its line end, by which the next batch knows it.
+                if keeps(job_id, digest):
+                    file.write(line if job_id is None else line.removesuffix(b"\n") + b"\n")
             file.flush()
             os.fsync(file.fileno())
             os.rename(draft, path)
