@@ -1,4 +1,4 @@
-"""A receipt's policy, made usable again and unable to write to the host."""
+"""A receipt's policy, made usable again and unable to act outside its jail."""
 
 from __future__ import annotations
 
@@ -21,14 +21,17 @@ class Reenactment:
     """
 
     def __init__(
-        self, receipt: Receipt, facts: dict[str, Any], spare: list[Policy], *, offline: bool
+        self, receipt: Receipt, facts: dict[str, Any], spare: list[Policy], *, online: bool
     ) -> None:
         self.caveats: list[str] = []
         self._keys = dict(receipt.policy)
         self._spare = spare
+        # To mask. A secret's file must not come into view because the replay has no such secret.
+        secrets = self._keys["secrets"].values()
+        self.hidden: list[str] = [s["from_file"] for s in secrets if "from_file" in s]
         self._restore_variables()
         self._restore_mocks(facts)
-        self._limit_network(offline)
+        self._limit_network(online)
         self._restore_secrets()
         self._disarm_tools()
         self._disarm_writes()
@@ -65,17 +68,18 @@ class Reenactment:
                 "the text of its mocks was not stored, so they answer with none; give --policy FILE"
             )
 
-    def _limit_network(self, offline: bool) -> None:
+    def _limit_network(self, online: bool) -> None:
         keys = self._keys
-        mocked = [rule for rule in keys["http"] if "mock" in rule]
-        if keys["network"] == "none" and not keys["allow_hosts"] and mocked == keys["http"]:
+        offline = _NETWORK | {"http": [rule for rule in keys["http"] if "mock" in rule]}
+        if all(keys[key] == offline[key] for key in ("network", "allow_hosts", "publish", "http")):
             return
-        if offline:
-            keys |= _NETWORK | {"http": mocked}
-            self.caveats.append("it had a network, and the replay has only its mocks")
+        if online:
+            self.caveats.append("its requests are sent again, to live servers")
         else:
+            keys |= offline
             self.caveats.append(
-                "its requests are sent again, to live servers; --offline sends none"
+                "it had a network, and the replay has only its mocks; --online sends its requests"
+                " again"
             )
 
     def _spare_secrets(self) -> Policy | None:
@@ -124,7 +128,7 @@ class Reenactment:
         for target, source in keys["substitute"].items():
             if not os.path.exists(source):  # the real file must not show through
                 self.caveats.append(f"{source} is gone, so {target} is masked")
-                keys["hide"] = [*keys["hide"], target]
+                self.hidden.append(target)
         keys["substitute"] = {t: s for t, s in keys["substitute"].items() if os.path.exists(s)}
 
     def _repeat_circumstances(self, receipt: Receipt) -> None:

@@ -44,7 +44,7 @@ class Replay:
 
     receipt: Receipt
 
-    def __init__(self, original: Receipt, spare: list[Policy], *, offline: bool) -> None:
+    def __init__(self, original: Receipt, spare: list[Policy], *, online: bool) -> None:
         answers = [e.allowed for e in original.events if (e.kind, e.target) == _CONFIRMATION]
         if original.reason == "refused" or not all(answers):
             raise errors.RefusedError(
@@ -54,7 +54,7 @@ class Replay:
         self.original = original
         self.caveats: list[str] = []
         self.differences: list[Difference] = []
-        self._spare, self._offline = spare, offline
+        self._spare, self._online = spare, online
         self._facts = attachments.read_replay(original.id) or {}
         self._kinds: list[str] = self._facts.get("streams") or ["data"] * 3
         self._store: Store | None = None
@@ -90,13 +90,17 @@ class Replay:
             self._store = store = stack.enter_context(self._borrow(original.sandbox))
             with contextlib.suppress(errors.PolicyError):  # it may lack a value too
                 spare = [restored(store.policy), *spare]
-        settings = Reenactment(original, self._facts, spare, offline=self._offline)
+        settings = Reenactment(original, self._facts, spare, online=self._online)
         self.caveats += settings.caveats
+        hidden = tuple(os.path.join(top.get("path", "/"), path) for path in settings.hidden)
         if self._store is None:
             self._check_workspace(top)
-            return Venue(settings.policy, Pool(keep_spares=False))
+            venue = Venue(settings.policy, Pool(keep_spares=False))
+            venue.extras = venue.extras._replace(hidden=hidden)
+            return venue
         self._rewind(self._store)
         home = Residence(self._store, settings.policy, single=True)
+        home.extras = home.extras._replace(hidden=hidden)
         stack.callback(home.close)
         home.open()
         return home

@@ -33,27 +33,31 @@ _MOST_LINES, _LINE_WIDTH = 20, 200
     shell_complete=completion.paths,
     help="Take variables and mocks' text from this file.",
 )
-@click.option("--offline", is_flag=True, help="Send no request, even where the run could.")
+@click.option(
+    "--online/--offline",
+    help="Give it the run's network, so that requests are sent again. [default: offline]",
+)
 @click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing cut short.")
 def replay(
     run: str | None,
     variables: tuple[str, ...],
     policy_file: str | None,
-    offline: bool,
+    online: bool,
     yes: bool,
     as_json: bool,
 ) -> int:
     """Run a recorded run again, and show what came out differently.
 
     RUN is the start of an id. The default is the last run that is not itself a replay.
-    A replay never writes to the host: its changes are compared and dropped, write grants become
-    read-only, and host tools answer nothing. Input and output need `--audit full` on the run.
+    A replay has no network unless you pass --online, and never writes to the host: its changes are
+    compared and dropped, write grants become read-only, and host tools answer nothing. Input and
+    output need `--audit full` on the run.
 
     \b
     Examples:
       pyjail replay
-      pyjail replay 3fa8 --env MODE=test --offline
+      pyjail replay 3fa8 --env MODE=test --online
 
     Exits with 0 if nothing differed, 1 if something did, and 125 if it cannot replay.
     """
@@ -61,7 +65,7 @@ def replay(
         raise click.UsageError("--env takes NAME=VALUE")
     spare = [Policy() if policy_file is None else Policy.load(policy_file), Policy(env=variables)]
     with records.state_errors():
-        again = Replay(_last() if run is None else reader.find(run), spare, offline=offline)
+        again = Replay(_last() if run is None else reader.find(run), spare, online=online)
     again.run((lambda request: True) if yes else None, say)
     if as_json:
         ids = {"run": again.original.id, "replay": again.receipt.id}

@@ -71,7 +71,7 @@ def test_values_that_were_not_stored(seeded, replay, monkeypatch):
     assert replay("--env", "TOKEN=fake") == ""
 
 
-def test_requests_are_sent_again_unless_offline(seeded, replay):
+def test_requests_are_sent_again_only_when_online(seeded, replay):
     seen = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -84,8 +84,8 @@ def test_requests_are_sent_again_unless_offline(seeded, replay):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         host = f"localhost:{server.server_port}"
         jailed(["curl", "-s", f"http://{host}/"], keys={"allow_hosts": [host]})
-        assert "sent again" in replay()
-        assert "only its mocks" in replay("--offline", differs=["result", "events"])
+        assert "sent again" in replay("--online")
+        assert "only its mocks" in replay(differs=["result", "events"])
         server.shutdown()
     assert seen == ["/", "/"]
 
