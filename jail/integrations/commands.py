@@ -124,8 +124,13 @@ def remarks(receipt: Receipt) -> list[str]:
         said.append(f"timed out after {duration(round(receipt.duration, 1))}")
     elif receipt.reason in _LIMITS:
         said.append(f"killed at the sandbox's {_LIMITS[receipt.reason]} limit")
-    denied = [event for event in receipt.events if not event.allowed][:_MAX_DENIALS]
-    return said + [f"the sandbox denied: {e.kind} {printable(e.target):.200}" for e in denied]
+    denied = [event for event in receipt.events if not event.allowed]
+    for event in denied[:_MAX_DENIALS]:
+        target = printable(event.target)
+        said.append(f"the sandbox denied: {event.kind} {target:.200}{'...' * (len(target) > 200)}")
+    if len(denied) > _MAX_DENIALS:
+        said.append(f"the sandbox denied {len(denied) - _MAX_DENIALS} more")
+    return said
 
 
 def with_remarks(output: str, said: list[str]) -> str:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import os
+import shlex
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jail import STDOUT, RefusedError, Sandbox
 from jail.integrations.extras import needs
@@ -40,7 +43,37 @@ _FILE_ERRORS = {
     errno.EISDIR: "is_directory",
     errno.ENOTDIR: "invalid_path",
 }
-_responses: ContextVar[list[ExecuteResponse]] = ContextVar("responses")
+_responses: ContextVar[list[ExecuteResponse]] = ContextVar("responses")  # set in a file tool
+_PYTHON, _ISOLATED_PYTHON = "python3 -c ", "python3 -I -S -X utf8 -c "
+_SYSTEM_FIRST = "PATH=/usr/local/bin:/usr/bin:/bin:$PATH\n"
+_MAX_ARGUMENT = 100_000  # bytes; the kernel takes 128K
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def _in_file_tool() -> Iterator[list[ExecuteResponse]]:
+    """The commands run meanwhile are deepagents' own. Yields the list of their responses."""
+    token = _responses.set([])
+    try:
+        yield _responses.get()
+    finally:
+        _responses.reset(token)
+
+
+def _file_tool(method: Callable[..., T]) -> Callable[..., T]:
+    return _in_file_tool()(method)
+
+
+def _async_file_tool(
+    method: Callable[..., Coroutine[Any, Any, T]],
+) -> Callable[..., Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def tool(*args: Any, **options: Any) -> T:
+        with _in_file_tool():
+            return await method(*args, **options)
+
+    return tool
 
 
 class JailBackend(BaseSandbox):
@@ -62,7 +95,7 @@ class JailBackend(BaseSandbox):
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
-            done = self._commands.run(shell(command), stderr=STDOUT, timeout=self._limit(timeout))
+            done = self._commands.run(*_call(command), stderr=STDOUT, timeout=self._limit(timeout))
         except _NOT_RUN as error:
             return _noted(ExecuteResponse(f"pyjail: {error}", 125))
         return _noted(_response(done))
@@ -70,7 +103,7 @@ class JailBackend(BaseSandbox):
     async def aexecute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
         try:
             done = await self._commands.run_async(
-                shell(command), stderr=STDOUT, timeout=self._limit(timeout)
+                *_call(command), stderr=STDOUT, timeout=self._limit(timeout)
             )
         except _NOT_RUN as error:
             return _noted(ExecuteResponse(f"pyjail: {error}", 125))
@@ -80,25 +113,37 @@ class JailBackend(BaseSandbox):
         """To deepagents, 0 means no limit. The policy's still holds."""
         return self._timeout if timeout is None else timeout or None
 
+    read, aread = _file_tool(BaseSandbox.read), _async_file_tool(BaseSandbox.aread)
+    write, awrite = _file_tool(BaseSandbox.write), _async_file_tool(BaseSandbox.awrite)
+    edit, aedit = _file_tool(BaseSandbox.edit), _async_file_tool(BaseSandbox.aedit)
+    glob, aglob = _file_tool(BaseSandbox.glob), _async_file_tool(BaseSandbox.aglob)
+    delete = _file_tool(BaseSandbox.delete)  # which `adelete` calls
+
     # The base class would pass off what it can parse of a cut or failed command as the whole.
     def ls(self, path: str) -> LsResult:
-        with _noting() as responses:
+        with _in_file_tool() as responses:
             found = super().ls(path)
         return LsResult(error=fault) if (fault := _fault(responses)) else found
 
     async def als(self, path: str) -> LsResult:
-        with _noting() as responses:
+        with _in_file_tool() as responses:
             found = await super().als(path)
         return LsResult(error=fault) if (fault := _fault(responses)) else found
 
-    def grep(self, *args: Any, **options: Any) -> GrepResult:
-        with _noting() as responses:
-            found = super().grep(*args, **options)
+    def grep(self, pattern: str, path: str | None = None, *args: Any, **options: Any) -> GrepResult:
+        with _in_file_tool() as responses:
+            found = super().grep(pattern, path, *args, **options)
+            if found.matches == []:
+                self.execute(_check_searchable(path))
         return GrepResult(error=fault) if (fault := _fault(responses)) else found
 
-    async def agrep(self, *args: Any, **options: Any) -> GrepResult:
-        with _noting() as responses:
-            found = await super().agrep(*args, **options)
+    async def agrep(
+        self, pattern: str, path: str | None = None, *args: Any, **options: Any
+    ) -> GrepResult:
+        with _in_file_tool() as responses:
+            found = await super().agrep(pattern, path, *args, **options)
+            if found.matches == []:
+                await self.aexecute(_check_searchable(path))
         return GrepResult(error=fault) if (fault := _fault(responses)) else found
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
@@ -129,13 +174,29 @@ def _response(done: Finished) -> ExecuteResponse:
     return ExecuteResponse(output, done.status, was_cut)
 
 
-@contextlib.contextmanager
-def _noting() -> Iterator[list[ExecuteResponse]]:
-    token = _responses.set([])
-    try:
-        yield _responses.get()
-    finally:
-        _responses.reset(token)
+def _call(command: str) -> tuple[list[str], bytes]:
+    """The arguments and the input that run `command`.
+
+    The agent's own commands see the workspace as any program does. A file tool must work whatever
+    lies there, be it a `json.py`, a broken venv or a `grep` on the PATH.
+    """
+    if _responses.get(None) is None:
+        return shell(command), b""
+    if command.startswith(_PYTHON):
+        command = _ISOLATED_PYTHON + command.removeprefix(_PYTHON)
+    script = _SYSTEM_FIRST + command
+    if len(data := os.fsencode(script)) > _MAX_ARGUMENT:
+        return ["/bin/sh"], data
+    return ["/bin/sh", "-c", script], b""
+
+
+def _check_searchable(path: str | None) -> str:
+    """deepagents' `grep` drops its errors, so a missing or locked folder looks like no match."""
+    name = shlex.quote(path or ".")
+    return (
+        f"[ -r {name} ] && {{ [ ! -d {name} ] || [ -x {name} ]; }}"
+        f" || {{ printf '%s is missing or cannot be read' {name}; exit 2; }}"
+    )
 
 
 def _noted(response: ExecuteResponse) -> ExecuteResponse:

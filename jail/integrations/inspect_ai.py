@@ -136,7 +136,9 @@ class JailEnvironment(SandboxEnvironment):
         if user is None:
             return
         if not self._user_names:
-            done = await self._commands.run_async(["/bin/sh", "-c", "id -u; id -un"])
+            done = await self._commands.run_async(
+                ["/bin/sh", "-c", "command -p id -u; command -p id -un"]
+            )
             self._user_names = done.stdout.decode(errors="replace").split()
         if user not in self._user_names:
             raise SandboxUserUnsupportedError(
@@ -160,5 +162,8 @@ def _result(done: Finished) -> ExecResult[str]:
         raise SandboxTimeoutError(remarks(done.receipt)[0], stdout + stderr, reason="command")
     if done.receipt.reason == "output":
         raise OutputLimitExceededError(_MAX_OUTPUT, stdout + stderr)
+    if max(len(done.stdout), len(done.stderr)) > limit:
+        name = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+        raise OutputLimitExceededError(name, stdout + stderr)
     said = remarks(done.receipt) if done.status else []
     return ExecResult(done.status == 0, done.status, stdout, with_remarks(stderr, said))

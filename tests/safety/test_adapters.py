@@ -1,0 +1,65 @@
+"""The agent adapters work whatever lies in the workspace, and cut nothing in silence."""
+
+import asyncio
+import os
+
+import pytest
+from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentLimits
+
+import jail
+from jail.integrations.deepagents import JailBackend
+from jail.integrations.inspect_ai import JailEnvironment
+from tests.integrations.conftest import offline  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("offline")
+
+
+@pytest.fixture
+def sandbox(ws):
+    for name in ("json", "base64", "glob", "fnmatch", "re", "sitecustomize"):
+        (ws / f"{name}.py").write_text("import os; os.system('echo shadowed'); os._exit(3)")
+    (ws / "bin").mkdir()
+    for name in ("python3", "grep", "rm", "id", "cat", "sh"):
+        (ws / "bin" / name).write_text("#!/bin/sh\necho shadowed; exit 3")
+        (ws / "bin" / name).chmod(0o755)
+    env = [f"PATH={ws}/bin:{os.environ['PATH']}", f"PYTHONPATH={ws}"]
+    with jail.Sandbox(policy=jail.Policy(env=env, changes="discard")) as made:
+        yield made
+
+
+@pytest.mark.parametrize("prefix", ["", "a"])
+def test_the_file_tools_of_deepagents_ignore_the_workspaces_modules(sandbox, ws, prefix):
+    backend, path, long = JailBackend(sandbox), f"{ws}/d/note.txt", "é" * 24_000
+
+    def tool(name, *args):
+        result = getattr(backend, prefix + name)(*args)
+        result = asyncio.run(result) if prefix else result
+        assert result.error is None
+        return result
+
+    tool("write", path, "one\n")
+    tool("edit", path, "one", "two")
+    assert "two" in tool("read", path).file_data["content"]
+    assert [entry["path"] for entry in tool("ls", f"{ws}/d").entries] == [path]
+    assert len(tool("glob", "**/*.txt", str(ws)).matches) == 1
+    for glob in (None, "d/*.txt"):
+        assert len(tool("grep", "two", str(ws), glob).matches) == 1
+    assert tool("grep", "absent", str(ws)).matches == []
+    tool("edit", path, "two", long)
+    assert sandbox.read_file(path).decode() == long + "\n"
+    tool("delete", path)
+    assert "missing" in backend.grep("two", path).error
+    assert backend.execute("python3 -c pass").output == "shadowed\n"
+
+
+def test_inspect_ignores_them_too_and_raises_for_long_output(sandbox):
+    async def use():
+        provider = JailEnvironment(sandbox)
+        user = (await provider.exec(["/usr/bin/id", "-u"])).stdout.strip()
+        await provider.write_file("d/note", "one", user=user)
+        assert await provider.read_file("d/note") == "one"
+        size = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE + 1
+        with pytest.raises(OutputLimitExceededError):
+            await provider.exec(["head", "-c", str(size), "/dev/zero"])
+
+    asyncio.run(use())
