@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import stat
 import threading
@@ -88,6 +89,7 @@ class Residence(Venue):
         """With `single`, it is opened for one call, whose changes are worth listing."""
         super().__init__(plan_policy(policy))
         self.single, self._process = single, os.getpid()
+        self._lists_changes = single
         self.store, self.sandbox = store, store.name
         self.lock = threading.RLock()
         self.session: Session | None = None
@@ -160,6 +162,11 @@ class Residence(Venue):
             target=self._keep, args=[self.jail], name="pyjail-sandbox", daemon=True
         ).start()
 
+    def expect_more_calls(self) -> None:
+        """For a `single` one that is to serve many. Each call's changes are still listed."""
+        self.single = False
+        self.jail.refill()
+
     def check_open(self) -> None:
         """A jail that was killed is built again around the files that it left."""
         if os.getpid() != self._process:
@@ -214,12 +221,6 @@ class Residence(Venue):
                 self.store.save(self.jail.layer)
                 self._save_after = max(SAVE_AFTER, (time.monotonic() - began) / _SAVING_SHARE)
 
-    def save_if_quick(self) -> None:
-        """Save now, unless the workspace is so large that saves have to be spaced out."""
-        with self.lock:
-            if self.sandbox and self._unsaved_since and self._save_after <= SAVE_AFTER:
-                self.save()
-
     def restore(self, snapshot: Snapshot | str) -> None:
         """With no process left in the jail."""
         try:
@@ -240,14 +241,23 @@ class Residence(Venue):
     def shut(self, *, save: bool = True) -> None:
         """End the jail. Its files are saved after the last process that could write has gone."""
         try:
-            if self.session:
-                self.session.close()
             if self.jail.is_open():
                 self.jail.kill_root()
             if save:
                 self.save()
         finally:
-            self.jail.close()
+            try:
+                self._close_session()
+            finally:
+                self.jail.close()
+
+    def _close_session(self) -> None:
+        """What the sandbox's processes sent is still delivered, for as long as a call may take."""
+        if self.session:
+            until = time.monotonic() + (self.policy.timeout or float("inf"))
+            self.session.close(lambda: time.monotonic() < until)
+            for reason in self.session.take_undelivered():
+                keeping.warn(reason, None)
 
     def plan(self, cwd: str | None) -> Plan:
         self.check_open()
@@ -272,10 +282,11 @@ class Residence(Venue):
             if self.holds_files:
                 _keep_open(self.jail.layer)
             # What an earlier call left half written must be known before this one adds to it.
-            checks = self.holds_files and (self.single or self.policy.changes == "apply")
+            checks = self.holds_files and (self._lists_changes or self.policy.changes == "apply")
             if checks and self.store.needs_check and not self.store.is_being_written:
-                self._auto.check(self.jail.layer)
-            is_tracked = self.holds_files and (self.single or self.policy.audit == "full")
+                with contextlib.suppress(errors.JailError):  # more is then held back, not less
+                    self._auto.check(self.jail.layer)
+            is_tracked = self.holds_files and (self._lists_changes or self.policy.audit == "full")
             before = self.mark("before", emit) if is_tracked else None
             try:
                 stay = _Call(plan, choice.cell_in(self.jail, plan, runner), self, call, emit)

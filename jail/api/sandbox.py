@@ -23,7 +23,8 @@ from jail.policy import Policy, given, stored
 from jail.receipt import Event
 from jail.workspace import catalog
 from jail.workspace.changes import Changes
-from jail.workspace.store import DROPPED_SNAPSHOT, Snapshot, Store
+from jail.workspace.snapshots import DROPPED
+from jail.workspace.store import Snapshot, Store
 
 if TYPE_CHECKING:
     from jail.api.signatures import PopenFunction, RunFunction
@@ -179,7 +180,7 @@ class Sandbox:
             home.check_open()  # a jail that was slow to empty has been killed
             left = home.store.keep_unapplied(home.jail.layer, snapshot)
             if left.dropped:
-                keeping.warn_once("rollbacks", DROPPED_SNAPSHOT, None)
+                keeping.warn_once("rollbacks", DROPPED, None)
             try:
                 home.restore(snapshot)
             except BaseException as error:
@@ -216,7 +217,7 @@ def policy_with_flags(store: Store | None, flags: Policy | None, cwd: str | None
     if store is None:
         policy = checked(flags)
         return sandbox_policy.with_workspace(policy.replace(workspace=policy.workspace or cwd))
-    sandbox_policy.check_folder(store.name, store.workspace, checked(flags).workspace, cwd)
+    sandbox_policy.check_folder(store.known_as, store.workspace, checked(flags).workspace, cwd)
     asked = {key: getattr(flags, key) for key in given(flags)} if flags else {}
     return sandbox_policy.resumed(store, sandbox_policy.from_store(store, flags).replace(**asked))
 

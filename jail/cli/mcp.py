@@ -62,13 +62,17 @@ def mcp(policy: Policy | None, name: str | None, yes: bool) -> None:
 
     try:
         _close_on_signals(close)
-        serve(sandbox, yes, venue.save_if_quick)
+        venue.expect_more_calls()
+        serve(sandbox, yes)
     finally:
         close()
 
 
 def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, Residence]:
-    """Without a name it gets one from the start, so that even SIGKILL leaves its work behind."""
+    """Without a name it gets one from the start, so that even SIGKILL leaves its work behind.
+
+    Listing a call's changes stores them, so nothing is reported to the client before it is stored.
+    """
     temporary = name is None
     if name is None:
         name = f"mcp-{os.urandom(4).hex()}"

@@ -16,7 +16,8 @@ from jail.cli.output import print_json, say
 from jail.plan.memo import current_folder
 from jail.text import printable
 from jail.workspace import catalog
-from jail.workspace.store import DROPPED_SNAPSHOT, Store
+from jail.workspace.snapshots import DROPPED
+from jail.workspace.store import Store
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
@@ -114,7 +115,7 @@ def rollback(name: str, label: str | None, as_json: bool) -> None:
         kept, dropped = store.keep_unapplied(None, reached)
         store.restore(None, reached)
     if dropped:
-        say(DROPPED_SNAPSHOT)
+        say(DROPPED)
     if as_json:
         print_json({"name": name, "snapshot": reached, "kept": kept and kept.id})
         return

@@ -16,7 +16,7 @@ from jail.workspace.tree import Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Mapping
+    from collections.abc import Callable, Mapping
 
     from jail.workspace.cursor import Task
     from jail.workspace.tree import Paths
@@ -34,23 +34,22 @@ def copy_tree(
     source: str,
     into: int,
     *,
-    masked: Mapping[str, bytes] | Iterable[str],
+    masked: frozenset[str],
     owner: tuple[int, int] | None,
     progress: Callable[[int, int], None] | None = None,
     replaced: Mapping[str, bytes] | None = None,
 ) -> Manifest:
     """Copy the folder `source` into the empty folder `into`, which takes its mode and `owner`.
 
-    Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets a
-    placeholder, with the bytes that its mask shows. A `replaced` file gets those bytes in place of
-    the host's. `progress(files, bytes)` is called with the totals after each file.
+    Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets an
+    empty placeholder. A `replaced` file, masked or not, gets those bytes in place of the host's.
+    `progress(files, bytes)` is called with the totals after each file.
     """
-    shown = (masked if isinstance(masked, dict) else {}) | dict(replaced or {})
     try:
         with Cursor(source) as host, Builder(into, owner) as copy:
             status = os.fstat(host.fd)
             root = Node(status.st_mode, 0, status.st_mtime_ns)
-            copier = _Copier(host, copy, progress, shown)
+            copier = _Copier(host, copy, progress, replaced or {})
             descend(copier.folder(root, tree.nest_paths(masked)))
             copy.stamp_links()
     except OSError as error:
@@ -84,10 +83,10 @@ class _Copier:
         host: Cursor,
         copy: Builder,
         progress: Callable[[int, int], None] | None,
-        shown: Mapping[str, bytes],
+        replaced: Mapping[str, bytes],
     ) -> None:
-        self._shown = shown
-        self._shown_names = {path.rpartition("/")[2] for path in shown}  # spares joining each path
+        self._replaced = replaced
+        self._names = {path.rpartition("/")[2] for path in replaced}  # spares joining paths
         self._host = host
         self._copy = copy
         self._progress = progress
@@ -147,7 +146,7 @@ class _Copier:
             self._copy.file(name, Node(stat.S_IFREG | 0o644, len(data)), [(0, data)])
 
     def _other_content(self, name: str) -> bytes | None:
-        return self._shown.get(self._host.path(name)) if name in self._shown_names else None
+        return self._replaced.get(self._host.path(name)) if name in self._names else None
 
     def _belongs_to_kernel(self, device: int) -> bool:
         if device not in self._is_kernel:

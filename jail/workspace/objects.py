@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from jail import errors
+from jail import errors, text
 from jail.workspace import pack, tree
 from jail.workspace.pack import Pack, Packs
 from jail.workspace.tree import Node
@@ -27,20 +27,30 @@ def add_folder(writer: pack.Writer, folder: Node) -> None:
 class Objects:
     """Nothing is deleted here. The store names the packs that count, and removes the others."""
 
-    def __init__(self, folder: int, names: Iterable[str], *, durable: bool) -> None:
+    def __init__(self, folder: int, names: Iterable[str], *, durable: bool, place: str) -> None:
+        """`place` is the folder as the user knows it."""
+        self._place = place
         self._opener = functools.partial(os.open, mode=0o600, dir_fd=folder)
         self._durable = durable
         self.by_name: dict[str, Pack] = {}
-        self.lost: list[str] = []  # missing or damaged, and still named, should a backup turn up
+        self.lost: dict[str, str] = {}  # why each cannot be read; a backup may yet turn up
         for name in names:
             try:
                 self.by_name[name] = Pack(open(name, "rb", opener=self._opener))
-            except (FileNotFoundError, errors.JailError):
-                self.lost.append(name)
+            except FileNotFoundError:
+                self.lost[name] = "missing"
+            except errors.JailError:
+                self.lost[name] = "damaged"
+
+    @property
+    def losses(self) -> str:
+        """The packs that cannot be read, for a message."""
+        found = (f"{self._place}/{name}: it is {why}" for name, why in self.lost.items())
+        return text.printable(", and ".join(found))
 
     @property
     def packs(self) -> Packs:
-        return Packs(*self.by_name.values())
+        return Packs(*self.by_name.values(), lost=self.losses if self.lost else "")
 
     @property
     def size(self) -> int:
@@ -115,14 +125,14 @@ class Objects:
 
     def _reachable(self, roots: Iterable[Node]) -> set[str]:
         files, folders = set(), set()  # apart, since a file may have the same bytes as a folder
-        pending = list(roots)
+        pending, packs = list(roots), self.packs
         while pending:
             node = pending.pop()
             if tree.is_file(node):
                 files.add(node.data)
             elif tree.is_folder(node) and node.data not in folders:
                 folders.add(node.data)
-                if node.data in self.packs:  # or else it was lost with its pack
+                if node.data in packs:  # or else it was lost with its pack
                     pending += self.entries(node).values()
         return files | folders
 

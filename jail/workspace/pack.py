@@ -56,13 +56,6 @@ def _damaged(path: object) -> Exception:
     )
 
 
-def missing(key: str) -> Exception:
-    return errors.JailError(
-        f"the stored content {key[:12]} is missing, since its pack was lost or cut short; put the"
-        " pack back from a backup, or do without the changes or snapshot that needs it"
-    )
-
-
 def digest(source: Iterable[Piece], copy_to: IO[bytes] | None = None) -> str:
     hasher = hashlib.sha256()
     for offset, data in source:
@@ -152,8 +145,9 @@ class Pack:
 class Packs:
     """Several packs, read as one."""
 
-    def __init__(self, *members: Pack) -> None:
-        self.members = members
+    def __init__(self, *members: Pack, lost: str = "") -> None:
+        """`lost` says which packs could not be opened, and why."""
+        self.members, self._lost = members, lost
 
     def __contains__(self, key: object) -> bool:
         return any(key in pack.index for pack in self.members)
@@ -162,7 +156,11 @@ class Packs:
         for pack in self.members:
             if key in pack.index:
                 return pack.pieces(key)
-        raise missing(key)
+        why = self._lost or f"the stored content {key[:12]}: its pack is damaged"
+        raise errors.JailError(
+            f"cannot read {why}; put it back from a backup, or do without the changes or snapshot"
+            " that needs it"
+        )
 
     def document(self, key: str) -> Any:
         return json.loads(b"".join(data for _, data in self.pieces(key)))

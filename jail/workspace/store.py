@@ -13,54 +13,41 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from jail import errors, text
 from jail.host.state import state_folder
 from jail.plan.workspace import EMPTY_WORKSPACE
-from jail.receipt import Entry
-from jail.workspace import baseline, catalog, kept, ledger, objects, pack, shelf, tree
+from jail.workspace import baseline, catalog, kept, ledger, objects, pack, shelf, snapshots, tree
 from jail.workspace.capture import capture
 from jail.workspace.catalog import STATE, explained
-from jail.workspace.changes import Applied, Changes
+from jail.workspace.changes import Changes
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import descend
 from jail.workspace.restore import restore
+from jail.workspace.snapshots import Rollback
+from jail.workspace.snapshots import Snapshot as Snapshot
 from jail.workspace.tree import Node
 
-MAX_LABEL = 200
 MAX_MARKS = 1000
-MAX_AUTOMATIC = 100  # snapshots that rollbacks have taken
-AUTOMATIC_LABEL = "before-rollback"
-DROPPED_SNAPSHOT = (
-    f"only the last {MAX_AUTOMATIC} snapshots labelled {AUTOMATIC_LABEL} are kept, so the oldest"
-    " was dropped; take a snapshot of your own of work that must last"
-)
 _SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
 _ATTEMPTS = 3
-
-
-class Snapshot(Entry):
-    id: str
-    label: str | None
-    time: float
-
-
-class Rollback(NamedTuple):
-    """Where the unapplied work went, if there was any, and which old snapshot made room for it."""
-
-    kept: Snapshot | None = None
-    dropped: Snapshot | None = None
 
 
 class Store:
     """One sandbox, held until `close`. Threads may share it."""
 
-    def __init__(self, slot: shelf.Slot, state: dict[str, Any], *, durable: bool) -> None:
+    def __init__(
+        self, slot: shelf.Slot, state: dict[str, Any], name: str | None, *, durable: bool
+    ) -> None:
+        """`name` is for messages: a borrowed sandbox goes by that of its original."""
+        self.known_as = name
         self._slot = slot
         self._state = state
         self._durable = durable
-        self._objects = objects.Objects(slot.fd, state["packs"], durable=durable)
+        self._objects = objects.Objects(
+            slot.fd, state["packs"], durable=durable, place=shelf.path(name) if name else slot.path
+        )
         self._lock = threading.RLock()
         self._masks: tree.Paths = {}
         self._live: Node | None = None  # the copy as last seen, with the stamps of its files
@@ -100,7 +87,7 @@ class Store:
         with explained("open the sandbox"), contextlib.ExitStack() as on_error:
             on_error.callback((slot := shelf.hold(name)).release)
             with catalog.needing_files(name):
-                store = cls(slot, catalog.read_state(name), durable=True)
+                store = cls(slot, catalog.read_state(name), name, durable=True)
             on_error.pop_all()
         return store
 
@@ -113,14 +100,23 @@ class Store:
             state_folder("sandboxes")  # checks that no other user could have written it
             for attempts_left in reversed(range(_ATTEMPTS)):
                 with catalog.needing_files(name):
-                    store = cls._new(None, catalog.read_state(name), shelf.path(name))
+                    store = cls._new(
+                        None, catalog.read_state(name), shelf.path(name), is_borrowed=True
+                    )
                 if not (store._objects.lost and attempts_left):
                     break
                 store.close()  # its holder may just have merged packs
         return store
 
     @classmethod
-    def _new(cls, name: str | None, state: dict[str, Any], parent: str | None) -> Self:
+    def _new(
+        cls,
+        name: str | None,
+        state: dict[str, Any],
+        parent: str | None,
+        *,
+        is_borrowed: bool = False,
+    ) -> Self:
         if name is not None and catalog.exists(name):
             raise shelf.taken(name)
         with contextlib.ExitStack() as on_error:
@@ -129,7 +125,8 @@ class Store:
                 state = state | {"temporary": False}
                 for member in (*state["packs"], _ledger_name(state)):
                     catalog.share(member, parent, slot.path)
-            store = cls(slot, state, durable=name is not None)
+            known_as = name or (os.path.basename(parent or "") if is_borrowed else None)
+            store = cls(slot, state, known_as, durable=name is not None)
             created = state["created"] if parent and not name else time.time()
             store._commit(created=created, saved=None)
             slot.rename(name)
@@ -225,13 +222,12 @@ class Store:
             self._commit(**self._capture(fd))
 
     def snapshot(self, fd: int | None, label: str | None = None) -> Snapshot:
-        if label is not None and not (isinstance(label, str) and 0 < len(label) <= MAX_LABEL):
-            raise errors.PolicyError(f"a snapshot's label is text of 1 to {MAX_LABEL} characters")
+        snapshots.check_label(label)
         with self._using("take a snapshot"):
             saved = self._capture(fd)
-            made = _new_snapshot(self._state | saved, label)
+            made = snapshots.of_head(self._state | saved, label)
             self._commit(**saved, snapshots=[*self._state["snapshots"], made], snapshot=made["id"])
-        return _public(made)
+        return snapshots.public(made)
 
     def mark(self, fd: int, *, lasting: bool) -> str:
         """Save, and return an id for this state that serves as a snapshot's but is not listed.
@@ -254,30 +250,25 @@ class Store:
 
     def snapshots(self) -> list[Snapshot]:
         """Oldest first."""
-        return [_public(snapshot) for snapshot in self._state["snapshots"]]
+        return [snapshots.public(snapshot) for snapshot in self._state["snapshots"]]
 
     def latest(self) -> Snapshot | None:
         """The newest snapshot that was asked for, and not taken by a rollback."""
         asked = [s for s in self._state["snapshots"] if not s.get("automatic")]
-        return _public(asked[-1]) if asked else None
+        return snapshots.public(asked[-1]) if asked else None
 
     def keep_unapplied(self, fd: int | None, leaving_for: Snapshot | str | None) -> Rollback:
         """Before a rollback: see to it that some snapshot holds the work that is not applied."""
         with self._using("keep the sandbox's work before the rollback"):
             target = None if leaving_for is None else self.find_whole(leaving_for)
             self._commit(**self._capture(fd))
-            digest, snapshots = self._head().data, self._state["snapshots"]
-            if (target and target["root"][3] == digest) or not self._has_pending():
+            head = snapshots.of_head(self._state, snapshots.AUTOMATIC_LABEL)
+            is_target = target and snapshots.digest(target) == snapshots.digest(head)
+            if is_target or not self._has_pending():
                 return Rollback()
-            same = [snapshot for snapshot in snapshots if snapshot["root"][3] == digest]
-            kept, dropped = same[-1] if same else None, None
-            if kept is None:
-                kept = _new_snapshot(self._state, AUTOMATIC_LABEL) | {"automatic": True}
-                older = [s for s in snapshots if s.get("automatic") and s is not target]
-                dropped = older[0] if len(older) >= MAX_AUTOMATIC else None
-                snapshots = [*(s for s in snapshots if s is not dropped), kept]
-            self._commit(snapshots=[s | {"unapplied": True} if s is kept else s for s in snapshots])
-        return Rollback(_public(kept), _public(dropped) if dropped else None)
+            rows, done = snapshots.keeping(self._state["snapshots"], head, target)
+            self._commit(snapshots=rows)
+        return done
 
     def has_unapplied(self) -> bool:
         """Whether the head, or a snapshot that a rollback has left, holds work of its own."""
@@ -355,14 +346,6 @@ class Store:
         """From what the host was given, or from a snapshot, to now. They outlast `close`."""
         return self.change_set(fd, since).for_this_process()
 
-    def pending(self, fd: int | None = None) -> Changes:
-        return self.changes(fd)
-
-    def apply_pending(
-        self, fd: int | None, paths: list[str] | None = None, force: bool = False
-    ) -> Applied:
-        return self.changes(fd).apply(paths, force)
-
     def change_set(self, fd: int | None, since: Snapshot | str | None = None) -> ChangeSet:
         with self._using("list the sandbox's changes"):
             found = None if since is None else self.find(since)
@@ -427,14 +410,8 @@ class Store:
         return Node(*self._state["head"])
 
     def find(self, snapshot: Snapshot | str) -> dict[str, Any]:
-        wanted = snapshot.id if isinstance(snapshot, Snapshot) else snapshot
-        stored = self._state["snapshots"]
-        found = [s for key in ("label", "id") for s in self._kept_states() if s[key] == wanted]
-        if found and wanted is not None:
-            return found[-1]  # an id before a label, and the latest use of a label
-        known = ", ".join(text.printable(s["label"] or s["id"]) for s in stored[-10:])
-        advice = f"choose from {known}" if known else "take one first"
-        raise errors.PolicyError(f"the sandbox has no snapshot {wanted!r:.80}; {advice}")
+        marks = [*self._brief_marks, *self._state.get("marks", [])]
+        return snapshots.find(snapshot, self._state["snapshots"], marks)
 
     def find_whole(self, snapshot: Snapshot | str) -> dict[str, Any]:
         found = self.find(snapshot)
@@ -449,16 +426,15 @@ class Store:
             for snapshot in reversed(self._state["snapshots"])
             if self._objects.is_complete(Node(*snapshot["root"]))
         )
-        name = self.name or "NAME"
+        name = self.known_as or "NAME"
         advice = f"give up the sandbox with `pyjail sandbox rm --force {name}`"
         if self._objects.is_complete(self._head()):
             advice = "choose another snapshot"
         elif latest := next(whole, None):
             advice = f"go back to a whole snapshot with `pyjail sandbox rollback {name} {latest}`"
-        packs = ", ".join(self._objects.lost) or "a pack"
+        packs = self._objects.losses or f"a pack in {text.printable(shelf.path(name))} is damaged"
         return errors.JailError(
-            f"cannot restore {what}: {packs} in {text.printable(shelf.path(name))} is missing or"
-            f" damaged; put it back from a backup, or {advice}"
+            f"cannot restore {what}: {packs}; put it back from a backup, or {advice}"
         )
 
     def _kept_states(self) -> list[dict[str, Any]]:
@@ -530,13 +506,3 @@ class Store:
 def _ledger_name(state: dict[str, Any]) -> str:
     """Each sandbox has its own, or changes from one that was removed could reach its namesake's."""
     return str(state.get("ledger", "applied.json"))
-
-
-def _new_snapshot(state: dict[str, Any], label: str | None) -> dict[str, Any]:
-    finished = state.get("checked") == state["head"] and not state.get("unfinished")
-    made = Snapshot(os.urandom(6).hex(), label, time.time())
-    return made.to_dict() | {"root": state["head"], "finished": finished}
-
-
-def _public(snapshot: dict[str, Any]) -> Snapshot:
-    return Snapshot(snapshot["id"], snapshot["label"], snapshot["time"])

@@ -94,7 +94,8 @@ def test_a_damaged_sandbox_opens_whole_or_says_so(ws, state, how):
 def test_a_sandboxs_missing_file_is_named_and_can_be_put_back(ws, state, pattern):
     with jail.Sandbox("box") as box:
         box.write_file("file", "kept")
-    path = next((state / "sandboxes" / "box").glob(pattern))
+    found = sorted((state / "sandboxes" / "box").glob(pattern))
+    path = max(found, key=lambda path: b"kept" in path.read_bytes())
     backup = path.rename(state / "backup")
     for command in (["exec", "--sandbox", "box", "--", "true"], ["diff", "--sandbox", "box"]):
         done = pyjail(*command)

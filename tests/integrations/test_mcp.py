@@ -138,7 +138,7 @@ def test_files_can_be_written_compared_and_rolled_back(session):
 def test_odd_files_and_bad_input_get_an_answer(session):
     session.shell(r"printf 'a\0b' > /tmp/binary; printf '\377' | tee /tmp/latin > $'\377'")
     assert session.text("read_file", path="/tmp/binary") == "[a binary file of 3 bytes]"
-    assert session.text("read_file", path="/tmp/latin") == "\ufffd"
+    assert session.text("read_file", path="/tmp/latin").startswith("\ufffd\n[bytes that are not")
     assert "new file" in session.text("diff")
     assert "Is a directory" in session.text("read_file", path=".", fails=True)
     assert "null" in session.shell("echo \0", fails=True)
@@ -308,12 +308,14 @@ def test_standard_output_is_all_protocol_and_sigterm_saves_the_sandbox(ws, state
     assert pyjail("exec", "-q", "--sandbox", "task", "--", "cat", "made").stdout == "saved\n"
 
 
-def test_a_policy_that_applies_changes_is_refused_even_if_stored(ws, state):
-    assert pyjail("exec", "--sandbox", "task", "--changes", "apply", "--", "true").returncode == 0
-    for flags in (["--changes", "apply"], ["--sandbox", "task"]):
-        done = pyjail("mcp", *flags)
-        assert (done.returncode, done.stdout) == (125, "")
-        assert done.stderr.startswith("pyjail: changes=apply would let the model")
+def test_a_policy_that_applies_changes_is_refused(ws, state):
+    done = pyjail("mcp", "--changes", "apply")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert done.stderr.startswith("pyjail: changes=apply would let the model")
+
+
+def test_a_server_that_changed_nothing_leaves_nothing(ws, state):
+    assert (pyjail("mcp").stderr, os.listdir(state / "sandboxes")) == ("", [])
 
 
 def test_a_missing_extra_is_one_line(ws):

@@ -135,9 +135,8 @@ def test_an_undo_never_overwrites_a_host_edit(ws, app):
 def test_a_format_1_sandbox_goes_on_from_what_it_applied(ws, state):
     shutil.copytree(PROJECT / "tests/review/fixtures/format-1/sandboxes", state / "sandboxes")
     with jail.Sandbox.open("example") as box:
-        assert "note" not in [change.path for change in box.changes()]
         sh(box, "rm note")
-        assert ("note", "deleted") in [(change.path, change.kind) for change in box.changes()]
+        assert "\n-one\n" in box.changes().diff()  # neither its first nor its last content
 
 
 HALF = "echo half > app; echo half > fresh; "

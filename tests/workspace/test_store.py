@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import catalog, ledger, objects, pack, shelf, store
+from jail.workspace import catalog, ledger, objects, pack, shelf, snapshots, store
 from jail.workspace.copy import copy_tree
 from jail.workspace.store import Store
 from jail.workspace.tree import let_clock_tick
@@ -151,15 +151,19 @@ def test_depth_beyond_every_limit(box):
     assert brief(box.changes(box.fd)) == "+" + "/".join(["deep"] * 1500)
 
 
-def test_masks_are_left_alone(box):
+def test_masks_are_left_alone(box, tmpfs):
     first = box.snapshot(box.fd)
     box.set_masked(["numbers", "new/point"])
     sh(box.fd, "echo other > numbers; mkdir -p new/point")
     assert not box.changes(box.fd)
     box.restore(box.fd, first)
     assert sh(box.fd, "cat numbers; ls new") == "other\npoint\n"
+    box.save(box.fd)
     box.set_masked([])
-    assert brief(box.changes(box.fd)) == "~numbers"  # but not the mount point
+    box.restore(fd := tmpfs())
+    assert not box.changes(fd)
+    sh(fd, "echo x > new/point/x; echo x > numbers")
+    assert brief(box.changes(fd)) == "+new/point/x ~numbers"
 
 
 def test_conflicts_are_judged_by_content(host, box):
@@ -199,7 +203,7 @@ def test_the_ledger_is_right_after_a_kill_during_an_apply(host, box, moment):
 
 
 def test_only_so_many_rollbacks_keep_their_work(box, monkeypatch):
-    monkeypatch.setattr(store, "MAX_AUTOMATIC", 2)
+    monkeypatch.setattr(snapshots, "MAX_AUTOMATIC", 2)
     start, left = box.snapshot(box.fd), []
     for number in range(3):
         sh(box.fd, f"echo {number} > n")

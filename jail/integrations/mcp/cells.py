@@ -17,6 +17,7 @@ MAX_FIGURES, MAX_IMAGE = 8, 3 << 20
 PNG = b"\x89PNG\r\n\x1a\n"
 _HOME = "/tmp/.pyjail-python"
 _MAX_REPORT_LINES, _MAX_LINE = 100, 200
+_CUT = "... (the rest is left out)"
 _SIGNALS = {str(-number): number.name for number in signal.Signals}
 
 
@@ -103,7 +104,7 @@ def read_report(data: bytes) -> Report:
 def _short(text: bytes) -> str:
     shown = printable(text[:_MAX_LINE].decode(errors="replace"))
     is_whole = max(len(text), len(shown)) <= _MAX_LINE
-    return shown if is_whole else f"{shown[:_MAX_LINE]}... (the rest is left out)"
+    return shown if is_whole else shown[: _MAX_LINE - len(_CUT)] + _CUT
 
 
 def _png(encoded: bytes) -> bytes | None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 from jail import STDOUT, JailError, Sandbox
@@ -43,18 +43,10 @@ network access, and reviews changes to the workspace afterwards."""
 
 
 class Tools:
-    def __init__(self, sandbox: Sandbox, approves: bool, save: Callable[[], None]) -> None:
-        self._sandbox, self._save = sandbox, save
+    def __init__(self, sandbox: Sandbox, approves: bool) -> None:
+        self._sandbox = sandbox
         self._commands = Commands(sandbox, lambda request: approves)
         self._cells = Cells(self._commands)
-
-    async def _saved(self) -> list[str]:
-        """Clients often end a server with SIGKILL, so work is stored before it is reported."""
-        try:
-            await in_thread(self._save)
-        except JailError as error:
-            return [_shortened(str(error))]
-        return []
 
     async def run_shell(self, command: str, timeout: Seconds = 120) -> CallToolResult:
         """Run a shell command in the workspace, and return its output and errors together.
@@ -65,7 +57,7 @@ class Tools:
             argv = shell(_checked(command))
             done = await self._commands.run_async(argv, stderr=STDOUT, timeout=timeout)
         said = remarks(done.receipt) + ([f"exit status {done.status}"] if done.status else [])
-        return _answer(done.stdout, said + await self._saved(), failed=done.status != 0)
+        return _answer(done.stdout, said, failed=done.status != 0)
 
     async def run_python(self, code: str, timeout: Seconds = 120) -> CallToolResult:
         """Run Python code. Variables and imports last from call to call, as in a notebook.
@@ -74,7 +66,6 @@ class Tools:
         """
         with _told_to_the_model():
             done, figures, said = await self._cells.run(_checked(code), timeout)
-        said += await self._saved()
         return _answer(done.stdout, said, failed=done.status != 0, images=figures)
 
     async def read_file(self, path: str) -> CallToolResult:
@@ -92,7 +83,7 @@ class Tools:
         with _told_to_the_model():
             data = content.encode()
             await in_thread(lambda: self._sandbox.write_file(path, data))
-        return _answer(b"", [f"wrote {plural(len(data), 'byte')}", *await self._saved()])
+        return _answer(b"", [f"wrote {plural(len(data), 'byte')}"])
 
     async def diff(self, since: str = "") -> CallToolResult:
         """Show how the workspace differs from the user's copy, or from the snapshot `since`."""
@@ -123,10 +114,10 @@ class Tools:
         return _answer(b"", said)
 
 
-def serve(sandbox: Sandbox, approves: bool, save: Callable[[], None]) -> None:
+def serve(sandbox: Sandbox, approves: bool) -> None:
     """On standard input and output, until the client closes them."""
     server = MCPServer("pyjail", instructions=_INSTRUCTIONS, log_level="WARNING")
-    tools = Tools(sandbox, approves, save)
+    tools = Tools(sandbox, approves)
     reading = (tools.read_file, tools.diff)
     writing = (tools.run_shell, tools.run_python, tools.write_file, tools.snapshot, tools.rollback)
     for tool in (*writing, *reading):
