@@ -8,12 +8,14 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jail import errors, text
-from jail.workspace import hazards, journal, ledger, pack, tree
+from jail.workspace import attributes, journal, ledger, pack, tree
 from jail.workspace.changes import Applied
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import Cursor, descend
+from jail.workspace.git import locks
 from jail.workspace.steps import Folder, Swap, fingerprint
 from jail.workspace.tree import Edit, Node
+from jail.workspace.triage import Triage, triage
 
 if TYPE_CHECKING:
     from jail.workspace.changes import Path
@@ -25,38 +27,45 @@ _NAMED = 10  # conflicts named in the message
 
 def apply(changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool) -> Applied:
     """See `Changes.apply`."""
-    edits = changes.select(paths)
+    workspace, edits = changes.workspace, changes.select(paths)
     try:
-        with journal.exclusive(changes.workspace) as folder:
-            edits, held = (edits, []) if force else hazards.hold_back(changes.workspace, edits)
-            root = _plan(changes, edits, force)
-            if root.steps:
-                journal.carry_out(folder, changes.workspace, root, changes.packs, force)
-            if changes.ledger:
-                ledger.add(changes.ledger, edits)
+        with (
+            journal.exclusive(workspace) as folder,
+            triage(changes, edits, force=force, named=paths is not None) as sorted_out,
+            locks.holding(sorted_out.locked()),
+        ):
+            root, notes = _plan(changes, sorted_out, force), sorted_out.notes()
+            with ledger.recording(changes.ledger, workspace, sorted_out.settled()):
+                if root.steps:
+                    notes += journal.carry_out(folder, workspace, root, sorted_out.packs, force)
     except OSError as error:
         raise errors.JailError(
-            f"nothing was applied to {text.printable(changes.workspace)}: {error.strerror};"
+            f"nothing was applied to {text.printable(workspace)}: {error.strerror};"
             " put that right, and apply again"
         ) from error
-    return Applied(tree.changes_of(edits), held)
+    applied, held = tree.changes_of(sorted_out.applied()), tree.changes_of(sorted_out.held())
+    return Applied(applied, held, tuple(notes))
 
 
-def _plan(changes: ChangeSet, edits: list[Edit], force: bool) -> Folder:
+def _plan(changes: ChangeSet, sorted_out: Triage, force: bool) -> Folder:
     with Cursor(changes.workspace) as host:
         mode = os.fstat(host.fd).st_mode
         root = Folder("", mode, mode)
         planner = _Planner(host, ledger.read(changes.ledger) if changes.ledger else {})
-        descend(planner.folder(edits, root))
+        descend(planner.folder(sorted_out.writes(), root))
     if planner.blocked:
         raise errors.ConflictError(
-            f"nothing was applied: the folder {planner.blocked} is in the way, and holds files"
-            " that the jail did not see; move it, and apply again"
+            f"nothing was applied: the folder {planner.blocked} is in the way, and holds a"
+            " repository or files that the jail did not see; move it, and apply again"
         )
+    in_git = [name for plan in sorted_out.repositories for name in plan.conflicts]
+    for name in in_git:
+        planner.conflicts.add_path(name)
     if planner.conflicts and not force:
+        kept = ", which keeps the commits of both sides" if in_git else ""
         raise errors.ConflictError(
             f"nothing was applied: the host has changed {planner.conflicts} in the meantime;"
-            " apply the other paths by name, or overwrite with --force"
+            f" apply the other paths by name, or overwrite with --force{kept}"
         )
     return root
 
@@ -69,9 +78,12 @@ class _Names:
         self._count = 0
 
     def add(self, host: Cursor, name: str) -> None:
+        self.add_path(host.path(name) if self._count < _NAMED else "")
+
+    def add_path(self, path: str) -> None:
         self._count += 1
         if self._count <= _NAMED:
-            self._first.append(text.printable(host.path(name)))
+            self._first.append(text.printable(path))
 
     def __len__(self) -> int:
         return self._count
@@ -100,7 +112,9 @@ class _Planner:
     def _onto_file_or_nothing(
         self, edit: Edit, status: os.stat_result | None, into: Folder
     ) -> None:
-        if self._matches(edit.name, status, edit.after):
+        if self._matches(edit.name, status, edit.after) and not attributes.needs_chmod(
+            edit, status
+        ):
             return
         if tree.is_folder(edit.before) and tree.is_folder(edit.after) and not status:
             # The host has deleted the folder. That matters only if something was to be left in it.
@@ -158,6 +172,9 @@ class _Planner:
         if not status or not node:
             return not status and not node
         now = Node.of(self._host, name, status)
+        if now and now.mode != node.mode:
+            if now.mode == attributes.inherited_mode(self._host, node.mode):
+                now.mode = node.mode  # the folder's default ACL chose it
         if not now or not now.resembles(node) or node.host == tree.CHANGED_DURING_RUN:
             return False
         stamp = tree.host_stamp(status)

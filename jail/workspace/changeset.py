@@ -13,8 +13,9 @@ from jail import errors, text
 from jail.workspace import content, tree
 from jail.workspace.changes import Changes
 from jail.workspace.cursor import descend
+from jail.workspace.git.refresh import without_refreshes
 from jail.workspace.pack import Packs
-from jail.workspace.tree import Edit
+from jail.workspace.tree import Edit, Node
 
 if TYPE_CHECKING:
     from jail.workspace.changes import Path
@@ -40,6 +41,7 @@ class ChangeSet:
         return list(self._by_path)
 
     def for_this_process(self) -> Changes:
+        self.edits = without_refreshes(self.edits, self._both_sides)
         why = "these changes can be read only in the process that made them; read them there"
         return Changes(tree.changes_of(self.edits), why, self)
 
@@ -82,6 +84,12 @@ class ChangeSet:
             if ours and theirs and not (ours.resembles(theirs) and ours.data == theirs.data):
                 found.append(path)
         return found
+
+    def _both_sides(self, name: str, before: Node, after: Node) -> tuple[bytes, bytes]:
+        if before.data not in self.packs:
+            raise FileNotFoundError(errno.ENOENT, "The original was not kept", name)
+        old, new = (content.join(n.size, self.packs.pieces(n.data)) for n in (before, after))
+        return old, new
 
     def _touches(self, name: str) -> bool:
         if name in self._by_path:

@@ -30,6 +30,11 @@ def pieces(fd: int, size: int) -> Iterator[Piece]:
             start = stop
 
 
+def pieces_of(data: bytes) -> Iterator[Piece]:
+    for start in range(0, len(data), WINDOW):
+        yield from _without_zeros(start, data[start : start + WINDOW])
+
+
 def _extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
     """The stretches that may hold data, widened to whole blocks."""
     if size <= 16 * BLOCK:

@@ -1,66 +1,98 @@
 """Files that would run on the host without anyone asking, and so are held back from an apply.
 
 Code that someone must choose to run (a Makefile, a test) is not among them: that is what review is
-for. Removing a file runs nothing, so deletions are never held back.
+for. Removing a file runs nothing, so deletions are never held back. hazards.txt has the names.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fnmatch
+import functools
 import os
 import re
 import stat
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from jail.receipt import Change
-from jail.workspace import tree
+from jail.workspace import content, tree
 from jail.workspace.cursor import Cursor, descend
+from jail.workspace.git import settings
+from jail.workspace.git.settings import Named
+from jail.workspace.pack import Packs
 from jail.workspace.tree import Edit
 
 if TYPE_CHECKING:
     from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths
 
-# At any depth, with all that is beneath them. A link in place of a leading folder is held too.
-ANYWHERE = tree.nest_paths(
-    """
-    .envrc .direnv .mise.toml mise.toml .mise.local.toml mise.local.toml
-    .gitconfig .config/git .githooks .husky .pre-commit-config.yaml .hg/hgrc
-    lefthook.yml .lefthook.yml lefthook-local.yml
-    .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .profile .config/fish
-    .zshrc .zshenv .zprofile .zlogin .zlogout .xprofile .xinitrc
-    .ssh .config/autostart .config/systemd .config/environment.d
-    .vscode/tasks.json .vscode/settings.json .idea/workspace.xml .idea/watchertasks.xml
-    .devcontainer .devcontainer.json .dir-locals.el .exrc .vimrc .nvimrc .nvim.lua .gdbinit
-    .mcp.json .vscode/mcp.json .cursor/mcp.json .cursor/hooks.json .gemini/settings.json
-    .claude/settings.json .claude/settings.local.json .claude/hooks .codex/config.toml
-    """.split()
-)
-# In a git folder, at any depth, since submodules and worktrees nest theirs there.
-GIT_RUNS = frozenset(("hooks", "config", "config.worktree", "commondir", "git-rebase-todo"))
-GIT_DATA = frozenset(("objects", "refs", "logs"))  # a branch may well be called "config"
+_GIT_RUNS = frozenset(("hooks", "config", "config.worktree", "commondir"))
 _MARKS = frozenset(("head", "objects", "refs", "commondir"))  # by which git knows a repository
-_GIT_SETTING = re.compile(r'^\s*(?:hookspath|path|fsmonitor)\s*=\s*"?([^"\n\0#;]+)', re.I | re.M)
-_MAX_CONFIG = 1 << 20
+_SITE_FOLDERS = ("site-packages", "dist-packages")
+_CHECKPOINTS = (b"PK\3\4", b"\x80")  # PyTorch names its zip files and pickles `.pth` too
+_MAX_PTH = 1 << 16
+
+
+class _Rule:
+    """One name in a set of paths, and the names that may follow it."""
+
+    def __init__(self) -> None:
+        self.file = False  # a path ends here, and means a file or link
+        self.whole = False  # a path ends here, and means all that is beneath it too
+        self.names: dict[str, _Rule] = {}
+        self.globs: dict[str, _Rule] = {}
+
+    def add(self, path: str, *, whole: bool = True, glob: bool = False) -> None:
+        rule = self
+        for name in map(_fold, path.split("/")):
+            table = rule.globs if glob and ("*" in name or "?" in name) else rule.names
+            rule = table.setdefault(name, _Rule())
+        rule.file = True
+        rule.whole |= whole
+
+    def follow(self, name: str) -> Iterator[_Rule]:
+        if name in self.names:
+            yield self.names[name]
+        if self.globs and self._any_glob.match(name):
+            yield from (r for glob, r in self.globs.items() if fnmatch.fnmatchcase(name, glob))
+
+    @functools.cached_property
+    def _any_glob(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(fnmatch.translate, self.globs)))
 
 
 class _Context(NamedTuple):
     """What the path to a folder means for the entries in it."""
 
-    rules: tuple[Paths, ...]  # those that the path has begun to match
+    rules: tuple[_Rule, ...]  # those that the path has begun to match
     held: bool = False
-    git: str = ""  # "top" in a `.git`, "data" beneath its GIT_DATA, "inner" elsewhere beneath it
 
 
-def hold_back(workspace: str, edits: list[Edit]) -> tuple[list[Edit], list[Change]]:
-    """Split edits into those that are safe to apply and those that are not."""
-    safe: list[Edit] = []
-    held: list[Edit] = []
-    rules = tree.nest_paths(_fold(path) for path in _named_by_git(workspace))
+@functools.cache
+def _anywhere() -> _Rule:
+    root = _Rule()
+    with open(os.path.join(os.path.dirname(__file__), "hazards.txt"), encoding="utf-8") as file:
+        for path in re.sub(r"(?m)^#.*", "", file.read()).split():
+            start, choices, end = re.split("[{}]", path) if "{" in path else (path, "", "")
+            for choice in choices.split(","):
+                root.add(start + choice + end, glob=True)
+    return root
+
+
+def find(workspace: str, edits: list[Edit], packs: Packs) -> set[Edit]:
+    """The edits to hold back. One of a folder is among them only if all beneath it must wait."""
+    root = os.path.realpath(workspace)
+    rules = _Rule()
+    for path, whole in _named(root, edits):
+        if path.startswith(root + "/"):
+            rules.add(path[len(root) + 1 :], whole=whole)
+    # The workspace may itself be `.venv` or `.vscode`, so the way to it begins rules too.
+    begun: tuple[_Rule, ...] = ()
+    for name in map(_fold, root.split("/")[1:]):
+        begun = tuple(inner for rule in (*begun, _anywhere()) for inner in rule.follow(name))
     with Cursor(workspace) as host:
-        descend(_split(host, edits, _Context((rules,)), safe, held))
-    return safe, tree.changes_of(held)
+        search = _Search(host, packs)
+        descend(search.folder(edits, _Context((rules, *begun))))
+    return search.held
 
 
 def _fold(name: str) -> str:
@@ -68,111 +100,121 @@ def _fold(name: str) -> str:
     return name.casefold().rstrip(". ") or name
 
 
-def _split(
-    host: Cursor, edits: list[Edit], context: _Context, safe: list[Edit], held: list[Edit]
-) -> Task:
-    bare = _bare_repository_parts(host, edits)
-    for edit in edits:
-        name = _fold(edit.name)
-        inner = _enter(context, name, bare)
-        if edit.after and not tree.is_folder(edit.after):
-            (held if _runs(inner, name, edit.after.mode) else safe).append(edit)
-        elif edit.after and name in bare & _MARKS:
-            held.append(edit)  # even an empty folder would do for git
-        elif edit.after and edit.children:
-            passed = Edit(edit.name, edit.before, edit.after)
-            stopped = Edit(edit.name, edit.after, edit.after)
-            host.enter(edit.name)
-            yield _split(host, edit.children, inner, passed.children, stopped.children)
-            host.leave()
-            if passed.children or edit.listed:
-                safe.append(passed)
-            if stopped.children:
-                held.append(stopped)
-        else:
-            safe.append(edit)
+class _Search:
+    def __init__(self, host: Cursor, packs: Packs) -> None:
+        self.held: set[Edit] = set()
+        self._host = host
+        self._packs = packs
 
+    def folder(self, edits: list[Edit], context: _Context) -> Task:
+        bare = _bare_repository_parts(self._host, edits)
+        outer = (*context.rules, _anywhere(), *self._imported_at_start())
+        names = {edit.name for edit in edits}
+        for edit in edits:
+            if not edit.after:
+                continue
+            name = _fold(edit.name)
+            rules = tuple(inner for rule in outer for inner in rule.follow(name))
+            held = context.held or name in bare or any(rule.whole for rule in rules)
+            if not tree.is_folder(edit.after):
+                # A link in place of a leading folder would do as well as the whole path.
+                named = bool(rules) if edit.after and stat.S_ISLNK(edit.after.mode) else False
+                named |= any(rule.file for rule in rules)
+                if held or named or self._runs(edit, name, names):
+                    self.held.add(edit)
+            elif name in bare & _MARKS:
+                self.held.add(edit)  # even an empty folder would do for git
+            elif edit.children:
+                # git/folders.py knows a `.git` by that spelling alone.
+                held |= name in (".git", "git~1") and edit.name != ".git"
+                self._host.enter(edit.name)
+                yield self.folder(edit.children, _Context(rules, held))
+                self._host.leave()
 
-def _enter(context: _Context, name: str, bare: frozenset[str]) -> _Context:
-    rules = tuple(rule[name] for rule in (*context.rules, ANYWHERE) if name in rule)
-    held = context.held or name in bare or any("" in rule for rule in rules)
-    if name in (".git", "git~1"):
-        return _Context(rules, held, "top")
-    if context.git == "data" or (context.git == "top" and name in GIT_DATA):
-        return _Context(rules, held, "data")
-    if context.git or name in bare:
-        return _Context(rules, held or name in GIT_RUNS, "inner")
-    return _Context(rules, held)
+    def _runs(self, edit: Edit, name: str, edited: set[str]) -> bool:
+        """Whether a file or link is a hazard that no list of names could tell."""
+        assert edit.after is not None
+        if name in (".git", "git~1"):  # sends git to a folder of the jail's choosing
+            return True
+        if name.endswith(".pth"):
+            pieces = self._packs.pieces(edit.after.data) if tree.is_file(edit.after) else iter(())
+            offset, data = next(pieces, (0, b""))
+            return bool(offset) or not data.startswith(_CHECKPOINTS)
+        if re.fullmatch(r"\w+(\.(cpython-[\w-]+|abi3))?\.so", name):
+            # Python would import this in place of a source that the reviewer sees unchanged.
+            source = edit.name.partition(".")[0] + ".py"
+            return source not in edited and self._host.status(source) is not None
+        return False
 
-
-def _runs(context: _Context, name: str, mode: int) -> bool:
-    """Whether a file or link with this context of its own is a hazard."""
-    if context.git == "top":  # a `.git` that is no folder sends git to one of the jail's choosing
-        return True
-    if stat.S_ISLNK(mode):
-        return context.held or bool(context.git or context.rules)
-    is_sample = context.git and name.endswith(".sample") and not context.rules  # from `git init`
-    return context.held and not is_sample
+    def _imported_at_start(self) -> Iterator[_Rule]:
+        """The modules that the host's `.pth` files in this folder import."""
+        if not self._host.names or self._host.names[-1] not in _SITE_FOLDERS:
+            return
+        rule = _Rule()
+        for name, status in self._host.listing():
+            if name.endswith(".pth"):
+                size = min(status.st_size, _MAX_PTH)
+                with contextlib.suppress(OSError):
+                    code = os.fsdecode(content.join(size, self._host.pieces(name, size)))
+                    for module in re.findall(
+                        r"""(?:import\s+|from\s+|__import__\(["'])(\w+)""", code
+                    ):
+                        rule.add(module)
+                        rule.add(module + ".*", glob=True)
+        yield rule
 
 
 def _bare_repository_parts(host: Cursor, edits: list[Edit]) -> frozenset[str]:
     """git takes a folder of any name for a repository if it has a HEAD, and obeys its config."""
     written = {_fold(edit.name) for edit in edits if edit.after}
-    if written.isdisjoint(_MARKS | GIT_RUNS):
+    if written.isdisjoint(_MARKS | _GIT_RUNS):
         return frozenset()
-    on_host = {name.lower() for name in ("HEAD", *_MARKS, *GIT_RUNS) if host.status(name)}
+    on_host = {name.lower() for name in ("HEAD", *_MARKS, *_GIT_RUNS) if host.status(name)}
     if not _is_repository(written | on_host):
         return frozenset()
-    if _is_repository(on_host) or GIT_RUNS.isdisjoint(on_host):
-        return GIT_RUNS
+    if _is_repository(on_host) or _GIT_RUNS.isdisjoint(on_host):
+        return _GIT_RUNS
     # An earlier apply may have brought this config, harmless until the repository is complete.
-    return GIT_RUNS | _MARKS
+    return _GIT_RUNS | _MARKS
 
 
 def _is_repository(names: set[str]) -> bool:
     return "head" in names and ("commondir" in names or {"objects", "refs"} <= names)
 
 
-def _named_by_git(workspace: str) -> Iterator[str]:
-    """Paths in the workspace that its repository uses as hooks or settings, by name or by link."""
-    root = os.path.realpath(workspace)
-    named, usual = [], [root + "/.envrc"]
-    for top, git in _repositories(root):
-        usual += [git + "/hooks", git + "/config"]
-        for value in _GIT_SETTING.findall(_read(git, "config")):
-            named += [os.path.join(base, os.path.expanduser(value.strip())) for base in (top, git)]
-    paths = [form(path) for path in named for form in (os.path.normpath, os.path.realpath)]
-    for path in (*named, *usual):
-        entries = [path]
-        with contextlib.suppress(OSError):
-            entries += [f"{path}/{name}" for name in os.listdir(path)]
-        paths += [hop for entry in entries for hop in list(_hops(entry))[1:]]
-    return (path[len(root) + 1 :] for path in paths if path.startswith(root + "/"))
+def _named(root: str, edits: list[Edit]) -> Iterator[Named]:
+    """The paths that the host's settings name, and every link on the way to each."""
+    found = settings.named(_possible_repositories(root, edits)) | {Named(root + "/.envrc", True)}
+    if startup := os.environ.get("PYTHONSTARTUP"):
+        found.add(Named(os.path.abspath(os.path.expanduser(startup)), False))
+    for path, whole in found:
+        with contextlib.suppress(OSError, ValueError):
+            yield Named(os.path.normpath(path), whole)
+            yield from (Named(hop, whole) for hop in _hops(path))
+            for name in os.listdir(path) if whole else ():
+                yield from (Named(hop, True) for hop in _hops(f"{path}/{name}"))
 
 
-def _repositories(top: str) -> Iterator[tuple[str, str]]:
-    """Each folder from `top` upwards, and the folder where git would keep its settings."""
-    while top:
-        pointer = _read(top, ".git").removeprefix("gitdir:").strip()
-        git = os.path.join(top, pointer or ".git")
-        yield top, os.path.realpath(os.path.join(git, _read(git, "commondir").strip()))
-        top = top.rpartition("/")[0]
+def _possible_repositories(root: str, edits: list[Edit]) -> list[str]:
+    """The workspace, the folders above it, and the repositories on the way to an edit."""
+    folders = [root]
+    while folders[-1].count("/") > 1:
+        folders.append(os.path.dirname(folders[-1]))
+    with Cursor(root) as host:
+        for _, edit in tree.each_edit(edits, host):
+            if edit.children:
+                host.enter(edit.name)
+                if host.status(".git"):
+                    folders.append(os.path.join(root, *host.names))
+                host.leave()
+    return folders
 
 
 def _hops(path: str) -> Iterator[str]:
     """Where a chain of links leads, for each link: replacing any of them changes what runs."""
     with contextlib.suppress(OSError):
         for _ in range(40):
-            folder, name = os.path.split(path)
+            folder, name = os.path.split(path.rstrip("/"))
             folder = os.path.realpath(folder)
             yield os.path.normpath(f"{folder}/{name}")
             path = os.path.join(folder, os.readlink(f"{folder}/{name}"))
-
-
-def _read(folder: str, name: str) -> str:
-    try:
-        with Cursor(folder) as cursor:
-            data = b"".join(data for _, data in cursor.pieces(name, _MAX_CONFIG))
-    except OSError:
-        return ""
-    return os.fsdecode(data).replace("\0", "")

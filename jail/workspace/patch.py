@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import stat
 from collections import Counter
@@ -9,23 +10,25 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from jail import text
-from jail.workspace import content, tree
+from jail.workspace import caches, content, tree
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import Cursor
 from jail.workspace.hunks import hunks
 from jail.workspace.tree import Edit, Node
+from jail.workspace.triage import triage
+from jail.workspace.verdicts import Verdict
 
 if TYPE_CHECKING:
     from jail.workspace.changes import Path
+    from jail.workspace.git.repository import Repository
+    from jail.workspace.git.show import FileChange
 
 Line: TypeAlias = tuple[str, str]  # a terminal's colour code, the text
 
 MAX_TEXT = 8 << 20
 MAX_TOTAL = 256 << 20  # hard links let a small jail hold any amount of text
 MAX_PATH = 4095
-SUMMARISED = frozenset(
-    ".git .cache .hypothesis .mypy_cache .pytest_cache .ruff_cache __pycache__".split()
-)
+_SUBMODULE = 0o160000
 _NOTE, _HEADER = "33", "1"
 _HUNK_COLOURS = {"@": "36", "-": "31", "+": "32"}
 _ESCAPES = {9: "\\t", 10: "\\n", 13: "\\r", 34: '\\"', 92: "\\\\"}
@@ -37,18 +40,38 @@ class _NotShown(Exception):
 
 def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
     """Asking for `paths` shows what is in caches too."""
-    patch = _Patch(changes)
-    summaries: dict[str, Counter[str]] = {}
-    with Cursor(changes.workspace) as host:
-        for _, edit in tree.each_edit(changes.select(paths), host):
-            if not edit.listed:
+    patch, edits = _Patch(changes), changes.select(paths)
+    summaries: dict[tuple[str, Verdict], Counter[str]] = {}
+    with (
+        triage(changes, edits, force=False, named=paths is not None) as sorted_out,
+        Cursor(changes.workspace) as host,
+    ):
+        owners = {e: plan for plan in sorted_out.repositories for e in plan.files.edits.values()}
+        for _, edit in tree.each_edit(edits, host):
+            verdict = sorted_out.verdict(edit)
+            if not edit.listed or verdict is Verdict.CARRIED:
                 continue
-            if folder := _summarised_in(host.names, edit, caches=paths is None):
-                summaries.setdefault(folder, Counter())[edit.kind] += 1
-            else:
-                yield from patch.entry(host, edit)
-    for folder, kinds in summaries.items():
-        yield _note(folder, ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items())))
+            folder = _cache_of(host.names, edit) if paths is None else None
+            if edit in owners:
+                is_inert = verdict in (Verdict.SUMMARISED, Verdict.NEVER, Verdict.UNREADABLE)
+                is_counted = is_inert and (paths is None or verdict is Verdict.SUMMARISED)
+                folder = (owners[edit].files.folder.path or "./") if is_counted else None
+            if folder:
+                summaries.setdefault((folder, verdict), Counter())[edit.kind] += 1
+                continue
+            if verdict is not Verdict.APPLIED:
+                yield _note(host.path(edit.name), verdict.value)
+            # `git apply` refuses a whole patch for one path in `.git`.
+            entry = patch.entry(host, edit)
+            in_git = edit in owners or ".git" in map(str.lower, (*host.names, edit.name))
+            yield from _commented(entry) if in_git else entry
+        for (folder, verdict), kinds in summaries.items():
+            counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
+            yield _note(
+                folder, counts + ("" if verdict is Verdict.APPLIED else f"; {verdict.value}")
+            )
+        for plan in sorted_out.repositories:
+            yield from patch.repository(plan)
 
 
 def for_terminal(source: Iterable[Line]) -> Iterator[str]:
@@ -57,12 +80,25 @@ def for_terminal(source: Iterable[Line]) -> Iterator[str]:
         yield f"\x1b[{colour}m{safe}\x1b[m\n" if colour else safe + "\n"
 
 
-def _summarised_in(folders: list[str], edit: Edit, *, caches: bool) -> str | None:
+def _cache_of(folders: list[str], edit: Edit) -> str | None:
     names = [*folders, edit.name] if tree.is_folder(edit.after or edit.before) else folders
-    if caches and not SUMMARISED.isdisjoint(names):
-        depth = next(depth for depth, name in enumerate(names) if name in SUMMARISED)
+    if not caches.SUMMARISED.isdisjoint(names):
+        depth = next(depth for depth, name in enumerate(names) if name in caches.SUMMARISED)
         return "/".join(names[: depth + 1]) + "/"
     return None
+
+
+def _commented(source: Iterable[Line]) -> Iterator[Line]:
+    """Lines for the reader alone, which `git apply` skips."""
+    return ((colour, "#   " + line) for colour, line in source)
+
+
+def _split(data: bytes) -> list[str]:
+    if b"\0" in data:
+        raise _NotShown("binary")
+    # Not splitlines: to git, only a line feed ends a line.
+    *whole, rest = data.decode("utf-8", "surrogateescape").split("\n")
+    return [line + "\n" for line in whole] + ([rest] if rest else [])
 
 
 def _note(path: str, message: str) -> Line:
@@ -80,7 +116,18 @@ def _quote(path: str) -> str:
     return f'"{"".join(spelled)}"'
 
 
+def _stored_node(mode: int) -> Node:
+    return Node(mode if stat.S_ISREG(mode) else stat.S_IFMT(mode) | 0o644)
+
+
+def _digest(before: Node | None, after: Node | None, old: bytes, new: bytes) -> tuple[object, ...]:
+    modes = (node and _git_mode(node) for node in (before, after))
+    return (*modes, hashlib.sha256(old).digest(), hashlib.sha256(new).digest())
+
+
 def _git_mode(node: Node) -> str:
+    if stat.S_IFMT(node.mode) == _SUBMODULE:
+        return "160000"
     if stat.S_ISLNK(node.mode):
         return "120000"
     return "100755" if node.mode & stat.S_IXUSR else "100644"
@@ -95,6 +142,7 @@ class _Patch:
     def __init__(self, changes: ChangeSet) -> None:
         self._packs = changes.packs
         self._room = MAX_TOTAL
+        self._shown: dict[str, tuple[object, ...]] = {}  # so that a commit need not repeat it
 
     def entry(self, host: Cursor, edit: Edit) -> Iterator[Line]:
         path, before, after = host.path(edit.name), edit.before, edit.after
@@ -107,11 +155,13 @@ class _Patch:
             yield _note(path + "/", "empty folder added")
         before, after = (None if tree.is_folder(node) else node for node in (before, after))
         try:
-            old, new = self._lines(host, edit.name, before), self._lines(host, edit.name, after)
+            was, now = (self._bytes(host, edit.name, n) if n else b"" for n in (before, after))
+            old, new = _split(was), _split(now)
         except _NotShown as why:
             sizes = " -> ".join(text.size(node.size) for node in (before, after) if node)
             yield _note(path, f"{edit.kind}, {sizes}, {why}")
             return
+        self._shown[path] = _digest(before, after, was, now)
         if before and after and tree.is_file(before) == tree.is_file(after):
             yield from _section(path, before, after, old, new)
             return
@@ -120,15 +170,39 @@ class _Patch:
         if after:
             yield from _section(path, None, after, [], new)
 
-    def _lines(self, host: Cursor, name: str, node: Node | None) -> list[str]:
-        if not node:
-            return []
-        data = self._bytes(host, name, node)
-        if b"\0" in data:
-            raise _NotShown("binary")
-        # Not splitlines: to git, only a line feed ends a line.
-        *whole, rest = data.decode("utf-8", "surrogateescape").split("\n")
-        return [line + "\n" for line in whole] + ([rest] if rest else [])
+    def repository(self, plan: Repository) -> Iterator[Line]:
+        from jail.workspace.git import show
+
+        folder = plan.files.folder.path or "./"
+        yield from (_note(folder, text.printable(note)) for note in plan.notes)
+        for name in plan.conflicts:
+            yield _note(folder, f"the host has changed {text.printable(name)}, which is a conflict")
+        for item in show.describe(plan):
+            if isinstance(item, show.Heading):
+                yield _note(folder, text.printable(item.words))
+            elif isinstance(item, show.Quoted):
+                words = item.data.decode("utf-8", "replace").rstrip("\n").split("\n")
+                yield from _commented(("", text.printable(line) + "\n") for line in words)
+            else:
+                yield from _commented(self._stored_file(item, folder.removesuffix(".git/")))
+
+    def _stored_file(self, change: FileChange, top: str) -> Iterator[Line]:
+        """A file in a commit or the index. `top` is the work tree's path from the workspace."""
+        sides = (change.before, change.after)
+        before, after = (side and _stored_node(side[0]) for side in sides)
+        old, new = (side[1] if side else b"" for side in sides)
+        kind = Edit("", before, after).kind
+        try:
+            if old is None or new is None:
+                raise _NotShown("not shown: the content was not fetched")
+            if self._shown.get(top + change.path) == _digest(before, after, old, new):
+                raise _NotShown("as in the work tree, above")
+            if max(len(old), len(new)) > min(MAX_TEXT, self._room):
+                raise _NotShown("not shown: too large")
+            self._room -= len(old) + len(new)
+            yield from _section(change.path, before, after, _split(old), _split(new))
+        except _NotShown as why:
+            yield _NOTE, f"{_quote(change.path)}: {kind}, {why}\n"
 
     def _bytes(self, host: Cursor, name: str, node: Node) -> bytes:
         if node.host == tree.CHANGED_DURING_RUN:

@@ -7,6 +7,7 @@ import stat
 
 from jail.workspace import content, tree
 from jail.workspace.cursor import Cursor, descend
+from jail.workspace.git.refresh import without_refreshes
 from jail.workspace.tree import Edit, Node
 
 TYPE_CHECKING = False
@@ -26,7 +27,8 @@ def find_edits(layer: Layer) -> list[Edit]:
             descend(scan.copy(before, after, masks))
         else:
             descend(scan.overlay(before, after, masks, opaque=False))
-        return tree.compare(before, after, layer.masked, scan.same_bytes, (jail, host))
+        edits = tree.compare(before, after, layer.masked, scan.same_bytes, (jail, host))
+        return without_refreshes(edits, scan.both_sides, jail, host)
 
 
 class _Scan:
@@ -71,7 +73,9 @@ class _Scan:
                 self._host.enter(name)
                 now = now if tree.is_folder(now) else None
                 covers = opaque or not now or self._attribute(self._jail.fd, "opaque") == b"y"
-                unseen = moved or (covers and arrived)
+                # A rename moves a folder's change time alone; a new entry moves both its times.
+                renamed = arrived and lower[name].st_ctime_ns != lower[name].st_mtime_ns
+                unseen = moved or (covers and arrived) or renamed
                 yield self.overlay(was or Node(0), now, beneath, opaque=covers, moved=unseen)
                 self._host.leave()
                 self._jail.leave()
@@ -130,6 +134,12 @@ class _Scan:
         if key not in self._compared:
             self._compared[key] = self._read_both(name, now.size)
         return self._compared[key]
+
+    def both_sides(self, name: str, was: Node, now: Node) -> tuple[bytes, bytes]:
+        """The host's file as it is now, and the jail's."""
+        size = status.st_size if (status := self._host.status(name)) else 0
+        old = content.join(size, self._host.pieces(name, size))
+        return old, content.join(now.size, self._jail.pieces(name, now.size))
 
     def _read_both(self, name: str, size: int) -> bool:
         try:

@@ -81,6 +81,14 @@ def host_stamp(status: os.stat_result) -> Stamp:
     return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
 
 
+def host_node(status: os.stat_result) -> Node:
+    """Stands for a file or folder of the host's for as long as it is untouched."""
+    size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+    node = Node(status.st_mode, size, status.st_mtime_ns)
+    node.host = host_stamp(status)
+    return node
+
+
 def is_intact(host: Cursor, name: str, node: Node) -> bool:
     """Whether the host's file is untouched since `node` was made from it."""
     status = host.status(name)
@@ -190,6 +198,26 @@ def each_edit(edits: list[Edit], *cursors: Cursor) -> Iterator[tuple[int, Edit]]
             stack.pop()
             for cursor in cursors if stack else ():
                 cursor.leave()
+
+
+def keep(edits: list[Edit], wanted: Callable[[Edit], bool]) -> list[Edit]:
+    """A copy with only the listed edits that are `wanted`, and the folders on the way to them."""
+
+    def folder(edits: list[Edit], out: list[Edit]) -> Task:
+        for edit in edits:
+            part = Edit(edit.name, edit.before, edit.after)
+            if edit.children:
+                yield folder(edit.children, part.children)
+            if edit.listed and wanted(edit):
+                out.append(part)
+            elif part.children:
+                if edit.listed:
+                    part.before = part.after = edit.before if is_folder(edit.before) else edit.after
+                out.append(part)
+
+    kept: list[Edit] = []
+    descend(folder(edits, kept))
+    return kept
 
 
 def by_path(edits: list[Edit]) -> dict[str, Edit]:

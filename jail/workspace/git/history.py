@@ -1,0 +1,183 @@
+"""Walking commits and trees, within a bound. Grafts and replace refs are not obeyed."""
+
+from __future__ import annotations
+
+import heapq
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+from dulwich.objects import S_ISGITLINK, parse_tree
+
+from jail.workspace.git.files import Unreadable, parsing
+from jail.workspace.git.objects import Objects
+
+Entry: TypeAlias = tuple[int, bytes]  # a mode and an object's id
+Difference: TypeAlias = tuple[bytes, Entry | None, Entry | None]  # a path, before and after
+
+MAX_STEPS = 20_000_000  # commits and tree entries looked at; a few trees can name a billion files
+_MAX_PATH = 4095
+_CLOCK_SKEW = 24 * 3600
+_CACHED_ENTRIES = 500_000
+
+
+class Commit(NamedTuple):
+    tree: bytes
+    parents: list[bytes]
+    time: int
+
+
+class History:
+    def __init__(self, objects: Objects, shallow: set[bytes]) -> None:
+        """`shallow` are the commits whose parents the jail's repository does without."""
+        self.objects = objects
+        self.new_commits: dict[bytes, Commit] = {}  # those that `is_whole` has passed
+        self.new_shallow: set[bytes] = set()
+        self._shallow = shallow
+        self._whole: set[bytes] = set()
+        self._commits: dict[bytes, Commit | None] = {}
+        self._trees: dict[bytes, dict[bytes, Entry]] = {}
+        self._cached = self._steps = 0
+        oid = rb"[0-9a-f]{%d}" % objects.form.hex_length
+        # As strict as git. dulwich would believe a second `tree` line, which git ignores.
+        self._commit_header = re.compile(rb"tree (%s)\n((?:parent %s\n)*)author " % (oid, oid))
+        self._tag_header = re.compile(rb"object (%s)\n" % oid)
+
+    def peel(self, oid: bytes) -> bytes:
+        """What a tag, or a chain of tags, names."""
+        while (found := self.objects.get(oid)) and found.kind == b"tag":
+            oid = self._tagged(oid, found.data)
+        return oid
+
+    def _tagged(self, oid: bytes, data: bytes) -> bytes:
+        self._step()
+        if not (match := self._tag_header.match(data)):
+            raise Unreadable(f"the tag {oid.decode():.12} is damaged")
+        return match[1]
+
+    def commit(self, oid: bytes) -> Commit | None:
+        """None if the object is missing, or is no commit."""
+        self._step()
+        if oid not in self._commits:
+            found, parsed = self.objects.get(oid), None
+            if found and found.kind == b"commit":
+                if not (match := self._commit_header.match(found.data)):
+                    raise Unreadable(f"the commit {oid.decode():.12} is damaged")
+                when = re.search(rb"> (\d{1,18}) [+-]\d+\n(?!committer )", found.data)
+                parsed = Commit(match[1], match[2].split()[1::2], int(when[1]) if when else 0)
+            self._commits[oid] = parsed
+        return self._commits[oid]
+
+    def tree_of(self, oid: bytes | None) -> bytes | None:
+        commit = self.commit(self.peel(oid)) if oid else None
+        return commit.tree if commit else None
+
+    def reaches(self, tips: Iterable[bytes], wanted: bytes) -> bool:
+        """Whether an object is among `tips` or their ancestors. Bad dates can give a false no."""
+        seen = set(tips)
+        if wanted in seen:
+            return True
+        if not (goal := self.commit(wanted)):
+            return False
+        seen = {self.peel(tip) for tip in seen}
+        queue = [(0, oid) for oid in sorted(seen)]
+        while queue and wanted not in seen:
+            commit = self.commit(oid := heapq.heappop(queue)[1])
+            # The date spares a walk through all of the host's history for every "no".
+            if commit and (oid in self.new_commits or commit.time >= goal.time - _CLOCK_SKEW):
+                for parent in set(commit.parents) - seen:
+                    seen.add(parent)
+                    heapq.heappush(queue, (-commit.time, parent))
+        return wanted in seen
+
+    def is_whole(self, tip: bytes) -> bool:
+        """Whether all that an object needs is on the host, or is about to be."""
+        pending: list[tuple[bytes, bytes | None]] = [(tip, None)]
+        seen, shallow, commits = set(), set(), {}
+        while pending:
+            oid, kind = pending.pop()
+            self._step()
+            if oid in seen or oid in self._whole:
+                continue
+            seen.add(oid)
+            if self.objects.on_host(oid) or (kind == b"blob" and oid in self.objects):
+                continue
+            if not (found := self.objects.get(oid)):
+                if self.objects.is_partial and kind in (b"tree", b"blob"):
+                    continue
+                return False
+            if kind not in (None, found.kind):
+                return False
+            if found.kind == b"tag":
+                pending.append((self._tagged(oid, found.data), None))
+            elif found.kind == b"tree":
+                for mode, inner in self.entries(oid).values():
+                    if not S_ISGITLINK(mode):
+                        pending.append((inner, b"tree" if stat.S_ISDIR(mode) else b"blob"))
+            elif commit := self.commit(oid):
+                commits[oid] = commit
+                if oid in self._shallow and not all(p in self.objects for p in commit.parents):
+                    shallow.add(oid)
+                else:
+                    pending += [(parent, b"commit") for parent in commit.parents]
+                pending.append((commit.tree, b"tree"))
+        self._whole |= seen
+        self.new_shallow |= shallow
+        self.new_commits |= commits
+        return True
+
+    def entries(self, oid: bytes | None) -> dict[bytes, Entry]:
+        if oid is None:
+            return {}
+        if oid not in self._trees:
+            found, name = self.objects.get(oid), f"the tree {oid.decode():.12}"
+            if not found or found.kind != b"tree":
+                raise Unreadable(f"{name} is missing")
+            with parsing(name):
+                rows = list(parse_tree(found.data, self.objects.form.oid_length))
+            entries = {path: (mode, inner) for path, mode, inner in rows}
+            if len(entries) != len(rows):  # the diff would show one, and git use the other
+                raise Unreadable(f"{name} has a name twice")
+            self._cached += len(rows) + 1
+            if self._cached > _CACHED_ENTRIES:
+                self._trees.clear()
+                self._cached = len(rows)
+            self._trees[oid] = entries
+        return self._trees[oid]
+
+    def lookup(self, root: bytes | None, path: bytes) -> Entry | None:
+        *folders, name = path.split(b"/")
+        self._step(len(folders) + 1)
+        for folder in folders:
+            root = _as_tree(self.entries(root).get(folder))
+        return _as_file(self.entries(root).get(name))
+
+    def differences(self, before: bytes | None, after: bytes | None) -> Iterator[Difference]:
+        """The files that differ between two trees."""
+        pending = [(b"", before, after)]
+        while pending:
+            prefix, before, after = pending.pop()
+            if len(prefix) > _MAX_PATH:
+                raise Unreadable("a tree is nested too deeply")
+            old, new = self.entries(before), self.entries(after)
+            self._step(len(old) + len(new))
+            for name in sorted({name for name, _ in old.items() ^ new.items()}):
+                was, now = old.get(name), new.get(name)
+                if _as_file(was) != _as_file(now):
+                    yield prefix + name, _as_file(was), _as_file(now)
+                if _as_tree(was) != _as_tree(now):
+                    pending.append((prefix + name + b"/", _as_tree(was), _as_tree(now)))
+
+    def _step(self, count: int = 1) -> None:
+        self._steps += count
+        if self._steps > MAX_STEPS:
+            raise Unreadable(f"it takes more than {MAX_STEPS:,} commits and tree entries to check")
+
+
+def _as_tree(entry: Entry | None) -> bytes | None:
+    return entry[1] if entry and stat.S_ISDIR(entry[0]) else None
+
+
+def _as_file(entry: Entry | None) -> Entry | None:
+    return entry if entry and not stat.S_ISDIR(entry[0]) else None

@@ -1,0 +1,205 @@
+"""Deciding which of the jail's changes to refs the host follows.
+
+One rule holds with and without force: a commit that a branch, a tag, a stash or HEAD kept before
+the apply is still kept by one after it. A ref that cannot follow stays, and the jail's commits get
+a branch of their own.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from jail.workspace.git import refs
+from jail.workspace.git.files import Files, Unreadable
+from jail.workspace.git.history import History
+from jail.workspace.git.refs import STASH, Change, Refs
+
+_LASTING = ("refs/heads/", "refs/tags/")  # a fetch may prune the others
+
+
+class Move(NamedTuple):
+    name: str
+    before: bytes | None  # on the host
+    after: bytes | None  # in the jail
+    note: str = ""  # why the host's ref stays, if it does
+
+
+class Moves:
+    def __init__(self, files: Files, store: Refs, history: History) -> None:
+        self.made: list[Move] = []
+        self.conflicts: list[str] = []
+        self._files = files
+        self._refs = store
+        self._history = history
+
+    def plan(self, changes: dict[str, Change]) -> None:
+        host = self._refs.host
+        self._stash(changes.get(STASH))
+        wanted = {n: c for n, c in changes.items() if n != STASH and c.after != host.get(n)}
+        for name, change in wanted.items():
+            if change.after and not refs.target(change.after):
+                self._check(name, change.after)
+        # What is gained comes first, since it may keep the commits that another ref lets go.
+        heads = [name for name in wanted if refs.is_head(name)]
+        rest = [n for n in wanted if n not in heads and not self._advance(n, wanted[n])]
+        unsure = set(rest)
+        for name in heads:
+            self._switch(name, wanted[name], unsure)
+        for name in rest:
+            self._rewrite(name, wanted[name], unsure)
+        self._refs.finish()
+
+    def _check(self, name: str, oid: bytes) -> None:
+        if not self._history.is_whole(oid):
+            raise Unreadable(f"{name} needs objects that neither the host nor these changes have")
+        needs_commit = refs.is_head(name) or name.startswith(("refs/heads/", STASH))
+        if needs_commit and not self._history.commit(oid):
+            raise Unreadable(f"{name} names no commit")
+
+    def _advance(self, name: str, change: Change) -> bool:
+        """Make a new ref, or move one forward. False if the change is of another kind."""
+        now, after = self._refs.host.get(name), change.after
+        if not after or _is_replacement(name) or not self._refs.can_set(name):
+            return False
+        if now is None:
+            if change.before not in (None, refs.UNKNOWN) and not self._was_diverted(change):
+                self.conflicts.append(name)
+        elif refs.target(now) or refs.target(after):
+            if not (refs.target(now) and refs.target(after)):
+                return False
+        elif not self._history.reaches([after], now):
+            return False
+        self._set(name, after)
+        return True
+
+    def _switch(self, name: str, change: Change, unsure: set[str]) -> None:
+        now, after = self._refs.host.get(name), change.after
+        if not after:
+            return
+        if now and now != change.before and not self._was_diverted(change):
+            self.conflicts.append(name)
+        tip = refs.resolve(self._refs.now, after)
+        keepers = self._keepers(name, unsure) + ([tip] if tip and tip == after else [])
+        if not now or refs.target(now) or self._history.reaches(keepers, now):
+            self._set(name, after)
+        else:
+            self._refuse(name, after, "it is detached, at a commit that no branch has", unsure)
+
+    def _rewrite(self, name: str, change: Change, unsure: set[str]) -> None:
+        """Delete a ref, or move it back or aside."""
+        now, after = self._refs.host.get(name), change.after
+        if _is_replacement(name):
+            self.made.append(Move(name, now, after, "stays as it is: it would disguise a commit"))
+        elif not now:
+            self._refuse(name, after, "another ref's name is in the way", unsure)
+        elif now != change.before:
+            if after and self._history.reaches([refs.resolve(self._refs.now, now) or after], after):
+                return  # the host has the jail's commits, and has gone on from them
+            if not self._was_diverted(change):
+                self.conflicts.append(name)
+            self._refuse(name, after, "the host has commits there that the jail lacks", unsure)
+        elif not after and refs.SYMBOLIC + os.fsencode(name) in self._heads():
+            self._refuse(name, after, "it is checked out", unsure)
+        elif not self._can_let_go(name, now, after, unsure):
+            self._refuse(name, after, "it keeps commits that no other branch has", unsure)
+        elif after:
+            self._set(name, after)
+        else:
+            self._refs.delete(name)
+            self.made.append(Move(name, now, None))
+
+    def _can_let_go(self, name: str, now: bytes, after: bytes | None, unsure: set[str]) -> bool:
+        keepers = self._keepers(name, unsure)
+        needed = set() if refs.target(now) else {now}
+        if not after:  # its reflog goes with it
+            logged = {oid for oid, _ in self._refs.host_log(name) if self._history.commit(oid)}
+            needed |= logged - {oid for oid, _ in self._refs.host_log("HEAD")}
+        return all(self._history.reaches(keepers, self._history.peel(oid)) for oid in needed)
+
+    def _keepers(self, name: str, unsure: set[str]) -> list[bytes]:
+        """The values of the refs that are sure to outlast this apply."""
+        kinds = (*_LASTING, "refs/remotes/") if name.startswith("refs/remotes/") else _LASTING
+        return [
+            value
+            for other, value in self._refs.now.items()
+            if other.startswith(kinds) and other not in unsure and not refs.target(value)
+        ]
+
+    def _heads(self) -> list[bytes]:
+        return [value for name, value in self._refs.now.items() if refs.is_head(name)]
+
+    def _refuse(self, name: str, after: bytes | None, why: str, unsure: set[str]) -> None:
+        note = f"stays as it is, since {why}"
+        if after and not refs.target(after):
+            own = refs.resolve(self._refs.now, self._refs.now.get(name))
+            if self._history.reaches(self._keepers(name, unsure) + ([own] if own else []), after):
+                note += f"; the jail had moved it to {after.decode():.12}"
+            else:
+                kind, short = self._divert(after)
+                note += f"; the jail's commits are on the {kind} {short}"
+        self.made.append(Move(name, self._refs.host.get(name), after, note))
+
+    def _divert(self, oid: bytes) -> tuple[str, str]:
+        kind, prefix = ("branch", "heads") if self._history.commit(oid) else ("tag", "tags")
+        name = f"refs/{prefix}/{_spare_name(oid)}"
+        while name in self._refs.now or not self._refs.can_set(name):
+            if len(name) > 200:
+                raise Unreadable(f"there is no room for a ref in refs/{prefix}")
+            name += "+"
+        self._set(name, oid)
+        return kind, name.rpartition("/")[2]
+
+    def _was_diverted(self, change: Change) -> bool:
+        """Whether an earlier apply has already put this line of work on a branch of its own."""
+        names = (f"{p}{_spare_name(oid)}" for oid in change if oid for p in _LASTING)
+        return any(name in self._refs.host for name in names)
+
+    def _set(self, name: str, value: bytes) -> None:
+        now, tip = self._refs.host.get(name), refs.resolve(self._refs.now, value)
+        entries = []
+        if refs.is_head(name) and now and tip:  # in the words that `git checkout -` looks for
+            words = f"checkout: moving from {short_name(now)} to {short_name(value)}"
+            entries.append((tip, refs.log_entry(words)))
+        elif tip == value and not name.startswith("refs/tags/"):
+            entries.append((value, refs.log_entry("pyjail apply")))
+        self._refs.set(name, value, entries)
+        self.made.append(Move(name, now, value))
+
+    def _stash(self, change: Change | None) -> None:
+        """The list of stashes is a reflog. The jail's are put on top, and none is taken off."""
+        files, log = self._files, refs.log_name(STASH)
+        if not change and log not in files.edits:
+            return
+        top = self._refs.host.get(STASH)
+        on_host = {top, *(oid for oid, _ in self._refs.host_log(STASH))}
+        before = dict(self._refs.log(files.before(log))) if self._knows(log) else {}
+        after = dict(self._refs.log(files.after(log)))
+        if change and change.after and not refs.target(change.after):
+            after.setdefault(change.after, refs.log_entry("pyjail apply"))
+        entries = [e for e in after.items() if e[0] not in on_host and e[0] not in before]
+        for oid, _ in entries:
+            self._check(STASH, oid)
+            self.made.append(Move(STASH, None, oid))
+        if entries:
+            if top and not self._refs.host_log(STASH):
+                entries.insert(0, (top, refs.log_entry("kept by pyjail apply")))
+            self._refs.set(STASH, entries[-1][0], entries)
+        if on_host & (before.keys() - after.keys()):
+            note = "keeps the stashes that the jail dropped; `git stash drop` removes one"
+            self.made.append(Move(STASH, top, None, note))
+
+    def _knows(self, name: str) -> bool:
+        return name in self._files.edits and self._files.knows_before(name)
+
+
+def short_name(value: bytes) -> str:
+    return (refs.target(value) or value.decode()).removeprefix("refs/heads/")
+
+
+def _spare_name(oid: bytes) -> str:
+    return f"pyjail-{os.fsdecode(oid):.12}"
+
+
+def _is_replacement(name: str) -> bool:
+    return name.casefold().startswith("refs/replace/")

@@ -1,0 +1,208 @@
+"""What an apply does to one git folder, planned from the edits in it and the host's own files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+
+from dulwich.object_format import SHA1, SHA256, ObjectFormat
+
+from jail.workspace import tree
+from jail.workspace.git import refs, settings
+from jail.workspace.git.files import Files, Unreadable
+from jail.workspace.git.history import History
+from jail.workspace.git.moves import Move, Moves
+from jail.workspace.git.objects import Objects
+from jail.workspace.git.staging import Staging
+from jail.workspace.tree import Edit
+from jail.workspace.verdicts import Verdict
+
+# Each pattern is for a path from the git folder, or from a linked work tree's folder in it.
+_LINKED = re.compile(r"worktrees/[^/]+/")
+# With these, git would look elsewhere for commits, or let `git gc` prune some.
+_NEVER = re.compile(
+    r"info/grafts|objects/info/(http-)?alternates|commondir|reftable(/.*)?|info|worktrees|modules",
+    re.I | re.S,
+)
+# What is carried in its own way, and notes that git keeps for itself and can do without.
+_NOT_COPIED = re.compile(
+    r"(objects|refs|logs|lfs)(/.*)?|head|index|packed-refs|shallow|.*\.lock|sharedindex\..*"
+    r"|(orig|fetch)_head|auto_merge|\w+_editmsg|gc\.(log|pid)|info/refs|hooks/[^/]*\.sample",
+    re.I | re.S,
+)
+# Deleting these ends a merge, a rebase or the like. An autostash is a commit, and so must stay.
+_IN_PROGRESS = re.compile(
+    r"(MERGE|SQUASH|CHERRY_PICK|REVERT|REBASE|BISECT)_[A-Z_]+|(rebase-\w+|sequencer)(/.*)?", re.S
+)
+_FROM_INIT = re.compile(r"description|info/exclude|hooks/[^/]*\.sample")
+_LFS_OBJECT = re.compile(r"lfs/objects/(..)/(..)/(?=\1\2)([0-9a-f]{64})")
+_KNOWN_EXTENSIONS = frozenset(
+    """
+    noop noop-v1 objectformat partialclone preciousobjects relativeworktrees worktreeconfig
+    """.split()
+)
+
+
+class Repository:
+    """A plan. Nothing here writes to the host."""
+
+    def __init__(self, files: Files, force: bool, stack: contextlib.ExitStack) -> None:
+        self.files = files
+        self.verdicts: dict[Edit, Verdict] = {}
+        self.notes: list[str] = []
+        self.conflicts: list[str] = []
+        self.moves: list[Move] = []
+        self.stagings: list[Staging] = []
+        self.history: History | None = None
+        self.values: dict[str, bytes] = {}  # of the host's refs, once the plan is carried out
+        self.new_objects = 0
+        self._force = force
+        self._name = files.folder.path.rstrip("/") or "."
+        folder = files.folder.edit
+        if folder and folder.listed and tree.is_folder(folder.before):
+            self.verdicts[folder] = Verdict.NEVER
+        if (head := files.edits.get("HEAD")) and not head.after:
+            self._judge_all(Verdict.NEVER)
+            if not files.folder.is_new:
+                self.notes.append(
+                    f"the repository {self._name} stays, since deleting it would lose its commits;"
+                    " remove it yourself if you mean to"
+                )
+            return
+        try:
+            self._plan(stack)
+        except (Unreadable, OSError) as error:
+            self._hold_all(error.strerror if isinstance(error, OSError) else str(error))
+
+    def _judge_all(self, verdict: Verdict) -> None:
+        self.verdicts |= dict.fromkeys(self.files.edits.values(), verdict)
+
+    def _hold_all(self, why: str | None) -> None:
+        self._judge_all(Verdict.UNREADABLE)
+        if (folder := self.files.folder.edit) and folder.listed:
+            self.verdicts[folder] = Verdict.UNREADABLE
+        self.files.writes.clear()
+        self.files.locked.clear()
+        self.conflicts, self.moves, self.stagings, self.new_objects = [], [], [], 0
+        self.notes = [
+            f"nothing in {self._name} is applied, even with force, because {why}; to bring"
+            " commits over, write them to a file with `git bundle create` in the jail"
+        ]
+
+    def _plan(self, stack: contextlib.ExitStack) -> None:
+        files = self.files
+        if (folder := files.folder.edit) and folder.before and not tree.is_folder(folder.before):
+            raise Unreadable("it takes the place of a file or link that leads to a repository")
+        form = self._format()
+        objects = Objects(files, form, stack)
+        self.history = history = History(objects, set((files.after("shallow") or b"").split()))
+        self.new_objects = objects.carry()
+        self._carry_lfs()
+        store = refs.Refs(files, form.hex_length)
+        changes = {name: c for name, c in store.changes().items() if self._is_wanted(name)}
+        (moves := Moves(files, store, history)).plan(changes)
+        self.moves, self.values = moves.made, store.now
+        self.conflicts += [files.folder.path + name for name in moves.conflicts]
+        self.notes += [f"{m.name} in {self._name} {m.note}" for m in moves.made if m.note]
+        if history.new_shallow:  # only commits that the host lacked, so none of its own is cut off
+            known = set((files.host("shallow") or b"").split()) | history.new_shallow
+            files.lock("shallow")
+            files.write("shallow", b"".join(oid + b"\n" for oid in sorted(known)))
+        for name, edit in files.edits.items():
+            prefix, inner = _split(name)
+            if inner == "index" and edit.after and self._is_wanted(name):
+                self._stage(
+                    Staging(files, store, history, prefix, self._work_tree(prefix)), changes
+                )
+            self.verdicts[edit] = self._judge(name, edit)
+
+    def _stage(self, staging: Staging, changes: dict[str, refs.Change]) -> None:
+        staging.plan(changes)
+        self.stagings.append(staging)
+        self.conflicts += [f"{os.fsdecode(path)} (staged)" for path in staging.conflicts]
+
+    def _format(self) -> ObjectFormat:
+        """The repository's hash. Raises if it is stored in a way that dulwich cannot read."""
+        files = self.files
+        configs = [files.host("config"), files.after("config", settings.MAX_CONFIG)]
+        forms = set()
+        for data in configs:
+            if data is not None:
+                values = settings.parse(data)
+                used = {k[11:]: v for k, v in values if k.startswith("extensions.")}
+                if used.pop("refstorage", "files") != "files" or used.keys() - _KNOWN_EXTENSIONS:
+                    raise Unreadable(
+                        "it uses reftable, or another extension that pyjail cannot read"
+                    )
+                forms.add(used.get("objectformat", "sha1"))
+        if len(forms) > 1 or forms - {"sha1", "sha256"}:
+            raise Unreadable("its object format is unknown, or was changed")
+        if files.status("commondir") or files.status("reftable"):
+            raise Unreadable("it keeps its refs in another place")
+        return SHA256 if "sha256" in forms else SHA1
+
+    def _is_wanted(self, name: str) -> bool:
+        """A new linked work tree needs force: it points git at a folder of the jail's choice."""
+        prefix, _ = _split(name)
+        return not prefix or self._force or self.files.status(prefix + "HEAD") is not None
+
+    def _judge(self, name: str, edit: Edit) -> Verdict:
+        files = self.files
+        prefix, inner = _split(name)
+        if not self._is_wanted(name):
+            return Verdict.HELD if edit.after else Verdict.CARRIED
+        if tree.is_folder(edit.after):
+            is_needed = not edit.before and files.folder.is_new and not _NEVER.fullmatch(inner)
+            return Verdict.APPLIED if is_needed else Verdict.CARRIED
+        if files.folder.is_new and tree.is_file(edit.after) and _FROM_INIT.fullmatch(name):
+            return Verdict.SUMMARISED if name != "info/exclude" else self._judge_exclude()
+        if _NOT_COPIED.fullmatch(inner) and not _NEVER.fullmatch(inner):
+            return Verdict.CARRIED
+        if tree.is_folder(edit.before) and not edit.after:
+            return Verdict.CARRIED
+        if prefix and not files.status(prefix + "HEAD"):
+            return Verdict.HELD
+        if _NEVER.fullmatch(inner) or "autostash" in inner.lower() or tree.is_folder(edit.before):
+            return Verdict.NEVER
+        if not edit.after and _IN_PROGRESS.fullmatch(inner) and not self._has_autostash(prefix):
+            return Verdict.APPLIED
+        # In a jail, a linked work tree outside the workspace looks gone, and `git gc` prunes it.
+        if (prefix and not edit.after) or inner in ("gitdir", ""):
+            return Verdict.NEVER
+        return Verdict.NEVER if inner.lower() == "config" and not edit.after else Verdict.HELD
+
+    def _judge_exclude(self) -> Verdict:
+        lines = (self.files.after("info/exclude") or b"").splitlines()
+        return Verdict.SUMMARISED if all(line[:1] in b"#" for line in lines) else Verdict.HELD
+
+    def _has_autostash(self, prefix: str) -> bool:
+        names = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
+        return any(self.files.status(prefix + name) for name in names)
+
+    def _carry_lfs(self) -> None:
+        files = self.files
+        for name, edit in files.edits.items():
+            match = _LFS_OBJECT.fullmatch(name)
+            if match and tree.is_file(edit.after) and not files.status(name):
+                with files.open_after(name) as file:
+                    hasher = hashlib.sha256()
+                    while data := file.read(1 << 20):
+                        hasher.update(data)
+                if hasher.hexdigest() != match[3]:
+                    raise Unreadable(f"the LFS object {match[3]:.12} does not match its name")
+                files.copy(name, name)
+
+    def _work_tree(self, prefix: str) -> str | None:
+        files = self.files
+        if prefix:
+            pointer = os.fsdecode(files.host(prefix + "gitdir") or b"").strip()
+            return os.path.join(files.root, prefix, os.path.dirname(pointer)) if pointer else None
+        named = dict(settings.parse(files.host("config") or b"")).get("core.worktree")
+        return os.path.join(files.root, named or "..")
+
+
+def _split(name: str) -> tuple[str, str]:
+    match = _LINKED.match(name)
+    return (match[0], name[match.end() :]) if match else ("", name)

@@ -1,0 +1,202 @@
+"""Sorting edits into those to apply, to hold back and to leave out. The diff asks here too."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from jail import text
+from jail.workspace import caches, hazards, tree
+from jail.workspace.changeset import ChangeSet
+from jail.workspace.cursor import Cursor, descend
+from jail.workspace.git import folders
+from jail.workspace.pack import Pack, Packs, Writer
+from jail.workspace.tree import Edit, Node
+from jail.workspace.verdicts import Verdict
+
+if TYPE_CHECKING:
+    from jail.workspace.cursor import Task
+    from jail.workspace.git.repository import Repository
+    from jail.workspace.tree import Stamp
+
+_IN_MEMORY = 1 << 20
+_WRITTEN = (Verdict.APPLIED, Verdict.SUMMARISED)
+_HELD = (Verdict.HELD, Verdict.UNREADABLE)
+
+
+@contextlib.contextmanager
+def triage(changes: ChangeSet, edits: list[Edit], *, force: bool, named: bool) -> Iterator[Triage]:
+    """`named` says that the edits were chosen by path, for which the diff shows caches in full."""
+    with contextlib.ExitStack() as stack:
+        yield Triage(changes, edits, force, named, stack)
+
+
+class Triage:
+    def __init__(
+        self,
+        changes: ChangeSet,
+        edits: list[Edit],
+        force: bool,
+        named: bool,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.repositories: list[Repository] = []
+        self._workspace = changes.workspace
+        self._edits = edits
+        self._force = force
+        self._named = named
+        self._verdicts: dict[Edit, Verdict] = {}
+        self._deletions: dict[str, Edit] = {}  # in caches, of whatever the host has now
+        self._replaced: set[Edit] = set()  # the edits that those stand for
+        self._emptied: set[str] = set()  # folders that go, once those deletions have emptied them
+        self._left_out: Counter[str] = Counter()
+        self._hazards = set() if force else hazards.find(changes.workspace, edits, changes.packs)
+        self.packs = self._plan_repositories(changes.packs, stack)
+        with Cursor(changes.workspace) as host:
+            descend(self._judge(host, edits, "", None))
+
+    def verdict(self, edit: Edit) -> Verdict:
+        verdict = self._verdicts.get(edit, Verdict.APPLIED)
+        return Verdict.APPLIED if self._force and verdict is Verdict.HELD else verdict
+
+    def held(self) -> list[Edit]:
+        return tree.keep(self._edits, lambda edit: self.verdict(edit) in _HELD)
+
+    def settled(self) -> list[Edit]:
+        """The jail's edits that are done with after the apply, whether or not they were written."""
+        return tree.keep(self._edits, lambda edit: self.verdict(edit) not in _HELD)
+
+    def applied(self) -> list[Edit]:
+        """The jail's edits that take effect on the host."""
+        moved = {
+            edit
+            for plan in self.repositories
+            for name, edit in plan.files.edits.items()
+            if name in plan.files.writes
+        }
+        return tree.keep(self._edits, lambda e: self.verdict(e) in _WRITTEN or e in moved)
+
+    def writes(self) -> list[Edit]:
+        """The edits to make on the host."""
+        edits = tree.keep(self._edits, self._is_written)
+        more = dict(caches.stale_bytecode(self._workspace, edits)) | self._deletions
+        for plan in self.repositories:
+            more |= {plan.files.folder.path + n: e for n, e in plan.files.writes.items()}
+        _insert(self._workspace, edits, more, self._emptied)
+        return edits
+
+    def locked(self) -> dict[str, Stamp]:
+        """The files on which git's locks must be held, each as it was when it was read."""
+        plans = (plan.files for plan in self.repositories)
+        return {files.root + name: stamp for files in plans for name, stamp in files.locked.items()}
+
+    def notes(self) -> list[str]:
+        notes = [text.printable(note) for plan in self.repositories for note in plan.notes]
+        if self._left_out:
+            count = text.plural(self._left_out.total(), "file")
+            where = ", ".join(sorted(self._left_out))
+            notes.append(f"left out {count} of bytecode and caches ({where}), which tools rebuild")
+        return notes
+
+    def _is_written(self, edit: Edit) -> bool:
+        return self.verdict(edit) in _WRITTEN and edit not in self._replaced
+
+    def _plan_repositories(self, packs: Packs, stack: contextlib.ExitStack) -> Packs:
+        """Returns `packs` with the contents that the plans need."""
+        if not (found := folders.find(self._workspace, self._edits)):
+            return packs
+        from jail.workspace.git.files import Files
+        from jail.workspace.git.repository import Repository
+
+        spool = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
+        writer = Writer(spool)
+        for folder in found:
+            if not self._force and self._completes_old_config(folder):
+                self._verdicts |= dict.fromkeys(folder.edits.values(), Verdict.HELD)
+                continue
+            plan = Repository(Files(self._workspace, folder, packs, writer), self._force, stack)
+            self.repositories.append(plan)
+            self._verdicts |= plan.verdicts
+        writer.finish()
+        return Packs(*packs.members, Pack(spool))
+
+    def _completes_old_config(self, folder: folders.GitFolder) -> bool:
+        """Whether the edits make a repository around a config that the host already has."""
+        names = ("config", "hooks", "commondir")
+        root = os.path.join(self._workspace, folder.path)
+        return folder.is_new and folder.on_host and any(os.path.lexists(root + n) for n in names)
+
+    def _judge(self, host: Cursor, edits: list[Edit], cache: str, above: Verdict | None) -> Task:
+        """`cache` names the cache that the folder is in. `above` binds all that is in the folder."""
+        for edit in edits:
+            name = edit.name.casefold()
+            is_cache = name in caches.SUMMARISED and (name == caches.BYTECODE or not cache)
+            inner = name if is_cache else "*.pyc" if caches.is_bytecode(edit) else cache
+            if above:
+                self._verdicts.setdefault(edit, above)
+            elif edit not in self._verdicts:
+                self._judge_one(host, edit, inner)
+            if edit.children:
+                # A file cannot take a folder's place by halves.
+                is_whole = edit in self._hazards or (edit.after and not tree.is_folder(edit.after))
+                verdict = self.verdict(edit)
+                binds = verdict if is_whole and verdict not in _WRITTEN else None
+                host.enter(edit.name)
+                yield self._judge(host, edit.children, inner, above or binds)
+                host.leave()
+
+    def _judge_one(self, host: Cursor, edit: Edit, cache: str) -> None:
+        if tree.is_folder(edit.before) and not edit.after:
+            self._emptied.add(host.path(edit.name) + "/")
+        is_bytecode = cache in (caches.BYTECODE, "*.pyc")
+        is_unseen = not (self._force or self._named)
+        is_dropped = is_bytecode or (cache in caches.REBUILT and is_unseen)
+        if is_dropped and edit.after:
+            self._verdicts[edit] = Verdict.NEVER if is_bytecode else Verdict.CACHE
+            if edit.listed:
+                self._left_out[cache] += 1
+        elif is_dropped and tree.is_file(edit.before):
+            # The host rewrites these whenever it runs the project, which is no conflict.
+            self._replaced.add(edit)
+            if (status := host.status(edit.name)) and stat.S_ISREG(status.st_mode):
+                self._deletions[host.path(edit.name)] = Edit(
+                    edit.name, tree.host_node(status), None
+                )
+        elif edit in self._hazards or (cache == caches.GENERAL and is_unseen and edit.listed):
+            self._verdicts[edit] = Verdict.HELD
+
+
+def _insert(workspace: str, edits: list[Edit], more: dict[str, Edit], emptied: set[str]) -> None:
+    """Add edits at their paths, in order, with the folders on the way to them."""
+    levels: dict[str, list[Edit]] = {"": edits}
+    known: dict[str, dict[str, Edit]] = {}
+    for path, edit in more.items():
+        folder = ""
+        for name in path.split("/")[:-1]:
+            if (inner := f"{folder}{name}/") not in levels:
+                if folder not in known:
+                    known[folder] = {other.name: other for other in levels[folder]}
+                if not (step := known[folder].get(name)):
+                    levels[folder].append(step := _way(workspace, folder, name))
+                    if not edit.after and not emptied.isdisjoint((inner, folder)):
+                        step.after = None
+                levels[inner] = step.children
+            folder = inner
+        levels[folder].append(edit)
+
+
+def _way(workspace: str, folder: str, name: str) -> Edit:
+    """An edit that leaves the host's folder as it is, or makes it like the nearest one above."""
+    path = os.path.join(workspace, folder, name)
+    if os.path.isdir(path) and not os.path.islink(path):
+        node = Node(os.lstat(path).st_mode)
+        return Edit(name, node, node)
+    while not os.path.isdir(path):
+        path = os.path.dirname(path)
+    return Edit(name, None, Node(stat.S_IFDIR | os.stat(path).st_mode & 0o777, 0, time.time_ns()))
