@@ -202,22 +202,22 @@ def each_edit(edits: list[Edit], *cursors: Cursor) -> Iterator[tuple[int, Edit]]
 
 def keep(edits: list[Edit], wanted: Callable[[Edit], bool]) -> list[Edit]:
     """A copy with only the listed edits that are `wanted`, and the folders on the way to them."""
-
-    def folder(edits: list[Edit], out: list[Edit]) -> Task:
-        for edit in edits:
-            part = Edit(edit.name, edit.before, edit.after)
-            if edit.children:
-                yield folder(edit.children, part.children)
-            if edit.listed and wanted(edit):
-                out.append(part)
-            elif part.children:
-                if edit.listed:
-                    part.before = part.after = edit.before if is_folder(edit.before) else edit.after
-                out.append(part)
-
     kept: list[Edit] = []
-    descend(folder(edits, kept))
+    descend(_keep(edits, wanted, kept))
     return kept
+
+
+def _keep(edits: list[Edit], wanted: Callable[[Edit], bool], out: list[Edit]) -> Task:
+    for edit in edits:
+        part = Edit(edit.name, edit.before, edit.after)
+        if edit.children:
+            yield _keep(edit.children, wanted, part.children)
+        if edit.listed and wanted(edit):
+            out.append(part)
+        elif part.children:
+            if edit.listed:  # its own change is not wanted, so it is only on the way
+                part.before = part.after = edit.before if is_folder(edit.before) else edit.after
+            out.append(part)
 
 
 def by_path(edits: list[Edit]) -> dict[str, Edit]:

@@ -127,7 +127,7 @@ class Triage:
         return Packs(*packs.members, Pack(spool))
 
     def _completes_old_config(self, folder: folders.GitFolder) -> bool:
-        """Whether the edits make a repository around a config that the host already has."""
+        """Whether the edits make a repository around a config that the host has."""
         names = ("config", "hooks", "commondir")
         root = os.path.join(self._workspace, folder.path)
         return folder.is_new and folder.on_host and any(os.path.lexists(root + n) for n in names)

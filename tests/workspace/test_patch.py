@@ -56,9 +56,9 @@ def test_git_applies_random_hunks(tmp_path):
 
 def test_what_a_patch_cannot_hold_takes_a_line_each(run):
     made = run(
-        r"printf 'a\0' > bin; truncate -s 1G big; mkdir -p .git/a src/__pycache__ d;"
+        r"printf 'a\0' > bin; truncate -s 1G big; mkdir -p .git src/__pycache__ d;"
         "chmod 700 docs;"
-        "touch .git/HEAD .git/a/b; echo c > src/__pycache__/c; chmod 600 numbers"
+        "touch .git/description; echo c > src/__pycache__/c; chmod 600 numbers"
     )
     assert made.diff().splitlines() == [
         "# big: added, 1G, not shown: too large",
@@ -66,8 +66,8 @@ def test_what_a_patch_cannot_hold_takes_a_line_each(run):
         "# d/: empty folder added",
         "# docs/: mode 755 -> 700",
         "# numbers: mode 644 -> 600",
-        "# .git/: 2 added",
-        "# src/__pycache__/: 1 added",
+        "# .git/: 1 added; from git init",
+        "# src/__pycache__/: 1 added; never applied",
     ]
     assert list(changes.render(made, ["src/__pycache__"]))[-1] == "+c\n"
     with pytest.raises(errors.PolicyError, match=r"nothing changed at run\.sh"):
