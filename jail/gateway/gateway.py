@@ -45,6 +45,8 @@ class Gateway:
         self.vault = Vault(policy.secrets)
         self.dialer = Dialer(policy.resolve, trust.sources() if self.routes.hosts else ())
         self.tools: Tools = Tools(policy.tools, parent.tools if parent else None)
+        # The host's folders that hold what jails wrote. Each run adds its workspace.
+        self.writable: set[str] = set(policy.write)
         self.authority = _authority() if policy.http or policy.secrets else None
         self.env: dict[str, str] = {}
         self.files: dict[str, tuple[bytes, int]] = {}

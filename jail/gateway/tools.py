@@ -19,6 +19,7 @@ from jail.gateway.rates import Window
 from jail.gateway.refusal import Refusal, malformed
 from jail.gateway.streams import Stream
 from jail.gateway.tool_client import MAX_INPUT, REFUSED, REPLY, REQUEST
+from jail.gateway.tool_env import tool_env
 from jail.kernel import handles
 from jail.policy.network import Tool
 from jail.text import printable
@@ -111,7 +112,7 @@ class Tools:
             return Result(0, os.fsencode(tool.mock))
         try:
             async with asyncio.timeout(RUN_TIME):
-                result = await _run(name, tool, words, data)
+                result = await _run(name, tool, words, data, tuple(link.gateway.writable))
         except TimeoutError:
             result = _failure(name, f"it took over {RUN_TIME:g} seconds", 124)
         except asyncio.CancelledError:
@@ -168,11 +169,14 @@ async def _exactly(client: Stream, size: int) -> bytes:
     return bytes(data)
 
 
-async def _run(name: str, tool: Tool, words: list[str], data: bytes) -> Result:
+async def _run(
+    name: str, tool: Tool, words: list[str], data: bytes, writable: Sequence[str]
+) -> Result:
     try:
         if tool.function:
             return await loop.in_thread(_run_function, name, tool.function, words, data)
-        return await _run_command([*(tool.command or ()), *words], data)
+        command = tool.command or ()
+        return await _run_command([*command, *words], data, tool_env(command, writable))
     except Refusal as refusal:
         return _failure(name, refusal)
     except OSError as error:
@@ -192,13 +196,13 @@ def _run_function(name: str, function: Callable[..., Any], words: list[str], dat
     return Result(0, value)
 
 
-async def _run_command(argv: Sequence[str], data: bytes) -> Result:
+async def _run_command(argv: Sequence[str], data: bytes, env: dict[str, str]) -> Result:
     with open(handles.memfd_create("pyjail-tool-input"), "w+b") as stdin:
         stdin.write(data)
         stdin.seek(0)
         pipe = subprocess.PIPE
         process = subprocess.Popen(
-            argv, stdin=stdin, stdout=pipe, stderr=pipe, start_new_session=True
+            argv, stdin=stdin, stdout=pipe, stderr=pipe, env=env, start_new_session=True
         )
     assert process.stdout and process.stderr
     try:

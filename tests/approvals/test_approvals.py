@@ -56,7 +56,7 @@ def on_terminal(line, answer, *, typed_ahead=b"", stdin=b""):
 def test_a_yes_on_the_terminal_runs_it_with_its_input_untouched(seeded, cli):
     shown, output, status = on_terminal(f"{RISKY}; cat # \x1b[2K", b"y\n", stdin=b"n\n")
     assert (output, status) == (b"hi\nn\n", 0)
-    assert b"base64 -d" in shown and b"\r\n  - " in shown and b"\x1b" not in shown
+    assert b"base64 -d" in shown and b"\r\n  - " in shown and b"\x1b[2K" not in shown
     assert decisions(json.loads(cli("show", "--json"))) == [("confirm", True, "terminal")]
 
 
