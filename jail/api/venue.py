@@ -130,7 +130,10 @@ class Venue:
 
     def plan(self, cwd: str | None) -> Plan:
         self.prepare()
-        return make_plan(self.policy, cwd, self.extras)
+        plan = make_plan(self.policy, cwd, self.extras)
+        if self.gateway:
+            self.gateway.writable.add(plan.workspace)  # so that no tool is looked up there
+        return plan
 
     def view(self, plan: Plan) -> PlanView:
         for known, view in _last_view:
