@@ -105,11 +105,6 @@ def recording(path: str, workspace: str, edits: list[Edit]) -> Iterator[None]:
         _write(path, workspace, root, [])
 
 
-def add(path: str, edits: list[Edit]) -> None:
-    with contextlib.suppress(OSError), recording(path, "/", edits):
-        pass
-
-
 def _on_the_way(edit: Edit) -> bool:
     return bool(edit.before and edit.after and not edit.listed)
 
