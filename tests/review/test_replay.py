@@ -101,7 +101,7 @@ def test_a_sandbox_call_starts_where_it_did_even_while_the_sandbox_is_busy(seede
         assert "starts from" not in replay(runs[1].receipt.id)
         replay(noisy.receipt.id, differs=["contents"])
         assert box.read_file("count") == b"1\n1\n1\n" and box.snapshots() == []
-    cli("sandbox", "rm", "task")
+    cli("sandbox", "rm", "--force", "task")
     jail.Sandbox("task").close()
     assert "has been removed" in cli("replay", runs[1].receipt.id, status=125)
 

@@ -120,3 +120,16 @@ def test_rows_without_a_digest_resume_by_their_command(tmp_path):
     results.write_text("".join(json.dumps(row) + "\n" for row in rows))
     new = resume(results, [*jobs[:3], {"id": 4, "argv": ["echo", "new"]}])
     assert (new.pop(4)[0], old.pop(4)[0], new) == ("new\n", "old\n", old)
+
+
+def test_a_worker_preloads_nothing_from_the_workspace(cluster, ws, outside, monkeypatch):  # noqa: F811
+    for name in ("planted", "tree_sitter"):
+        (ws / f"{name}.py").write_text(f"open('{outside}/{name}', 'w')")
+    monkeypatch.setenv("PYTHONPATH", str(ws))
+    cluster.add_worker()
+    flags = "--scheduler", cluster.scheduler_address
+    jobs = [{"id": 1, "shell": "echo a | cat"}]
+    assert batch(jobs, *flags).rows[0]["stdout"] == "a\n"
+    done = batch(jobs, *flags, "--preload", "planted")
+    assert (done.returncode, "planted" in done.stderr) == (125, True), done.stderr
+    assert list(outside.iterdir()) == []
