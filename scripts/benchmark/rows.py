@@ -44,6 +44,13 @@ class Bench:
             path.write_text(f"{number:<1024}" if files <= 10_000 else "")
         return top
 
+    def project(self) -> Path:
+        top = self.folder(2000)
+        (top / ".gitignore").write_text(".env\n")
+        (top / ".env").write_text("TOKEN=example\n")
+        subprocess.run("git init -q && git add -A", shell=True, cwd=top, **QUIET)
+        return top
+
     def programs(self) -> list[str]:
         if self.humaneval is None:
             print("skipped: it needs --humaneval", file=sys.stderr)
@@ -215,13 +222,25 @@ def batch(bench: Bench) -> list[Row]:
 
 
 def command_line(bench: Bench) -> list[Row]:
-    cwd = bench.folder()
-    contenders: Contenders = {
-        "`python -c pass`": lambda: subprocess.run([sys.executable, "-c", "pass"], **QUIET),
-        "pyjail": lambda: subprocess.run([PYJAIL, "exec", "--", *TRUE], cwd=cwd, **QUIET),
+    def command(cwd: Path) -> Callable[[], object]:
+        return lambda: subprocess.run([PYJAIL, "exec", "--", *TRUE], cwd=cwd, **QUIET)
+
+    python, usual = "`python -c pass`", "the usual"
+    contenders = {
+        python: lambda: subprocess.run([sys.executable, "-c", "pass"], **QUIET),
+        usual: command(bench.folder()),
+        "project": command(bench.project()),
+        "large": command(bench.folder(100_000)),
     }
     times = interleave(contenders, bench.rounds(100))
-    return [no_slower("`pyjail exec -- /bin/true`", times, "`python -c pass`", 3.5)]
+    return [
+        no_slower(work, {other: times[other], "pyjail": times[ours]}, other, ceiling)
+        for work, ours, other, ceiling in (
+            ("`pyjail exec -- /bin/true`", usual, python, 3.5),
+            ("the same, in a git project with a .env", "project", usual, 1.2),
+            ("the same, among 100,000 files", "large", usual, 1.2),
+        )
+    ]
 
 
 _CALLER = """
