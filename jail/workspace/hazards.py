@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
+import glob
 import os
 import re
 import stat
@@ -29,7 +30,11 @@ _GIT_RUNS = frozenset(("hooks", "config", "config.worktree", "commondir"))
 _MARKS = frozenset(("head", "objects", "refs", "commondir"))  # by which git knows a repository
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _CHECKPOINTS = (b"PK\3\4", b"\x80")  # PyTorch names its zip files and pickles `.pth` too
-_MAX_PTH = 1 << 16
+_MAX_PTH = _MAX_CALLER = 1 << 16
+_CALLERS = """
+    .envrc .husky/* .pre-commit-config.y*ml prek.toml lefthook*.* .lefthook*.* mise*.toml
+    .mise*.toml .claude/settings*.json .cursor/hooks.json .codex/hooks.json
+""".split()
 
 
 class _Rule:
@@ -41,10 +46,10 @@ class _Rule:
         self.names: dict[str, _Rule] = {}
         self.globs: dict[str, _Rule] = {}
 
-    def add(self, path: str, *, whole: bool = True, glob: bool = False) -> None:
+    def add(self, path: str, *, whole: bool = True, wild: bool = False) -> None:
         rule = self
         for name in map(_fold, path.split("/")):
-            table = rule.globs if glob and ("*" in name or "?" in name) else rule.names
+            table = rule.globs if wild and ("*" in name or "?" in name) else rule.names
             rule = table.setdefault(name, _Rule())
         rule.file = True
         rule.whole |= whole
@@ -53,7 +58,7 @@ class _Rule:
         if name in self.names:
             yield self.names[name]
         if self.globs and self._any_glob.match(name):
-            yield from (r for glob, r in self.globs.items() if fnmatch.fnmatchcase(name, glob))
+            yield from (r for form, r in self.globs.items() if fnmatch.fnmatchcase(name, form))
 
     @functools.cached_property
     def _any_glob(self) -> re.Pattern[str]:
@@ -74,7 +79,7 @@ def _anywhere() -> _Rule:
         for path in re.sub(r"(?m)^#.*", "", file.read()).split():
             start, choices, end = re.split("[{}]", path) if "{" in path else (path, "", "")
             for choice in choices.split(","):
-                root.add(start + choice + end, glob=True)
+                root.add(start + choice + end, wild=True)
     return root
 
 
@@ -160,7 +165,7 @@ class _Search:
                         r"""(?:import\s+|from\s+|__import__\(["'])(\w+)""", code
                     ):
                         rule.add(module)
-                        rule.add(module + ".*", glob=True)
+                        rule.add(module + ".*", wild=True)
         yield rule
 
 
@@ -187,12 +192,29 @@ def _named(root: str, edits: list[Edit]) -> Iterator[Named]:
     found = settings.named(_possible_repositories(root, edits)) | {Named(root + "/.envrc", True)}
     if startup := os.environ.get("PYTHONSTARTUP"):
         found.add(Named(os.path.abspath(os.path.expanduser(startup)), False))
+    found |= set(_called_by_hooks(root, [path for path, whole in found if whole]))
     for path, whole in found:
         with contextlib.suppress(OSError, ValueError):
             yield Named(os.path.normpath(path), whole)
             yield from (Named(hop, whole) for hop in _hops(path))
             for name in os.listdir(path) if whole else ():
                 yield from (Named(hop, True) for hop in _hops(f"{path}/{name}"))
+
+
+def _called_by_hooks(root: str, folders: list[str]) -> Iterator[Named]:
+    """The scripts that the host's hooks and `.envrc` name. What those call is not followed."""
+    patterns = [glob.escape(folder) + "/*" for folder in folders]
+    patterns += [f"{glob.escape(root)}/{pattern}" for pattern in _CALLERS]
+    for caller in {path for pattern in patterns for path in glob.glob(pattern)}:
+        if caller.endswith(".sample"):
+            continue
+        code = re.sub(r"(?m)^\s*#.*", "", settings.read_text(caller)[:_MAX_CALLER])
+        for word in re.findall(r"""(?:\bsource\w*|(?<!\S)\.)[ \t]+["']?([\w./-]+)""", code):
+            yield Named(os.path.join(root, word), False)
+        for word in set(settings.words_of(code)):
+            for path in (os.path.join(base, word) for base in (root, os.path.dirname(caller))):
+                if os.path.isfile(path) and (path.endswith(".sh") or os.access(path, os.X_OK)):
+                    yield Named(path, False)
 
 
 def _possible_repositories(root: str, edits: list[Edit]) -> list[str]:

@@ -133,7 +133,7 @@ class Triage:
         return folder.is_new and folder.on_host and any(os.path.lexists(root + n) for n in names)
 
     def _judge(self, host: Cursor, edits: list[Edit], cache: str, above: Verdict | None) -> Task:
-        """`cache` names the cache that the folder is in. `above` binds all that is in the folder."""
+        """`cache` names the cache that the folder is in. `above` binds all in the folder."""
         for edit in edits:
             name = edit.name.casefold()
             is_cache = name in caches.SUMMARISED and (name == caches.BYTECODE or not cache)

@@ -269,3 +269,23 @@ def test_the_command_says_where_the_jails_commits_are(repo):
     assert "on the branch pyjail-" in pyjail("apply").stderr
     assert subjects() == {"a", "b", "other"}
     assert not os.path.exists(".git/index.lock")
+
+
+def test_a_commit_that_came_unseen_is_shown_when_a_ref_takes_it_up(box):
+    box.sh("echo unseen > a; git commit -qam unseen; git reset -q --hard HEAD~").apply()
+    changes = box.sh("git update-ref refs/heads/main ORIG_HEAD")
+    assert "+unseen" in changes.diff()
+    changes.apply()
+    assert "unseen" in subjects("main")
+
+
+def test_a_fetch_and_a_concluded_merge(repo):
+    sh(
+        "git clone -q . up; cd up; for n in 1 2 3; do seq $n 999 > n; git add n; git commit -qm $n;"
+        "done; cd ..; git checkout -qb side HEAD~; echo s > b; git add b; git commit -qm side;"
+        "git checkout -q main; git merge side || true"
+    )
+    script = "echo m > b; git commit -qam merged; git -c fetch.unpackLimit=1 fetch -q up main:got"
+    assert once(script).apply().held_back == []
+    assert subjects("main got") == {"a", "b", "side", "merged", "1", "2", "3"}
+    assert sh("git status -s; ls .git | grep -c MERGE || true") == "?? up/\n0"

@@ -98,3 +98,12 @@ def test_a_cache_that_the_diff_only_counts_stays_away_until_it_is_named(work):
     assert ".mypy_cache" in done.notes[0]
     changes.apply([".cache"])
     assert sh("cat .cache/tool/run; ls -d .*cache") == "new\n.cache"
+
+
+def test_scripts_that_the_hosts_hooks_call(work):
+    sh(
+        write("s/lint.sh", "s/env", "app.py")
+        + "echo old > s/lint.sh; echo old > s/env; echo old > app.py; echo '. s/env' > .envrc;"
+        "echo 'sh s/lint.sh app.py' > .git/hooks/pre-commit"
+    )
+    check(work(write("s/lint.sh", "s/env", "app.py")), ["s/lint.sh", "s/env"], ["app.py"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 import re
 import stat
 from collections.abc import Iterable, Iterator
@@ -29,12 +30,14 @@ class Commit(NamedTuple):
 
 
 class History:
-    def __init__(self, objects: Objects, shallow: set[bytes]) -> None:
-        """`shallow` are the commits whose parents the jail's repository does without."""
+    def __init__(self, objects: Objects, tips: Iterable[bytes], shallow: set[bytes]) -> None:
+        """`tips` are what the host's refs name. `shallow` commits may do without their parents."""
         self.objects = objects
         self.new_commits: dict[bytes, Commit] = {}  # those that `is_whole` has passed
         self.new_shallow: set[bytes] = set()
         self._shallow = shallow
+        self._known = _Ancestors(self, tips)
+        self._peeled: dict[bytes, bytes] = {}
         self._whole: set[bytes] = set()
         self._commits: dict[bytes, Commit | None] = {}
         self._trees: dict[bytes, dict[bytes, Entry]] = {}
@@ -46,9 +49,13 @@ class History:
 
     def peel(self, oid: bytes) -> bytes:
         """What a tag, or a chain of tags, names."""
-        while (found := self.objects.get(oid)) and found.kind == b"tag":
-            oid = self._tagged(oid, found.data)
-        return oid
+        self._step()
+        if oid not in self._peeled:
+            inner = oid
+            while (found := self.objects.get(inner)) and found.kind == b"tag":
+                inner = self._tagged(inner, found.data)
+            self._peeled[oid] = inner
+        return self._peeled[oid]
 
     def _tagged(self, oid: bytes, data: bytes) -> bytes:
         self._step()
@@ -75,21 +82,7 @@ class History:
 
     def reaches(self, tips: Iterable[bytes], wanted: bytes) -> bool:
         """Whether an object is among `tips` or their ancestors. Bad dates can give a false no."""
-        seen = set(tips)
-        if wanted in seen:
-            return True
-        if not (goal := self.commit(wanted)):
-            return False
-        seen = {self.peel(tip) for tip in seen}
-        queue = [(0, oid) for oid in sorted(seen)]
-        while queue and wanted not in seen:
-            commit = self.commit(oid := heapq.heappop(queue)[1])
-            # The date spares a walk through all of the host's history for every "no".
-            if commit and (oid in self.new_commits or commit.time >= goal.time - _CLOCK_SKEW):
-                for parent in set(commit.parents) - seen:
-                    seen.add(parent)
-                    heapq.heappush(queue, (-commit.time, parent))
-        return wanted in seen
+        return wanted in _Ancestors(self, tips)
 
     def is_whole(self, tip: bytes) -> bool:
         """Whether all that an object needs is on the host, or is about to be."""
@@ -101,7 +94,11 @@ class History:
             if oid in seen or oid in self._whole:
                 continue
             seen.add(oid)
-            if self.objects.on_host(oid) or (kind == b"blob" and oid in self.objects):
+            # A commit that the host stores but no ref reaches may have come unseen, in an earlier
+            # apply, so it counts as new.
+            if self.objects.on_host(oid) and (kind in (b"tree", b"blob") or oid in self._known):
+                continue
+            if kind == b"blob" and oid in self.objects:
                 continue
             if not (found := self.objects.get(oid)):
                 if self.objects.is_partial and kind in (b"tree", b"blob"):
@@ -173,6 +170,37 @@ class History:
         self._steps += count
         if self._steps > MAX_STEPS:
             raise Unreadable(f"it takes more than {MAX_STEPS:,} commits and tree entries to check")
+
+
+class _Ancestors:
+    """Some objects and their ancestors, walked from the newest only as far as a question needs."""
+
+    def __init__(self, history: History, tips: Iterable[bytes]) -> None:
+        self._history = history
+        self._seen = set(tips)
+        self._unpeeled = list(self._seen)
+        self._queue: list[tuple[float, bytes]] = []
+
+    def __contains__(self, wanted: bytes) -> bool:
+        history = self._history
+        if wanted in self._seen or not (goal := history.commit(wanted)):
+            return wanted in self._seen
+        while self._unpeeled:
+            self._add(history.peel(self._unpeeled.pop()))
+        # The date spares a walk through all of the host's history for every "no".
+        while self._queue and -self._queue[0][0] >= goal.time - _CLOCK_SKEW:
+            if wanted in self._seen:
+                break
+            commit = history.commit(heapq.heappop(self._queue)[1])
+            for parent in set(commit.parents if commit else ()) - self._seen:
+                self._add(parent)
+        return wanted in self._seen
+
+    def _add(self, oid: bytes) -> None:
+        self._seen.add(oid)
+        if commit := self._history.commit(oid):
+            is_new = oid in self._history.new_commits  # its date is the jail's to choose
+            heapq.heappush(self._queue, (-math.inf if is_new else -commit.time, oid))
 
 
 def _as_tree(entry: Entry | None) -> bytes | None:

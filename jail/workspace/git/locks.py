@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jail import errors, text
@@ -28,6 +28,15 @@ def holding(files: dict[str, Stamp]) -> Iterator[None]:
                     " apply again"
                 )
         yield
+
+
+def release_abandoned(folders: Iterable[str]) -> None:
+    """Remove the locks that a killed apply left in these folders."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(folder):
+                if name.endswith(".lock") and _is_abandoned(f"{folder}/{name}"):
+                    _release(f"{folder}/{name}")
 
 
 def _take(lock: str) -> bool:

@@ -95,8 +95,8 @@ class Objects:
     def id_of(self, found: Object) -> bytes:
         return hashlib.new(self.form.name, found.stored()).hexdigest().encode()
 
-    def carry(self) -> int:
-        """Plan to give the host every object that it lacks. Returns how many there are.
+    def carry(self) -> None:
+        """Plan to give the host every object that it lacks.
 
         Those that nothing refers to go too, since a sandbox's next commit may use them.
         """
@@ -114,7 +114,6 @@ class Objects:
             if not (found := self.get(oid)):
                 raise Unreadable("a pack's index is damaged")
             self._files.write("objects/" + _loose_name(oid), zlib.compress(found.stored(), 1))
-        return len(wanted)
 
     def _copy(self, pack: _Pack) -> bool:
         """Check a pack whole, and give it an index of our own. False if its name is taken."""

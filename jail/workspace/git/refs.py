@@ -64,6 +64,7 @@ class Refs:
             if value := self._parse(files.host(name)):
                 self.host[name] = value
         self.now = dict(self.host)  # with the writes that are planned
+        self._folders = {folder for name in self.host for folder in _above(name)}
 
     def changes(self) -> dict[str, Change]:
         """The refs whose values the jail changed. Packing them changes none."""
@@ -107,11 +108,7 @@ class Refs:
         """git has no room for both `a` and `a/b`."""
         if name in self.now:
             return True
-        parts = name.split("/")
-        above = ("/".join(parts[:count]) for count in range(1, len(parts)))
-        if any(other in self.now or other in self.host for other in above):
-            return False
-        if any(other.startswith(name + "/") for other in self.now):
+        if name in self._folders or any(f in self.now or f in self.host for f in _above(name)):
             return False
         return self._files.can_write(name) and self._files.can_write(log_name(name))
 
@@ -126,6 +123,7 @@ class Refs:
             self._files.write(log_name(name), b"".join(lines))
         self._replace(name, value + b"\n")
         self.now[name] = value
+        self._folders.update(_above(name))
 
     def delete(self, name: str) -> None:
         self._replace(name, None)
@@ -155,6 +153,10 @@ class Refs:
     def _parse_packed(self, data: bytes) -> dict[str, bytes]:
         found = re.findall(rb"(?m)^(%s) (refs/[^\n]{1,1000})$" % self._oid, data)
         return {name: oid for oid, raw in found if is_ref(name := os.fsdecode(raw))}
+
+
+def _above(name: str) -> list[str]:
+    return [name[: slash.start()] for slash in re.finditer("/", name)]
 
 
 def log_name(name: str) -> str:

@@ -57,7 +57,6 @@ class Repository:
         self.stagings: list[Staging] = []
         self.history: History | None = None
         self.values: dict[str, bytes] = {}  # of the host's refs, once the plan is carried out
-        self.new_objects = 0
         self._force = force
         self._name = files.folder.path.rstrip("/") or "."
         folder = files.folder.edit
@@ -85,7 +84,7 @@ class Repository:
             self.verdicts[folder] = Verdict.UNREADABLE
         self.files.writes.clear()
         self.files.locked.clear()
-        self.conflicts, self.moves, self.stagings, self.new_objects = [], [], [], 0
+        self.conflicts, self.moves, self.stagings = [], [], []
         self.notes = [
             f"nothing in {self._name} is applied, even with force, because {why}; to bring"
             " commits over, write them to a file with `git bundle create` in the jail"
@@ -97,19 +96,21 @@ class Repository:
             raise Unreadable("it takes the place of a file or link that leads to a repository")
         form = self._format()
         objects = Objects(files, form, stack)
-        self.history = history = History(objects, set((files.after("shallow") or b"").split()))
-        self.new_objects = objects.carry()
-        self._carry_lfs()
         store = refs.Refs(files, form.hex_length)
+        tips = [value for value in store.host.values() if not refs.target(value)]
+        shallow = set((files.host("shallow") or b"").split())
+        in_jail = set((files.after("shallow") or b"").split())
+        self.history = history = History(objects, tips, shallow | in_jail)
+        objects.carry()
+        self._carry_lfs()
         changes = {name: c for name, c in store.changes().items() if self._is_wanted(name)}
         (moves := Moves(files, store, history)).plan(changes)
         self.moves, self.values = moves.made, store.now
         self.conflicts += [files.folder.path + name for name in moves.conflicts]
         self.notes += [f"{m.name} in {self._name} {m.note}" for m in moves.made if m.note]
-        if history.new_shallow:  # only commits that the host lacked, so none of its own is cut off
-            known = set((files.host("shallow") or b"").split()) | history.new_shallow
+        if history.new_shallow - shallow:  # the host's refs reach none of these, so none is cut off
             files.lock("shallow")
-            files.write("shallow", b"".join(oid + b"\n" for oid in sorted(known)))
+            files.write("shallow", b"\n".join(sorted(shallow | history.new_shallow)) + b"\n")
         for name, edit in files.edits.items():
             prefix, inner = _split(name)
             if inner == "index" and edit.after and self._is_wanted(name):

@@ -55,7 +55,7 @@ def named(folders: Iterable[str]) -> set[Named]:
     # The workspace may become a repository later, so the shared settings count without one too.
     found = set(_paths(shared, next(iter(folders))))
     for top, git in _repositories(folders):
-        common = os.path.realpath(os.path.join(git, _text(git + "/commondir").strip()))
+        common = os.path.realpath(os.path.join(git, read_text(git + "/commondir").strip()))
         own = list(_settings([common + "/config", git + "/config.worktree"]))
         if work_tree := dict(own).get("core.worktree"):
             top = os.path.join(git, work_tree)
@@ -66,7 +66,7 @@ def named(folders: Iterable[str]) -> set[Named]:
 def _repositories(folders: Iterable[str]) -> Iterator[tuple[str, str]]:
     """Each work tree with its git folder, and then those of its submodules."""
     for top in folders:
-        pointer = _text(top + "/.git").removeprefix("gitdir:").strip()
+        pointer = read_text(top + "/.git").removeprefix("gitdir:").strip()
         git = os.path.join(top, pointer or ".git")
         if not os.path.isdir(git):
             if not os.path.isfile(top + "/HEAD"):
@@ -132,7 +132,7 @@ def _paths(values: list[tuple[str, str]], *bases: str) -> Iterator[Named]:
         if value and (_INCLUDE.fullmatch(key) or _PATH.fullmatch(key)):
             yield from (Named(os.path.join(b, os.path.expanduser(value)), True) for b in bases)
         elif _COMMAND.fullmatch(key) and not _is_plain_alias(key, value):
-            for word in _words(value):
+            for word in words_of(value):
                 yield from (Named(os.path.join(base, word), False) for base in bases)
             for program in re.findall(r"(?:^!?|[;&|(])\s*([\w.-]+)(?![^\s;&|)])", value):
                 names = (program, "git-credential-" + program)
@@ -146,7 +146,7 @@ def _is_plain_alias(key: str, value: str) -> bool:
     return key.startswith("alias.") and not runs
 
 
-def _words(command: str) -> Iterator[str]:
+def words_of(command: str) -> Iterator[str]:
     """Whatever in a shell command might be a script. A wrong guess only holds a file back."""
     words = re.split(r"""[\s;&|<>()`'"=!]+""", command)
     words += [command, *re.findall(r'"([^"]*)"', command), *re.findall(r"'([^']*)'", command)]
@@ -155,13 +155,13 @@ def _words(command: str) -> Iterator[str]:
         word = word.replace("\\ ", " ")
         yield os.path.expanduser(os.path.expandvars(word))
         # What follows `$(git rev-parse --show-toplevel)` or a variable starts from the work tree.
-        yield re.sub(r"^.*(\$\w+|[})`])", "", word).lstrip("/")
+        yield re.split(r"\$\w+|[})`]", word)[-1].lstrip("/")
     for module in re.findall(r"\s-m\s*([\w.]+)", command):
         stem = module.replace(".", "/")
         yield from (stem + ".py", stem + "/__main__.py", stem + "/__init__.py")
 
 
-def _text(path: str) -> str:
+def read_text(path: str) -> str:
     return os.fsdecode(_read(path))
 
 

@@ -47,7 +47,7 @@ def describe(plan: Repository) -> Iterator[Heading | Quoted | FileChange]:
             if count > MAX_FILES:
                 raise Unreadable(f"there are more than {MAX_FILES:,} files")
             yield item
-    except Unreadable as error:
+    except (Unreadable, OSError) as error:
         yield Heading(f"the rest is not shown: {error}")
 
 
