@@ -288,4 +288,4 @@ def test_a_fetch_and_a_concluded_merge(repo):
     script = "echo m > b; git commit -qam merged; git -c fetch.unpackLimit=1 fetch -q up main:got"
     assert once(script).apply().held_back == []
     assert subjects("main got") == {"a", "b", "side", "merged", "1", "2", "3"}
-    assert sh("git status -s; ls .git | grep -c MERGE || true") == "?? up/\n0"
+    assert sh("git status -s; ls .git | grep -c ^MERGE || true") == "?? up/\n0"

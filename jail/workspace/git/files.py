@@ -84,7 +84,7 @@ class Files:
     def knows_before(self, name: str) -> bool:
         """False if the host changed the file during the run, or its original was not kept."""
         node = self.edits[name].before
-        if not node or not tree.is_file(node) or node.data:
+        if not node or not tree.is_file(node) or node.data in self._packs:
             return True
         status = self.status(name)
         return status is not None and tree.host_stamp(status) == node.host
@@ -92,7 +92,7 @@ class Files:
     def before(self, name: str) -> bytes | None:
         """An edited file as the jail found it. Ask `knows_before` first."""
         node = self.edits[name].before
-        if node and tree.is_file(node) and not node.data:
+        if node and tree.is_file(node) and node.data not in self._packs:
             return self.host(name)
         return self._read(name, node, MAX_FILE)
 

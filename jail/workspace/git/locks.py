@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jail import errors, text
 from jail.workspace import tree
+from jail.workspace.steps import Folder
 
 if TYPE_CHECKING:
     from jail.workspace.tree import Stamp
@@ -30,13 +31,16 @@ def holding(files: dict[str, Stamp]) -> Iterator[None]:
         yield
 
 
-def release_abandoned(folders: Iterable[str]) -> None:
-    """Remove the locks that a killed apply left in these folders."""
-    for folder in folders:
+def release_abandoned(workspace: str, root: Folder) -> None:
+    """Remove the locks that a killed apply left in the folders of its steps."""
+    pending = [(workspace, root)]
+    while pending:
+        path, folder = pending.pop()
         with contextlib.suppress(OSError):
-            for name in os.listdir(folder):
-                if name.endswith(".lock") and _is_abandoned(f"{folder}/{name}"):
-                    _release(f"{folder}/{name}")
+            for name in os.listdir(path):
+                if name.endswith(".lock") and _is_abandoned(f"{path}/{name}"):
+                    _release(f"{path}/{name}")
+            pending += [(f"{path}/{s.name}", s) for s in folder.steps if isinstance(s, Folder)]
 
 
 def _take(lock: str) -> bool:
