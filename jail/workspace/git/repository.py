@@ -156,7 +156,7 @@ class Repository:
             return Verdict.HELD if edit.after else Verdict.CARRIED
         if tree.is_folder(edit.after):
             is_needed = not edit.before and files.folder.is_new and not _NEVER.fullmatch(inner)
-            return Verdict.APPLIED if is_needed else Verdict.CARRIED
+            return Verdict.SUMMARISED if is_needed else Verdict.CARRIED
         if files.folder.is_new and tree.is_file(edit.after) and _FROM_INIT.fullmatch(name):
             return Verdict.SUMMARISED if name != "info/exclude" else self._judge_exclude()
         if _NOT_COPIED.fullmatch(inner) and not _NEVER.fullmatch(inner):
