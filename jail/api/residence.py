@@ -102,6 +102,7 @@ class Residence(Venue):
         self._out_of_time = False  # the watchdog has found `cpu_time` spent
         self._auto = autoapply.AutoApply(store)
         self._just_ended = threading.local()  # the call that `apply` is asked about on this thread
+        self._say: Callable[[str], None] | None = None  # the latest call's way to tell the user
         self._apply_is_due = False  # a call has succeeded while another was still under way
         self.is_reviewed = True  # no call could have written since the caller got the changes
         self.extras = self.extras._replace(
@@ -257,7 +258,7 @@ class Residence(Venue):
             until = time.monotonic() + (self.policy.timeout or float("inf"))
             self.session.close(lambda: time.monotonic() < until)
             for reason in self.session.take_undelivered():
-                keeping.warn(reason, None)
+                keeping.warn(reason, self._say)
 
     def plan(self, cwd: str | None) -> Plan:
         self.check_open()
@@ -292,7 +293,7 @@ class Residence(Venue):
                 stay = _Call(plan, choice.cell_in(self.jail, plan, runner), self, call, emit)
             except SetupFailure as failure:
                 raise explain(failure) from None
-            stay.before = before
+            stay.before, self._say = before, call.say
             self.is_reviewed &= not stay.writes
             self._set_calls([*self._calls, stay])
             held = []

@@ -84,6 +84,8 @@ class Sandbox:
         with contextlib.ExitStack() as on_error:
             on_error.callback(store.close)
             self._policy = sandbox_policy.resumed(store, policy)
+            if policy is None:
+                sandbox_policy.warn_of_ignored(store, self._policy, None)
             self._home = home = Residence(store, self._policy, single=single is not None)
             on_error.callback(home.close, save=False)
             home.open(single)
@@ -229,14 +231,22 @@ def start_folder(workspace: str, cwd: str | None) -> str | None:
 
 
 def resume_with_flags(
-    name: str, flags: Policy | None, cwd: str | None, progress: Progress, *, temporary: bool = False
+    name: str,
+    flags: Policy | None,
+    cwd: str | None,
+    progress: Progress,
+    say: Callable[[str], None],
+    *,
+    temporary: bool = False,
 ) -> tuple[Sandbox, Residence, str | None]:
     """For the command line: the sandbox, its venue, and the folder for the call to start in."""
     sandbox = Sandbox.__new__(Sandbox)
     if catalog.exists(name):
         with contextlib.ExitStack() as on_error:
             store = on_error.enter_context(Store.open(name))
-            sandbox._move_in(store, policy_with_flags(store, flags, cwd), progress)
+            policy = policy_with_flags(store, flags, cwd)
+            sandbox_policy.warn_of_ignored(store, policy, say)
+            sandbox._move_in(store, policy, progress)
             on_error.pop_all()
     else:
         sandbox._begin(name, flags, progress, cwd=cwd, temporary=temporary)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+from collections.abc import Callable
 from typing import Any
 
 from jail import errors
@@ -68,11 +69,18 @@ def without_host_writes(policy: Policy) -> Policy:
 
 
 def from_store(store: Store, spare: Policy | None = None) -> Policy:
-    policy = restored(store.policy, spare)
-    if keys := _host_writes(policy):  # an earlier release stored them
-        message = f"the sandbox's stored {', '.join(keys)} would write to the host, and is ignored"
-        keeping.warn_once(f"stored {store.name}", f"{message}; give it with each use", None)
-    return without_host_writes(policy)
+    return without_host_writes(restored(store.policy, spare))
+
+
+def warn_of_ignored(store: Store, policy: Policy, say: Callable[[str], None] | None) -> None:
+    """An earlier release stored what writes to the host. `policy` is the one now in force."""
+    keys = set(_host_writes(restored(store.policy, policy))) - set(_host_writes(policy))
+    if keys:
+        keeping.warn(
+            f"the sandbox's stored setting for {' and '.join(sorted(keys))} is ignored, since it"
+            " writes to the host; give such a setting each time that you want it",
+            say,
+        )
 
 
 def resumed(store: Store, policy: Policy | None) -> Policy:

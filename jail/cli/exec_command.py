@@ -79,7 +79,7 @@ def exec_command(
         from jail.api.sandbox import resume_with_flags
 
         with _copy_progress(quiet) as progress:
-            box, venue, start = resume_with_flags(sandbox, policy, call.cwd, progress)
+            box, venue, start = resume_with_flags(sandbox, policy, call.cwd, progress, say)
         stack.enter_context(box)
         return execute(venue, call._replace(cwd=start), keep)
 

@@ -79,7 +79,10 @@ def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, Residence]:
         for _, earlier in catalog.temporary((policy and policy.workspace) or current_folder()):
             with contextlib.suppress(errors.JailError):
                 Store.open(earlier).close()  # which deletes it, if it was killed with no work
-    return resume_with_flags(name, policy, None, lambda files, size: None, temporary=temporary)[:2]
+    sandbox, venue, _ = resume_with_flags(
+        name, policy, None, lambda files, size: None, say, temporary=temporary
+    )
+    return sandbox, venue
 
 
 def _where_to_find(name: str, workspace: str) -> str:

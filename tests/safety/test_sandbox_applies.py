@@ -232,6 +232,18 @@ def test_a_python_policys_host_writes_are_not_stored(app, outside):
     assert app.exists() and not os.listdir(outside)
 
 
+def test_what_an_earlier_release_stored_writes_nothing_to_the_host(ws, state):
+    shutil.copytree(PROJECT / "tests/review/fixtures/format-1/sandboxes", state / "sandboxes")
+    stored = state / "sandboxes/example/state.json"
+    text = stored.read_text().replace("/tmp/example", str(ws))
+    stored.write_text(text.replace('"changes":"keep"', '"changes":"apply"'))
+    done = call("echo > new", name="example")
+    assert (
+        done.returncode == 0 and "pyjail: the sandbox's stored setting for changes" in done.stderr
+    )
+    assert files(ws) == {}
+
+
 def test_edits_count_again_once_a_grant_has_ended(ws):
     (ws / "out").mkdir()
     call("true", "--write", ws / "out")
