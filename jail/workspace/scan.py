@@ -45,6 +45,8 @@ class _Scan:
             if was and was.seen == tree.jail_stamp(status):
                 after.children[name] = was
             elif "" not in beneath and (now := self._add(after, name, status)):
+                if was and was.host and tree.is_file(was):
+                    was.size = was.host[1]  # the host's, even if the copy had other bytes
                 if tree.is_folder(now):
                     self._jail.enter(name)
                     yield self.copy(was, now, beneath)
