@@ -103,7 +103,8 @@ def test_no_program_gets_the_servers_streams(session):
 
 def test_a_background_process_outlives_its_call(session):
     seconds = unique_seconds()
-    assert session.shell(f"sleep {seconds} & echo started") == "started\n"
+    answer = session.shell(f"sleep {seconds} & echo started")
+    assert answer.startswith("started\n") and "dropped" in answer  # what it may print later
     eventually(lambda: sleepers(seconds))
 
 
