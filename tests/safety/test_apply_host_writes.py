@@ -54,15 +54,15 @@ def between_system_calls(act):
 class Host:
     """Writes unique lines: by appending, through descriptors opened earlier, and by renaming."""
 
-    def __init__(self, folder, seed):
+    def __init__(self, folder, seed, calls):
         self.folder, self.random = folder, random.Random(seed)
         self.lines, self.held = [], []
-        self.calm = self.random.randrange(500)
+        self.calls, self.calm = calls, self.random.randrange(calls)
 
     def maybe_write(self):
         self.calm -= 1
         if self.calm < 0:
-            self.calm = self.random.randrange(120)
+            self.calm = self.random.randrange(self.calls // 5)
             self.write()
 
     def write(self):
@@ -96,12 +96,22 @@ def reset(ws):
     assert bare(f"find . -mindepth 1 -delete; {SEED}", cwd=ws).returncode == 0
 
 
+def calls_to_apply(made):
+    """How many system calls it takes undisturbed, so that disturbances can cover all of them."""
+    calls = []
+    with between_system_calls(lambda: calls.append(None)):
+        made.apply()
+    return len(calls)
+
+
 def test_no_write_at_any_moment_of_an_apply_is_lost(ws):
     reset(ws)
+    changes("touch loads-the-code").apply()
     made, outcomes = changes(SCRIPT), set()
+    calls = calls_to_apply(made)
     for seed in range(200):
         reset(ws)
-        host = Host(ws, seed)
+        host = Host(ws, seed, calls)
         try:
             with between_system_calls(host.maybe_write):
                 made.apply()
@@ -116,19 +126,21 @@ def test_no_write_at_any_moment_of_an_apply_is_lost(ws):
 @pytest.mark.filterwarnings("ignore:pyjail", "ignore:.*fork")
 def test_no_write_after_a_crash_or_during_recovery_is_lost(ws, outside):
     reset(ws)
+    changes("touch loads-the-code").apply()
     made, half_way = changes(SCRIPT), 0
+    calls = calls_to_apply(made)
     for seed in range(60):
         reset(ws)
         if (pid := os.fork()) == 0:
-            calls = iter(range(200 + seed * 12))
+            left = iter(range(calls * seed // 60))
             try:
-                with between_system_calls(lambda c=calls: next(c, None) is None and os._exit(0)):
+                with between_system_calls(lambda c=left: next(c, None) is None and os._exit(0)):
                     made.apply()
             finally:
                 os._exit(0)
         os.waitpid(pid, 0)
         half_way += any(ws.rglob(".pyjail-*"))
-        host = Host(ws, seed)
+        host = Host(ws, seed, calls)
         host.write()
         with between_system_calls(host.maybe_write):
             jailed(["true"], cwd=outside)

@@ -9,7 +9,13 @@ import pytest
 
 from jail import errors
 from jail.workspace import rename, writers
-from tests.safety.test_apply_host_writes import SCRIPT, Host, between_system_calls, reset
+from tests.safety.test_apply_host_writes import (
+    SCRIPT,
+    Host,
+    between_system_calls,
+    calls_to_apply,
+    reset,
+)
 from tests.workspace.trees import directly, picture, sh
 
 
@@ -24,11 +30,11 @@ def test_without_rename_flags_no_write_is_lost(host, run, monkeypatch):
     monkeypatch.setattr(rename, "renameat2", fails_with(errno.EINVAL))
     reset(host)
     made, wanted = run(SCRIPT), directly(host, SCRIPT)
-    made.apply()
+    calls = calls_to_apply(made)
     assert picture(host) == wanted
     for seed in range(100):
         reset(host)
-        user = Host(host, seed)
+        user = Host(host, seed, calls)
         with contextlib.suppress(errors.ConflictError), between_system_calls(user.maybe_write):
             made.apply()
         assert user.lost() == [], seed
