@@ -143,7 +143,7 @@ def apply(
         lists = {n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back")}
         print_json(_source(run, sandbox, changes) | lists | {"notes": list(done.notes)})
     else:
-        _report(done, _name(run, sandbox))
+        _report(done, _name(run, sandbox), force)
 
 
 @click.command()
@@ -215,12 +215,15 @@ def _source(run: str | None, sandbox: str | None, changes: Changes) -> dict[str,
     return {"run": run, "sandbox": sandbox, "workspace": contents.workspace_of(changes)}
 
 
-def _report(done: Applied, source: str) -> None:
+def _report(done: Applied, source: str, forced: bool) -> None:
     say(f"applied {text.plural(len(done.applied), 'change')} from {source}")
     if done.held_back:
         names = ", ".join(change.path for change in done.held_back[:_MOST_NAMES])
         rest = len(done.held_back) - _MOST_NAMES
         more = f" and {rest} more (--json lists them)" if rest > 0 else ""
-        say(f"held back what would run on the host unasked: {names}{more}; --force writes it")
+        if forced:  # the notes say why
+            say(f"held back {names}{more}")
+        else:
+            say(f"held back what would run on the host unasked: {names}{more}; --force writes it")
     for note in done.notes:
         say(note)

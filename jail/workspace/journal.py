@@ -22,6 +22,7 @@ from jail import errors, text
 from jail.host.state import state_folder
 from jail.host.survey import within
 from jail.workspace import pack, steps
+from jail.workspace.git import locks
 from jail.workspace.lock import tree_locked
 from jail.workspace.notice import say_always
 from jail.workspace.pack import Packs
@@ -226,5 +227,7 @@ def _finish_or_undo(journal: _Journal) -> list[str]:
         if error.errno in steps.PASSING:
             raise
         return [f"gave up on {what}: {error.strerror}; look there for .pyjail-{journal.token}-*"]
+    finally:
+        locks.release_abandoned(workspace, root)
     but = f", but for {steps.named(left)}, left as the host has it" if left else ""
     return [f"finished {what}{but}", *notes]
