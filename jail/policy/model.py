@@ -60,7 +60,7 @@ class Policy:
     )  # fmt: skip
     changes: str = _key(
         "keep", ("keep", "apply", "discard"), "ACTION",
-        "Hold changed files for review, write them back after exit 0, or only list them.",
+        "Hold changed files for review, apply them after exit 0 within all limits, or list them.",
     )  # fmt: skip
     read: tuple[str, ...] = _key(
         (), "paths.grants", "PATH",
