@@ -90,6 +90,10 @@ def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
     words = receipt.argv[1:_MOST_ARGUMENTS]
     if hidden := _out_of_sight(plan, words):
         yield f"the jail cannot see {hidden}; if it should, add --read {_quote(hidden)}"
+    from jail.cli import mask_hints
+
+    if line := mask_hints.hint(plan, receipt.argv[:_MOST_ARGUMENTS]):
+        yield line
     if denied := [event.target for event in receipt.events if event.kind == "syscall"]:
         yield f"the seccomp profile denied {', '.join(denied[:_MOST_NAMES])}; see --seccomp"
     if plan.caveat:
