@@ -124,7 +124,12 @@ def remarks(receipt: Receipt) -> list[str]:
         said.append(f"timed out after {duration(round(receipt.duration, 1))}")
     elif receipt.reason in _LIMITS:
         said.append(f"killed at the sandbox's {_LIMITS[receipt.reason]} limit")
-    denied = [event for event in receipt.events if not event.allowed]
+    # Nothing was refused when data is dropped, and such an event brings its own sentence.
+    dropped = [event for event in receipt.events if event.kind == "dropped"]
+    for event in dropped[:_MAX_DENIALS]:
+        reason = (event.details or {}).get("reason", f"dropped {event.target}")
+        said.append(f"{printable(str(reason)):.300}")
+    denied = [event for event in receipt.events if not event.allowed and event.kind != "dropped"]
     for event in denied[:_MAX_DENIALS]:
         target = printable(event.target)
         said.append(f"the sandbox denied: {event.kind} {target:.200}{'...' * (len(target) > 200)}")

@@ -133,18 +133,16 @@ class JailBackend(BaseSandbox):
     def grep(self, pattern: str, path: str | None = None, *args: Any, **options: Any) -> GrepResult:
         with _in_file_tool() as responses:
             found = super().grep(pattern, path, *args, **options)
-            if found.matches == []:
-                self.execute(_check_searchable(path))
-        return GrepResult(error=fault) if (fault := _fault(responses)) else found
+            skipped = self.execute(_list_unreadable(path))
+        return _grep_result(found, skipped, responses)
 
     async def agrep(
         self, pattern: str, path: str | None = None, *args: Any, **options: Any
     ) -> GrepResult:
         with _in_file_tool() as responses:
             found = await super().agrep(pattern, path, *args, **options)
-            if found.matches == []:
-                await self.aexecute(_check_searchable(path))
-        return GrepResult(error=fault) if (fault := _fault(responses)) else found
+            skipped = await self.aexecute(_list_unreadable(path))
+        return _grep_result(found, skipped, responses)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
         return [self._upload(path, content) for path, content in files]
@@ -190,13 +188,28 @@ def _call(command: str) -> tuple[list[str], bytes]:
     return ["/bin/sh", "-c", script], b""
 
 
-def _check_searchable(path: str | None) -> str:
+def _list_unreadable(path: str | None) -> str:
     """deepagents' `grep` drops its errors, so a missing or locked folder looks like no match."""
     name = shlex.quote(path or ".")
+    start = shlex.quote(os.path.join(".", path)) if path else "."  # never an option of find's
     return (
         f"[ -r {name} ] && {{ [ ! -d {name} ] || [ -x {name} ]; }}"
         f" || {{ printf '%s is missing or cannot be read' {name}; exit 2; }}"
+        f"; find -H {start} ! -type l ! -readable -print -prune 2> /dev/null | head -n 5"
     )
+
+
+def _grep_result(
+    found: GrepResult, skipped: ExecuteResponse, responses: list[ExecuteResponse]
+) -> GrepResult:
+    if fault := _fault(responses):
+        return GrepResult(error=fault)
+    if found.error or not skipped.output:
+        return found
+    names = ", ".join(skipped.output.splitlines())[:_MAX_FAULT]
+    searched = "the search is incomplete" if found.matches else "no match in what can be read"
+    error = f"{searched}; permission is denied for {names}"
+    return GrepResult(error=error, matches=found.matches, truncated=found.truncated)
 
 
 def _noted(response: ExecuteResponse) -> ExecuteResponse:

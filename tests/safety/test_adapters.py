@@ -63,3 +63,19 @@ def test_inspect_ignores_them_too_and_raises_for_long_output(sandbox):
             await provider.exec(["head", "-c", str(size), "/dev/zero"])
 
     asyncio.run(use())
+
+
+def test_grep_names_a_locked_subfolder_and_keeps_its_matches(ws):
+    with jail.Sandbox(policy=jail.Policy(changes="discard")) as box:
+        backend = JailBackend(box)
+        backend.execute("mkdir locked; echo word | tee open locked/f; chmod 0 locked")
+        found = backend.grep("word", str(ws))
+        assert [match["path"] for match in found.matches] == [f"{ws}/open"]
+        assert f"{ws}/locked" in found.error
+        assert f"{ws}/locked" in asyncio.run(backend.agrep("absent", str(ws))).error
+
+
+def test_dropped_output_is_not_told_as_a_refusal(ws):
+    with jail.Sandbox(policy=jail.Policy(changes="discard")) as box:
+        said = JailBackend(box).execute("sleep 60 & exit 1").output
+    assert "redirect it to a file" in said and "denied" not in said
