@@ -75,14 +75,18 @@ class Masks:
         """Show each path with its bytes instead, or empty if it is a folder. Gives those shown."""
         grants, covered = self._grants, []
         for path in sorted(contents):
-            if not (self.holder(path) and grants.look.lstat(path)):
+            holder = self.holder(path)
+            if not (holder and grants.look.lstat(path)):
                 continue
+            data = contents[path]
+            if closed := self._closed_folder(holder, path):
+                path, data = closed, b""
             for piece in [
                 inner for inner in grants.pieces if inner != path and within(inner, path)
             ]:
                 self._mounts.pop(piece, None)
                 grants.mounts.pop(piece, None)
-            grants.mask(path, contents[path])
+            grants.mask(path, data)
             self._mounts[path] = grants.mounts[path]
             covered.append(path)
             if len(grants.mounts) > MAX_MASKS:
@@ -91,6 +95,25 @@ class Masks:
                     " --hide the folders that hold them instead"
                 )
         return covered
+
+    def _closed_folder(self, holder: Mount, path: str) -> str | None:
+        """Another user's private folder above `path`, which is masked whole in its place.
+
+        Root can search such a folder, but the jail can neither enter it nor mount anything in it.
+        """
+        grants = self._grants
+        if os.geteuid() != 0 or holder.target == self._copied:
+            return None
+        top = grants.look.lstat(folder := holder.target)
+        for name in path[len(folder) :].strip("/").split("/")[:-1]:
+            status = grants.look.lstat(folder := os.path.join(folder, name))
+            if not (top and status) or status.st_uid in (0, top.st_uid):
+                continue
+            if status.st_mode & (stat.S_IXGRP if status.st_gid == top.st_gid else stat.S_IXOTH):
+                continue
+            if not any(within(target, folder) for target in grants.mounts):
+                return folder
+        return None
 
     def let_git_replace(self, path: str) -> None:
         """Only in an overlay or a copy: elsewhere git would replace the host's own file."""
