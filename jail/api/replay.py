@@ -27,6 +27,7 @@ from jail.workspace.store import Store
 
 _MOST_LOOKED_AT = 200_000  # entries of a workspace, in search of later edits
 _MOST_NAMED = 5
+_GIT_FOLDERS = (".git/", "/.bare/")
 _CONFIRMATION = ("approval", "confirm")
 _COMPARED_EVENTS = ("limit", "syscall", "dns", "http", "secret", "tool")
 
@@ -69,6 +70,8 @@ class Replay:
             cwd = "/" if is_root and not self._store else original.cwd or None
             call = Call(original.argv, facts.get("executable"), cwd)
             call = call._replace(umask=facts.get("umask", -1), approve=approve, say=say)
+            if self._store is None:
+                self._mask_again(venue, cwd)
             run = Run(call, venue, self._streams())
             try:
                 run.start()
@@ -104,6 +107,16 @@ class Replay:
         stack.callback(home.close)
         home.open()
         return home
+
+    def _mask_again(self, venue: Venue, cwd: str | None) -> None:
+        """Cover what the run had masked and its policy does not, such as its batch's files."""
+        masked = [row["path"] for row in self.original.mounts if row["access"] == "masked"]
+        # Git's own files are replaced to suit the other masks, and git fails on empty ones.
+        masked = [path for path in masked if not any(name in path for name in _GIT_FOLDERS)]
+        if masked:
+            covered = {mount.target for mount in venue.plan(cwd).mounts()}
+            rest = [path for path in masked if path not in covered]
+            venue.extras = venue.extras._replace(hidden=(*venue.extras.hidden, *rest))
 
     def _borrow(self, name: str) -> Store:
         store = Store.borrow(name) if catalog.exists(name) else None

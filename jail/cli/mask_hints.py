@@ -43,7 +43,9 @@ def hint(plan: Plan, argv: list[str]) -> str | None:
         if path in masks:
             name = _quoted(path)
             unhide = ", and take it out of --hide if it is there" if plan.policy.hide else ""
-            return f"{name} is masked and read-only in the jail; to show it, add --read {name}{unhide}"
+            return (
+                f"{name} is masked and read-only in the jail; to show it, add --read {name}{unhide}"
+            )
     return None
 
 

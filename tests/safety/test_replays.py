@@ -1,6 +1,7 @@
 """A replay acts on nothing outside its jail, unless it is asked to."""
 
 import http.server
+import json
 import socket
 import threading
 
@@ -72,3 +73,14 @@ def test_a_secrets_file_stays_masked_without_the_network(ws):
     jailed("cat key", keys={"secrets": secrets, "allow_hosts": ["example.com"], "audit": "full"})
     done = pyjail("replay", "--json")
     assert (done.returncode, "canary" in done.stdout) == (0, False), done.stderr
+
+
+def test_the_replay_of_a_batchs_job_cannot_read_the_batchs_files(ws):
+    (ws / "control").write_text("visible\n")
+    job = {"id": "a", "shell": "test -s control && ! test -s jobs && ! test -s out"}
+    (ws / "jobs").write_text(json.dumps(job) + "\n")
+    assert pyjail("batch", "jobs", "-o", "out").returncode == 0
+    (row,) = map(json.loads, (ws / "out").read_text().splitlines())
+    assert row["returncode"] == 0
+    done = pyjail("replay")
+    assert done.returncode == 0, done.stdout + done.stderr
