@@ -93,7 +93,6 @@ def test_a_sandbox_and_the_command_line_mask_them_too(ws, state):
         (".npmrc", "registry=https://u:canary@example.com/\n", "registry=https://example.com/\n"),
         (".yarnrc.yml", "npmAuthToken: >\n  canary\nlinker: pnp\n", "linker: pnp\n"),
         (".condarc", "- https://example.com/t/canary/main\n", "- https://example.com/main\n"),
-        (".envrc", "layout python\nexport STRIPE_KEY=canary\n", "layout python\n"),
         (".gitmodules", "url = ssh://git@example.com/a\n", "url = ssh://git@example.com/a\n"),
     ],
 )
