@@ -247,7 +247,7 @@ class Run:
         """Record what the program lost with no sign in its status."""
         if self.call.ours:
             return
-        if self._venue.single:
+        if self._venue.single and self.cell.may_have_made_files():
             for path in discarded_paths(plan, self.cell, self.call.argv):
                 self._events.add(Event(time.time(), "discarded", path, False))
         if "fsize" in plan.policy.rlimits or "cpu" in plan.policy.rlimits:

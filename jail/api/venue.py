@@ -195,6 +195,8 @@ class Venue:
         cell = stay.cell
         stay.was_filled = fills is not None
         stay.pool = self.pool if runner == "jail" else None
+        if runner == "jail" and fills is None and plan.policy.disk:
+            cell.free_inodes = os.fstatvfs(cell.layer).f_ffree
         if mode == "empty":
             from jail.workspace.copy import empty_manifest
 

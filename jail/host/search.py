@@ -40,6 +40,7 @@ LOCKED = "locked"  # it cannot be listed, though a jail could get into it
 UNSEARCHED = "unsearched"  # the bound was reached before all the folders in it were listed
 
 _LARGE = 48  # folders and matches from which the cache and inotify are worth their cost
+_MANY_ENTRIES = 100  # worth caching too, since a rule may read the files
 _CHECKS_BEFORE_WATCHING = 3  # a single command checks twice
 # Elsewhere, as on NFS or a virtual machine's shared folder, inotify misses others' changes.
 _LOCAL = frozenset("bcachefs btrfs ext2 ext3 ext4 f2fs overlay ramfs tmpfs xfs zfs".split())
@@ -71,18 +72,18 @@ class Search:
             status = os.lstat(self.root)
             # A forked child would take its parent's events, and no watch hears of a new root.
             if started_for != (now := (os.getpid(), status.st_ino)):
-                self._start(has_subfolders=status.st_nlink != 2)
+                self._start(may_be_large=status.st_nlink != 2 or status.st_size > 4096)
             if changed := self._changed():
                 self._search(changed)
-                if self._is_large() and not self._inotify:
+                if (self._is_large() or self._entries > _MANY_ENTRIES) and not self._inotify:
                     state = self._stamps, self._subfolders, self.found
                     cache.store("search", self._key, state)
             self._started_for = now
             return self.found
 
-    def _start(self, *, has_subfolders: bool) -> None:
+    def _start(self, *, may_be_large: bool) -> None:
         self._inotify, self._checks = None, 0
-        state = cache.fetch("search", self._key) if has_subfolders else None
+        state = cache.fetch("search", self._key) if may_be_large else None
         blank: Any = {self.root: 0}, {}, {}
         self._stamps, self._subfolders, self.found = state or blank
 

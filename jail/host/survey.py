@@ -71,10 +71,19 @@ class Survey:
         return done or "/"
 
     def holds(self) -> bool:
+        lstat = os.lstat
         for path, (contents, signature) in self._seen.items():
-            # Most of what is absent stays so, and this way of asking raises no exception.
-            if signature or os.access(path, os.F_OK, follow_symlinks=False, effective_ids=True):
-                if _signature(_lstat(path), contents) != signature:
+            if signature is None:  # most of it stays absent, and this way raises no exception
+                if os.access(path, os.F_OK, follow_symlinks=False, effective_ids=True):
+                    return False
+                continue
+            try:
+                status = lstat(path)
+            except OSError:
+                return False
+            # A change of mode or owner moves the time too, so most paths need no more than this.
+            if (status.st_ctime_ns, status.st_ino) != signature[:2]:
+                if _signature(status, contents) != signature:
                     return False
         return self.repeatable and all(check() for check in self._checks)
 
@@ -97,7 +106,7 @@ def _signature(status: os.stat_result | None, contents: bool) -> Signature:
         return None
     # Inode numbers are reused at once, so only the time tells one file from its successor.
     changed = status.st_ctime_ns if contents or not stat.S_ISDIR(status.st_mode) else 0
-    return status.st_dev, status.st_ino, status.st_mode, status.st_uid, status.st_gid, changed
+    return changed, status.st_ino, status.st_dev, status.st_mode, status.st_uid, status.st_gid
 
 
 def names(folder: str) -> list[str]:

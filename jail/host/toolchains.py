@@ -29,7 +29,7 @@ _PARTS = frozenset(
     ".gitignore .lock BUILD CACHEDIR.TAG CHANGELOG.md LICENSE README.md bin include lib lib64"
     " libexec man pyvenv.cfg sbin share".split()
 )
-_CONDA_PARTS = _PARTS | {"compiler_compat", "conda-meta", "condabin", "envs", "etc", "shell", "ssl"}
+CONDA_PARTS = _PARTS | {"compiler_compat", "conda-meta", "condabin", "envs", "etc", "shell", "ssl"}
 _SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/proc", "/sys", "/run", "/etc", "/var", "/opt")
 _MAX_ENTRIES = 2000  # of one folder on PATH that are searched for symlinks
 
@@ -129,7 +129,7 @@ class Toolchains:
             self._show(prefix)
         elif "conda-meta" in entries:
             sysroots = {entry for entry in entries if "-conda-linux-" in entry}
-            self._show_parts(prefix, entries, _CONDA_PARTS | sysroots)
+            self._show_parts(prefix, entries, CONDA_PARTS | sysroots)
         elif "pyvenv.cfg" in entries:
             self._show_parts(prefix, entries, _PARTS)
             self._add_base_of(prefix)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host import credentials, search
+from jail.host import credentials, search, toolchains
 from jail.host.credentials import SECRET, SETTINGS
 from jail.host.redaction import without_credentials
 from jail.host.survey import names, within
@@ -103,7 +103,7 @@ def in_toolchains(watch: Survey, shown: Iterable[str]) -> Iterator[str]:
     for path in shown:
         folder, name = os.path.split(path)
         # A toolchain may be shown part by part, and a store of Pythons has one in each entry.
-        prefixes.add(folder if name in ("etc", "conda-meta") else path)
+        prefixes.add(folder if name in toolchains.CONDA_PARTS else path)
         stores = [path] if name in (*_VERSION_FOLDERS, "python") else []
         stores += [
             f"{path}/{store}" for store in _VERSION_FOLDERS if os.path.isdir(f"{path}/{store}")

@@ -139,6 +139,7 @@ class Cell(Line):
     runner = "jail"
     runtime: str | None = None
     has_reported = False  # if so, its supervisor was in order to the end
+    free_inodes: int | None = None  # of its disk at the start, if deleting a file frees none
     _was_offered = False
     _hand_over_due = 0.0
     _program: wire.Socket
@@ -292,6 +293,10 @@ class Cell(Line):
         self.kill_reason = self.kill_reason or reason
         self._give_up_at = self.next_tick = time.monotonic() + GRACE
         self.order("kill", reason)
+
+    def may_have_made_files(self) -> bool:
+        """One call, where looking through the private folders takes a dozen."""
+        return self.free_inodes is None or os.fstatvfs(self.layer).f_ffree != self.free_inodes
 
     def open_private(self, mount: Mount) -> int:
         """A new descriptor of one of the plan's private folders, which lie beside the layer."""

@@ -18,7 +18,7 @@ from soak.report import PATIENCE
 _PR_SET_CHILD_SUBREAPER = 36
 _SETTLED = 0.3  # seconds without a change
 # Kept on purpose until they expire, so their number follows the runs.
-_RECORDS = ("receipts/*.jsonl", "changes/*.pack")
+_RECORDS = ("receipts/*.jsonl", "changes/*.pack", "unrecorded/*")
 
 _launchers: set[int] = set()  # every one that we have seen
 

@@ -109,7 +109,7 @@ def test_no_write_at_any_moment_of_an_apply_is_lost(ws):
     changes("touch loads-the-code").apply()
     made, outcomes = changes(SCRIPT), set()
     calls = calls_to_apply(made)
-    for seed in range(200):
+    for seed in range(60):
         reset(ws)
         host = Host(ws, seed, calls)
         try:

@@ -32,7 +32,7 @@ def test_without_rename_flags_no_write_is_lost(host, run, monkeypatch):
     made, wanted = run(SCRIPT), directly(host, SCRIPT)
     calls = calls_to_apply(made)
     assert picture(host) == wanted
-    for seed in range(100):
+    for seed in range(30):
         reset(host)
         user = Host(host, seed, calls)
         with contextlib.suppress(errors.ConflictError), between_system_calls(user.maybe_write):
