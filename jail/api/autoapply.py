@@ -1,8 +1,8 @@
 """`changes="apply"` in a sandbox, whose calls share their files.
 
 A file is unfinished if it changed while a call that then failed was under way, or if a program
-still has it open for writing. Nothing shows whether a later call has made such a file whole or has
-only added to it, so it stays in the sandbox until the user applies it.
+still has it open for writing. It stays in the sandbox until the user applies it, or a call that
+succeeds writes it afresh. Adding to half a file, or editing it, does not make it whole.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from jail.workspace.capture import has_writer
 from jail.workspace.changes import Applied
 from jail.workspace.changeset import ChangeSet
 from jail.workspace.cursor import Cursor
+from jail.workspace.rewrites import Rewrites
 from jail.workspace.store import Store
 
 _NAMED = 5
@@ -34,19 +35,29 @@ class AutoApply:
         self._whole_again.clear()
 
     def replaced(self, path: str) -> None:
-        """`write_file` has given this file all of its content."""
+        """A call that succeeded has given this file all of its content."""
         self._whole_again.add(path)
+
+    def watch(self, fd: int) -> Rewrites | None:
+        """For a call that is about to start: which unfinished files will it write afresh?"""
+        if self._store.is_being_written or not (paths := self._store.unfinished):
+            return None
+        # In a git folder one file proves nothing, since the folder is finished only as a whole.
+        return Rewrites(fd, (path for path in paths if "/.git/" not in f"/{path}"))
 
     def check(self, fd: int) -> ChangeSet:
         """Bring the store's list of unfinished files up to date. Returns what is not applied."""
         store = self._store
         pending = store.change_set(fd)
-        earlier = {p: key for p, key in store.unfinished.items() if p not in self._whole_again}
+        known = store.unfinished
+        earlier = {p: key for p, key in known.items() if p not in self._whole_again}
         paths, contents = earlier.keys() | store.unchecked(), set(earlier.values()) - {""}
         unfinished = {}
         for path, edit in tree.by_path(pending.edits).items():
             key = edit.after.data if edit.after and edit.after.size else ""
-            if path in paths or key in contents:  # moving or copying half a file leaves it half
+            is_gone = edit.after is None and path in known  # deleted, not rewritten
+            # Moving or copying half a file leaves it half.
+            if path in paths or key in contents or is_gone:
                 unfinished[path] = key
         self._whole_again = set(_open_for_writing(fd, pending)) - unfinished.keys()
         store.set_checked(unfinished | dict.fromkeys(self._whole_again, ""))

@@ -29,6 +29,7 @@ from jail.workspace.store import Snapshot, Store
 
 if TYPE_CHECKING:
     from jail.gateway.session import Session
+    from jail.workspace.rewrites import Rewrites
 
 SAVE_AFTER = 1.0  # seconds between a call and the saving of a named sandbox's files, at the least
 _SAVING_SHARE = 0.05  # of the time, at most: a save holds up the start of calls
@@ -52,6 +53,7 @@ class _Call(Stay):
         self._home, self.approve, self.emit = home, call.approve, emit
         self.before: str | None = None  # the state that it started from, if that was marked
         self.say = call.say
+        self.rewrites: Rewrites | None = None
         self.writes = not call.ours or transfer.written_by(call) is not None
         self.replaces: str | None = None  # for `write_file`, its path from the workspace
         if name := transfer.written_by(call):
@@ -294,6 +296,8 @@ class Residence(Venue):
             except SetupFailure as failure:
                 raise explain(failure) from None
             stay.before, self._say = before, call.say
+            if checks and not call.ours:
+                stay.rewrites = self._auto.watch(self.jail.layer)
             self.is_reviewed &= not stay.writes
             self._set_calls([*self._calls, stay])
             held = []
@@ -308,13 +312,18 @@ class Residence(Venue):
             if call not in self._calls:
                 return
             self._just_ended.call = call
+            rewritten = call.rewrites.finish() if call.rewrites else set()
             if call.writes and not call.succeeded:
                 self._auto.failed()
-            elif call.replaces:
-                self._auto.replaced(call.replaces)
+            else:
+                for path in [call.replaces] if call.replaces else rewritten:
+                    self._auto.replaced(path)
             self.is_reviewed &= not call.writes
             self._set_calls([other for other in self._calls if other is not call])
             self._unsaved_since = self._unsaved_since or time.monotonic()
+            if rewritten and self.jail.is_open() and not self.store.is_being_written:
+                with contextlib.suppress(errors.JailError):  # stored now, for a later command
+                    self._auto.check(self.jail.layer)
 
     def _set_calls(self, calls: list[_Call]) -> None:
         """A tool's question goes to the latest call under way that has an `approve`."""

@@ -160,6 +160,40 @@ def test_a_bad_calls_files_stay_in_the_sandbox(ws, app, ending):
 
 
 @pytest.mark.filterwarnings("ignore:pyjail")
+@pytest.mark.parametrize(
+    ("bad", "later", "wanted"),
+    [
+        ("echo half > app", "echo half > app; echo rest >> app", "half\nrest\n"),
+        ("echo half > app", "echo whole > new; mv new app", "whole\n"),
+        (": > app", "echo whole > app", "whole\n"),
+        (": > app", "echo more >> app", "good\n"),
+        ("echo half > app", "sed -i s/h/c/ app", "good\n"),
+        ("echo half > app", 'x=$(cat app); echo "$x $x" > app', "good\n"),
+        ("echo half > app", "printf c 1<> app", "good\n"),
+        ("echo half > app", "truncate -s 2 app", "good\n"),
+        ("echo half > app", "rm app", "good\n"),
+        ("echo half > app", "echo whole > app; exit 1", "good\n"),
+    ],
+)
+def test_a_bad_calls_file_is_applied_once_it_is_written_afresh(app, bad, later, wanted):
+    with jail.Sandbox(policy=policy(changes="apply")) as box:
+        box.run(f"{bad}; exit 1", shell=True)
+        sh(box, "cat app")
+        box.run(later, shell=True)
+        sh(box, "true")
+        assert app.read_text() == wanted
+
+
+def test_a_later_command_can_write_a_bad_commands_file_afresh(ws, app):
+    call(HALF + "exit 1")
+    call("echo whole > app; echo more >> fresh", "--changes", "apply")
+    assert files(ws) == {"app": "whole\n"}
+    call("echo whole > fresh")
+    call("true", "--changes", "apply")
+    assert files(ws) == {"app": "whole\n", "fresh": "whole\n"}
+
+
+@pytest.mark.filterwarnings("ignore:pyjail")
 def test_a_call_that_timed_out_is_mended_by_write_file_or_a_rollback(ws, app):
     with jail.Sandbox(policy=policy(changes="apply")) as box:
         start = box.snapshot()
