@@ -23,7 +23,7 @@ _HOMES = {
     "api.popen": ("Popen",),
     "api.results": ("CalledProcessError", "CompletedProcess", "SubprocessError", "TimeoutExpired"),
     "api.sandbox": ("Sandbox",),
-    "api.streams": ("DEVNULL", "PIPE", "STDOUT"),
+    "stdio.streams": ("DEVNULL", "PIPE", "STDOUT"),
     "exceptions": ("ConflictError", "JailError", "PolicyError", "RefusedError", "UnavailableError"),
     "policy": ("Policy",),
     "receipt": ("Assessment", "Event", "Receipt"),
@@ -56,7 +56,6 @@ if TYPE_CHECKING:
     from jail.api.popen import Popen
     from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired
     from jail.api.sandbox import Sandbox
-    from jail.api.streams import DEVNULL, PIPE, STDOUT
     from jail.exceptions import (
         ConflictError,
         JailError,
@@ -66,13 +65,14 @@ if TYPE_CHECKING:
     )
     from jail.policy import Policy
     from jail.receipt import Assessment, Event, Receipt
+    from jail.stdio.streams import DEVNULL, PIPE, STDOUT
     from jail.workspace.changes import Changes
 else:
 
     def __getattr__(name):
         for module, names in _HOMES.items():
             if name in names:
-                if module.startswith("api."):
+                if module.startswith(("api.", "stdio.")):
                     from jail.host import platform
 
                     platform.require()

@@ -18,7 +18,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 from soak import census, growth, kills, load
 from soak.report import Report, Sizes
 
-from jail.runners import pool
+from jail.runners.namespace import pool
 
 FULL = Sizes(runs=10_000, crowd=200, kills=1000, growth=1.0, timed=True)
 SHORT = Sizes(runs=160, crowd=20, kills=20, growth=0.1, timed=False)

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from jail.runners import pool
+from jail.runners.namespace import pool
 from tests.support import IN_GUEST
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from jail.api.arguments import Command, Path
 from jail.api.collect import Collector
 from jail.api.popen import Popen, popen_in
-from jail.api.relay import CHUNK
-from jail.api.venue import Venue
+from jail.lifecycle.run_context import RunContext
+from jail.stdio.relay import CHUNK
 
 if TYPE_CHECKING:
     from jail.api.signatures import Spawn
@@ -145,7 +145,7 @@ async def _create(args: Command, limit: int, shell: bool, options: dict[str, Any
     options |= {"shell": shell, "bufsize": 0}
 
     def start() -> Popen[bytes]:
-        return popen_in(Venue(options.pop("policy", None)), args, options)
+        return popen_in(RunContext(options.pop("policy", None)), args, options)
 
     # A thread of its own: an approval may take minutes, and the loop's executor may be full.
     executor = ThreadPoolExecutor(1, "pyjail-start")

@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import IO, Any, TypeAlias, TypedDict
 
-from jail.api.call import Call
-from jail.api.decision import Request
-from jail.api.streams import DEVNULL, PIPE, STDOUT
-from jail.api.venue import absolute
 from jail.host.platform import fill_closed_streams
+from jail.lifecycle.call import Call
+from jail.lifecycle.decision import Request
+from jail.lifecycle.run_context import absolute
 from jail.policy import Policy
 from jail.receipt import Event
+from jail.stdio.streams import DEVNULL, PIPE, STDOUT
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Command: TypeAlias = Path | Sequence[Path]

@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 
 from jail.api.results import with_receipt
-from jail.api.run import Run
-from jail.runners.waiting import GRACE
+from jail.kernel.waiting import GRACE
+from jail.lifecycle.run import Run
 
 _ONE_TURN = 0.001  # seconds
 _live: set[Background] = set()
@@ -32,7 +32,7 @@ class Background:
         except RuntimeError:  # as in an exit handler, from Python 3.12 on
             self._has_thread = False
         except BaseException:
-            run.cell.kill("interrupted")
+            run.jailed.kill("interrupted")
             self._serve()
             raise
 
@@ -99,7 +99,7 @@ def _end_all() -> None:
     """A jail never outlives its caller. Ending it here leaves a whole receipt."""
     left = list(_live)
     for background in left:
-        background.run.cell.kill("interrupted")
+        background.run.jailed.kill("interrupted")
     for background in left:
         background.wait(GRACE * 2)
 
@@ -107,7 +107,7 @@ def _end_all() -> None:
 def _disown_all() -> None:
     while _live:
         background = _live.pop()
-        background.run.cell.disown()
+        background.run.jailed.disown()
         background.done = True  # the thread that would have set it is not here
 
 

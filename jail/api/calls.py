@@ -6,25 +6,31 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jail.api import arguments, decision
+from jail.api import arguments
 from jail.api.arguments import Command, Path, TextMode
 from jail.api.collect import cut_short, was_cut
 from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
-from jail.api.run import Run
-from jail.api.streams import PIPE, STDOUT, Streams
-from jail.api.venue import Venue
+from jail.lifecycle import decision
+from jail.lifecycle.run import Run
+from jail.lifecycle.run_context import RunContext
 from jail.plan.memo import make_plan
 from jail.policy import Policy
 from jail.receipt import Assessment
+from jail.stdio.streams import PIPE, STDOUT, Streams
 
 if TYPE_CHECKING:
-    from jail.api.decision import Request
     from jail.api.signatures import CallFunction, OutputFunction, RunFunction
+    from jail.lifecycle.decision import Request
     from jail.receipt import Event
 
 
 def run_in(
-    venue: Venue, args: Any, options: dict[str, Any], *, python: bool = False, ours: bool = False
+    context: RunContext,
+    args: Any,
+    options: dict[str, Any],
+    *,
+    python: bool = False,
+    ours: bool = False,
 ) -> CompletedProcess[Any]:
     """`subprocess.run`, for the module, a `Sandbox` and an `Interpreter` alike."""
     pop = options.pop
@@ -48,7 +54,7 @@ def run_in(
     call = arguments.parse(args, options, attended=True, python=python)
     streams = Streams(standard, feed, arguments.passed_fds(options))
 
-    run = Run(call._replace(ours=True) if ours else call, venue, streams)
+    run = Run(call._replace(ours=True) if ours else call, context, streams)
     in_time = _see_through(run, timeout, started)
     assert run.receipt is not None and run.receipt.returncode is not None
 
@@ -73,10 +79,10 @@ def _see_through(run: Run, timeout: float | None, started: Callable[[Any], objec
     try:
         run.start()
         if started:
-            started(run.cell.kill)
+            started(run.jailed.kill)
         if run.wait(None if seconds is None else time.monotonic() + seconds):
             return True
-        run.cell.kill("timeout")
+        run.jailed.kill("timeout")
         run.wait()
         return False
     except BaseException:
@@ -87,7 +93,7 @@ def _see_through(run: Run, timeout: float | None, started: Callable[[Any], objec
 def _run(args: Command, *more: Any, **options: Any) -> CompletedProcess[Any]:
     """Like `subprocess.run`, in a jail. The result also has `.receipt` and `.changes`."""
     options = arguments.with_positional(more, options)
-    return run_in(Venue(options.pop("policy", None)), args, options)
+    return run_in(RunContext(options.pop("policy", None)), args, options)
 
 
 def _call(args: Command, *more: Any, **options: Any) -> int:
@@ -161,6 +167,6 @@ def assess(
 ) -> Assessment:
     """The risk score that a run would get, with its reasons. Nothing is run."""
     request = arguments.parse(args, {"shell": shell, "cwd": cwd}, attended=True)
-    venue = Venue(policy)
-    plan = make_plan(venue.policy, request.cwd)
-    return decision.assess(request, plan, venue.view(plan), None)
+    context = RunContext(policy)
+    plan = make_plan(context.policy, request.cwd)
+    return decision.assess(request, plan, context.view(plan), None)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 
 from jail import errors
-from jail.api.relay import MAX_LEFTOVER
-from jail.api.run import Run
+from jail.lifecycle.run import Run
 from jail.receipt import Receipt
+from jail.stdio.relay import MAX_LEFTOVER
 
 
 class Collector:
@@ -31,7 +31,7 @@ class Collector:
         self._within_limit[number] += max(min(self._total, self._limit) - before, 0)
         if before <= self._limit < self._total:
             self._run.streams.overflowed = True
-            self._run.cell.kill("output")
+            self._run.jailed.kill("output")
         self._gave_up = self._total > self._limit + 2 * MAX_LEFTOVER
         return not self._gave_up
 

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, Self
 from jail import errors, imports, risk
 from jail.api.arguments import Path
 from jail.api.calls import run_in
-from jail.api.venue import Venue
 from jail.host.platform import fill_closed_streams
+from jail.host.stat_cache import within
 from jail.host.state import home
-from jail.host.survey import within
+from jail.kernel.waiting import GRACE
+from jail.lifecycle.run_context import RunContext
 from jail.plan.environment import THREAD_POOLS
 from jail.plan.memo import current_folder
 from jail.plan.model import Plan
@@ -26,8 +27,7 @@ from jail.policy import Policy
 from jail.runners.choice import may_fall_back
 from jail.runners.failures import SetupFailure, explain
 from jail.runners.launcher import Warm
-from jail.runners.pool import Pool, reap
-from jail.runners.waiting import GRACE
+from jail.runners.namespace.pool import Pool, reap
 from jail.text import printable
 
 if TYPE_CHECKING:
@@ -59,22 +59,22 @@ class Interpreter:
                     f"preload: {name!r} is not a module's name, such as 'json'"
                 )
         fill_closed_streams()
-        self._venue = venue = Venue(policy)
-        search_path = _search_path(venue.policy)
+        self._context = context = RunContext(policy)
+        search_path = _search_path(context.policy)
         self._python = _find(os.fsdecode(python), search_path)
-        venue.extras = venue.extras._replace(pythons=(self._python,))
-        plan = venue.plan(None)
-        venue.pool = Pool(Warm(self._python, _start_environment(plan), plan.workspace, modules))
-        self._close = weakref.finalize(self, venue.pool.stop)
+        context.extras = context.extras._replace(pythons=(self._python,))
+        plan = context.plan(None)
+        context.pool = Pool(Warm(self._python, _start_environment(plan), plan.workspace, modules))
+        self._close = weakref.finalize(self, context.pool.stop)
         self._close.atexit = False  # the pools see to that, and an exit handler may still call us
         try:
-            launcher = venue.pool.start()
+            launcher = context.pool.start()
             # While it starts, so that the first call need not wait for the score's imports.
-            risk.assess_python("", cwd=plan.cwd, policy=plan.policy, view=venue.view(plan))
+            risk.assess_python("", cwd=plan.cwd, policy=plan.policy, view=context.view(plan))
             launcher.await_start()
         except SetupFailure as failure:
-            venue.pool.stop()
-            if not may_fall_back(venue.policy, failure):  # then every call starts cold
+            context.pool.stop()
+            if not may_fall_back(context.policy, failure):  # then every call starts cold
                 raise _explain(failure, self._python, modules, search_path) from None
 
     if TYPE_CHECKING:
@@ -100,10 +100,10 @@ class Interpreter:
         if isinstance(args, str | bytes):
             raise TypeError("args must be a list of arguments, not one string")
         try:
-            return run_in(self._venue, [self._python, *what, *args], options, python=True)
+            return run_in(self._context, [self._python, *what, *args], options, python=True)
         finally:
             if not self._close.alive:  # closed meanwhile, and this call may have restarted it
-                self._venue.pool.stop()
+                self._context.pool.stop()
 
     def close(self) -> None:
         """Calls that are under way run to their end."""

@@ -18,12 +18,12 @@ from jail.api import arguments
 from jail.api.arguments import Command, TextMode
 from jail.api.background import Background
 from jail.api.collect import Collector, was_cut
-from jail.api.relay import CHUNK
 from jail.api.results import TimeoutExpired, with_receipt
-from jail.api.run import Run
-from jail.api.streams import PIPE, Streams
-from jail.api.venue import Venue
 from jail.forks import fork_lock
+from jail.lifecycle.run import Run
+from jail.lifecycle.run_context import RunContext
+from jail.stdio.relay import CHUNK
+from jail.stdio.streams import PIPE, Streams
 
 if TYPE_CHECKING:
     from jail.api.signatures import Flag, Name, Off, On, Spawn
@@ -52,9 +52,9 @@ class Popen(subprocess.Popen[AnyStr]):
     # fmt: on
     def __init__(self, args: Command, *more: Any, **options: Any) -> None:
         options = arguments.with_positional(more, options)
-        self._open(Venue(options.pop("policy", None)), args, options)
+        self._open(RunContext(options.pop("policy", None)), args, options)
 
-    def _open(self, venue: Venue, args: Command, options: dict[str, Any]) -> None:
+    def _open(self, context: RunContext, args: Command, options: dict[str, Any]) -> None:
         self.args, self.returncode = args, None
         self.stdin = self.stdout = self.stderr = None
         text = TextMode.take(options)
@@ -79,12 +79,12 @@ class Popen(subprocess.Popen[AnyStr]):
                 if self.pipesize > 0:
                     fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, self.pipesize)
             streams = Streams(standard, None, arguments.passed_fds(options))
-            self._background = Background(Run(call, venue, streams))
+            self._background = Background(Run(call, context, streams))
             ours.pop_all()
         self.stdin, self.stdout, self.stderr = pipes
         self._run = self._background.run
         self._collector = Collector(self._run)
-        self.pid = self._run.cell.pid
+        self.pid = self._run.jailed.pid
 
     def _file(self, number: int, fd: int, bufsize: int | None) -> IO[Any]:
         lines, feeds = bufsize == 1, number == 0
@@ -200,9 +200,9 @@ class Popen(subprocess.Popen[AnyStr]):
 
     def send_signal(self, sig: int) -> None:
         if sig == signal.SIGKILL:
-            self._run.cell.kill()
+            self._run.jailed.kill()
         else:
-            self._run.cell.signal(sig)
+            self._run.jailed.signal(sig)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         for file in (self.stdout, self.stderr):
@@ -213,7 +213,7 @@ class Popen(subprocess.Popen[AnyStr]):
                 self.stdin.close()
         finally:
             if kind is KeyboardInterrupt:  # Ctrl-C would have reached an unjailed child too
-                self._run.cell.signal_group(signal.SIGINT)
+                self._run.jailed.signal_group(signal.SIGINT)
                 if not self._background.wait(0.25):
                     self.kill()
             self.wait()
@@ -222,9 +222,9 @@ class Popen(subprocess.Popen[AnyStr]):
         """The standard class has a zombie to worry about here. Ours is finished by its thread."""
 
 
-def popen_in(venue: Venue, args: Command, options: dict[str, Any]) -> Popen[Any]:
+def popen_in(context: RunContext, args: Command, options: dict[str, Any]) -> Popen[Any]:
     process: Popen[Any] = Popen.__new__(Popen)
-    process._open(venue, args, options)
+    process._open(context, args, options)
     return process
 
 

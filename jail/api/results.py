@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import jail.exceptions  # noqa: F401 (now, since a caller that is out of descriptors cannot)
 
 if TYPE_CHECKING:
-    from jail.api.run import Run
+    from jail.lifecycle.run import Run
     from jail.receipt import Receipt
     from jail.workspace.changes import Changes
 

@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from jail import errors
-from jail.api import keeping, sandbox_policy, transfer
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
-from jail.api.residence import Residence
-from jail.api.venue import checked
 from jail.host.platform import fill_closed_streams
-from jail.host.survey import within
+from jail.host.stat_cache import within
+from jail.lifecycle import recording
+from jail.lifecycle.run_context import checked
 from jail.plan.memo import current_folder
 from jail.policy import Policy, given, stored
 from jail.receipt import Event
+from jail.sandbox import sandbox_policy, transfer
+from jail.sandbox.context import SandboxContext
 from jail.workspace import catalog
 from jail.workspace.changes import Changes
 from jail.workspace.snapshots import DROPPED
@@ -86,7 +87,7 @@ class Sandbox:
             self._policy = sandbox_policy.resumed(store, policy)
             if policy is None:
                 sandbox_policy.warn_of_ignored(store, self._policy, None)
-            self._home = home = Residence(store, self._policy, single=single is not None)
+            self._home = home = SandboxContext(store, self._policy, single=single is not None)
             on_error.callback(home.close, save=False)
             home.open(single)
             store.set_policy(sandbox_policy.to_store(store, self._policy))
@@ -182,7 +183,7 @@ class Sandbox:
             home.check_open()  # a jail that was slow to empty has been killed
             left = home.store.keep_unapplied(home.jail.layer, snapshot)
             if left.dropped:
-                keeping.warn_once("rollbacks", DROPPED, None)
+                recording.warn_once("rollbacks", DROPPED, None)
             try:
                 home.restore(snapshot)
             except BaseException as error:
@@ -238,7 +239,7 @@ def resume_with_flags(
     say: Callable[[str], None],
     *,
     temporary: bool = False,
-) -> tuple[Sandbox, Residence, str | None]:
+) -> tuple[Sandbox, SandboxContext, str | None]:
     """For the command line: the sandbox, its venue, and the folder for the call to start in."""
     sandbox = Sandbox.__new__(Sandbox)
     if catalog.exists(name):

@@ -15,14 +15,14 @@ from collections.abc import Callable, Iterator
 import click
 
 from jail import errors, text
-from jail.api.venue import checked
+from jail.batch.flow import MAX_WIDTH, Batch, Runner, Tally
+from jail.batch.jobs import read_lines
+from jail.batch.local import Machine, Settings
+from jail.batch.masks import own_files
+from jail.batch.results import Ids, Results
 from jail.cli.options import policy_options
 from jail.cli.output import say
-from jail.integrations.batch.flow import MAX_WIDTH, Batch, Runner, Tally
-from jail.integrations.batch.jobs import read_lines
-from jail.integrations.batch.local import Machine, Settings
-from jail.integrations.batch.masks import own_files
-from jail.integrations.batch.results import Ids, Results
+from jail.lifecycle.run_context import checked
 from jail.plan.memo import current_folder
 from jail.policy import Policy
 
@@ -130,7 +130,7 @@ def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], Non
     if scheduler is None:
         return Machine(settings)
     try:
-        from jail.integrations.batch.cluster import Cluster
+        from jail.batch.cluster import Cluster
     except ImportError as error:
         raise errors.UnavailableError(str(error)) from None
 

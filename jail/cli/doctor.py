@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from jail.api import checks
 from jail.cli.output import print_json
+from jail.doctor import checks
 from jail.text import printable
 
 _MARKS = {checks.OK: "ok", checks.ABSENT: "no", checks.FAILED: "FAIL"}

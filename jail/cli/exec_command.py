@@ -13,15 +13,15 @@ from collections.abc import Callable, Iterator
 import click
 
 from jail import errors, text
-from jail.api.call import Call
-from jail.api.venue import Venue, absolute
 from jail.cli import completion
 from jail.cli.execute import execute
 from jail.cli.options import policy_options
 from jail.cli.output import say
+from jail.lifecycle.call import Call
+from jail.lifecycle.run_context import RunContext, absolute
 from jail.policy import Policy
 from jail.receipt import Receipt
-from jail.runners.pool import Pool
+from jail.runners.namespace.pool import Pool
 
 _PROGRESS_AFTER, _PROGRESS_EVERY = 0.5, 0.1  # seconds
 
@@ -75,13 +75,13 @@ def exec_command(
     with contextlib.ExitStack() as stack:
         keep = stack.enter_context(_receipt_writer(receipt_file)) if receipt_file else None
         if sandbox is None:
-            return execute(Venue(policy, Pool(keep_spares=False)), call, keep)
+            return execute(RunContext(policy, Pool(keep_spares=False)), call, keep)
         from jail.api.sandbox import resume_with_flags
 
         with _copy_progress(quiet) as progress:
-            box, venue, start = resume_with_flags(sandbox, policy, call.cwd, progress, say)
+            box, context, start = resume_with_flags(sandbox, policy, call.cwd, progress, say)
         stack.enter_context(box)
-        return execute(venue, call._replace(cwd=start), keep)
+        return execute(context, call._replace(cwd=start), keep)
 
 
 @contextlib.contextmanager

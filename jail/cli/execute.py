@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import NoReturn
 
-    from jail.api.call import Call
-    from jail.api.run import Run
-    from jail.api.venue import Venue
+    from jail.lifecycle.call import Call
+    from jail.lifecycle.run import Run
+    from jail.lifecycle.run_context import RunContext
     from jail.receipt import Receipt
 
 # A terminal sends these to a whole process group; the others are meant for one process.
@@ -41,16 +41,17 @@ def plain(command: list[str]) -> NoReturn:
         from jail.policy import Policy
 
         launcher.use_system((plan := make_plan(Policy(), None)).system)
-        from jail.runners import choice, pool
+        from jail.runners import choice
+        from jail.runners.namespace import pool
 
         jails = pool.Pool(keep_spares=False, launcher=launcher)
         writes_terminal = os.isatty(1) or os.isatty(2)
         kind = choice.kind_of_jail(reads_terminal=os.isatty(0), needs_init=writes_terminal)
         jails.prepare(plan, kind)
-        from jail.api.call import Call
-        from jail.api.venue import Venue
+        from jail.lifecycle.call import Call
+        from jail.lifecycle.run_context import RunContext
 
-        status = execute(Venue(None, jails), Call(command, say=say))
+        status = execute(RunContext(None, jails), Call(command, say=say))
         pool.shut_down()
     except KeyboardInterrupt:
         status = 128 + _signal.SIGINT
@@ -59,19 +60,19 @@ def plain(command: list[str]) -> NoReturn:
     os._exit(status)  # nothing is buffered, and a tidy shutdown would cost a tenth of the time
 
 
-def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = None) -> int:
+def execute(context: RunContext, call: Call, keep: Callable[[Receipt], None] | None = None) -> int:
     """Run it on our own standard streams, and return the status to exit with."""
-    from jail.api.run import Run
-    from jail.api.streams import Streams
+    from jail.lifecycle.run import Run
+    from jail.stdio.streams import Streams
 
     gc.freeze()
     gc.enable()  # see `plain`
-    run = Run(call, venue, Streams((0, 1, 2)))
+    run = Run(call, context, Streams((0, 1, 2)))
     try:
         run.start(lambda: _forward_signals(run))
         run.wait()
     except _ApplyInterrupted as interrupt:
-        from jail.api.unapplied import not_applied
+        from jail.lifecycle.unapplied import not_applied
 
         assert run.receipt is not None
         say(not_applied("a signal ended the apply", run.receipt, run.changes, in_python=False))
@@ -106,22 +107,22 @@ def execute(venue: Venue, call: Call, keep: Callable[[Receipt], None] | None = N
 
 def _forward_signals(run: Run) -> None:
     """The jail has a session of its own, so what is sent to us has to be passed on."""
-    cell = run.cell
+    jailed = run.jailed
 
     def suspend(number: int, frame: object) -> None:
         if run.streams.terminal:
             run.streams.terminal.give_back()
-        cell.signal_group(_signal.SIGSTOP)
+        jailed.signal_group(_signal.SIGSTOP)
         _signal.signal(number, _signal.SIG_DFL)
         os.kill(os.getpid(), number)
         _signal.signal(number, suspend)
-        cell.signal_group(_signal.SIGCONT)
+        jailed.signal_group(_signal.SIGCONT)
 
     def forward(number: int, frame: object) -> None:
         if run.is_applying and number in (*_FOR_THE_GROUP, _signal.SIGTERM):  # the jail has gone
             run.is_applying = False  # a second signal must not cut the undoing short
             raise _ApplyInterrupted(number)
-        (cell.signal_group if number in _FOR_THE_GROUP else cell.signal)(number)
+        (jailed.signal_group if number in _FOR_THE_GROUP else jailed.signal)(number)
 
     handlers: dict[int, Callable[[int, object], None]] = {_signal.SIGTSTP: suspend}
     handlers |= dict.fromkeys(_FOR_THE_GROUP + _FOR_THE_PROGRAM, forward)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from jail import text
-from jail.api import keeping
 from jail.cli import records
 from jail.cli.output import print_json, say
+from jail.lifecycle import recording
 
 _NOUNS = {
     "receipts": "receipt",
@@ -50,7 +50,7 @@ def gc(older_than: float | None, changes_older_than: float | None, as_json: bool
     """
     changes_age = older_than if changes_older_than is None else changes_older_than
     with records.state_errors():
-        removed = keeping.sweep(say, older_than, changes_age)
+        removed = recording.sweep(say, older_than, changes_age)
     if as_json:
         print_json(removed)
     elif went := [text.plural(removed[key], noun) for key, noun in _NOUNS.items() if removed[key]]:

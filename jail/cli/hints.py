@@ -6,7 +6,7 @@ import errno
 import os
 
 from jail import text
-from jail.api import unapplied
+from jail.lifecycle import unapplied
 from jail.plan.view import PlanView
 from jail.workspace.changes import is_stored
 
@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from jail.api.run import Run
+    from jail.lifecycle.run import Run
     from jail.plan.model import Plan
     from jail.receipt import Event, Receipt
 
@@ -115,9 +115,9 @@ def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
         "/proc/",
         "/sys/",
         "/etc/",
-        *(m.target for m in plan.late if not m.identity),
+        *(m.target for m in plan.run_mounts if not m.identity),
     )
-    private = {mount.target for mount in plan.fixed if mount.kind == "private"}
+    private = {mount.target for mount in plan.toolchain_mounts if mount.kind == "private"}
     for word in words:
         path = os.path.normpath(os.path.join(plan.cwd, word.rpartition("=")[2]))
         if "/" in word and "\0" not in path and os.path.exists(path) and not view.shows(path):

@@ -23,7 +23,9 @@ _REMOVERS = {"rm", "mv", "shutil.rmtree", "rimraf"}
 
 def hint(plan: Plan, argv: list[str]) -> str | None:
     ungrantable = (*NEVER_SHOWN, real_state_path())
-    masks = {m.target for m in plan.late if m.source == "masked" and m.target not in ungrantable}
+    masks = {
+        m.target for m in plan.run_mounts if m.source == "masked" and m.target not in ungrantable
+    }
     if not masks:
         return None
     # An argument may be one path with spaces in it, or a whole script.

@@ -11,13 +11,13 @@ from collections.abc import Callable
 import click
 
 from jail import errors
-from jail.api.residence import Residence
 from jail.api.sandbox import Sandbox, resume_with_flags
 from jail.cli import completion
 from jail.cli.options import policy_options
 from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.policy import Policy
+from jail.sandbox.context import SandboxContext
 from jail.workspace import catalog
 from jail.workspace.store import Store
 
@@ -51,24 +51,24 @@ def mcp(policy: Policy | None, name: str | None, yes: bool) -> None:
         from jail.integrations.mcp.server import serve
     except ImportError as error:
         raise errors.UnavailableError(str(error)) from None
-    sandbox, venue = _open(name, policy)
+    sandbox, context = _open(name, policy)
     kept_as = None if name else sandbox.name
 
     def close() -> None:
         _ignore_signals()
         sandbox.close()
         if kept_as and catalog.exists(kept_as):
-            say(_where_to_find(kept_as, venue.store.workspace))
+            say(_where_to_find(kept_as, context.store.workspace))
 
     try:
         _close_on_signals(close)
-        venue.expect_more_calls()
+        context.expect_more_calls()
         serve(sandbox, yes)
     finally:
         close()
 
 
-def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, Residence]:
+def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, SandboxContext]:
     """Without a name it gets one from the start, so that even SIGKILL leaves its work behind.
 
     Listing a call's changes stores them, so nothing is reported to the client before it is stored.
@@ -79,10 +79,10 @@ def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, Residence]:
         for _, earlier in catalog.temporary((policy and policy.workspace) or current_folder()):
             with contextlib.suppress(errors.JailError):
                 Store.open(earlier).close()  # which deletes it, if it was killed with no work
-    sandbox, venue, _ = resume_with_flags(
+    sandbox, context, _ = resume_with_flags(
         name, policy, None, lambda files, size: None, say, temporary=temporary
     )
-    return sandbox, venue
+    return sandbox, context
 
 
 def _where_to_find(name: str, workspace: str) -> str:

@@ -8,12 +8,12 @@ from itertools import islice
 import click
 
 from jail import errors
-from jail.api.replay import Difference, Replay
 from jail.audit import reader
 from jail.cli import completion, receipt_text, records
 from jail.cli.output import print_json, say
 from jail.policy import Policy
 from jail.receipt import Receipt
+from jail.replay.replay import Difference, Replay
 from jail.text import printable
 from jail.workspace.hunks import hunks
 

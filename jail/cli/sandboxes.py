@@ -8,12 +8,12 @@ import sys
 import click
 
 from jail import errors, text
-from jail.api.sandbox_policy import check_folder
 from jail.audit import reader
 from jail.audit.query import Query
 from jail.cli import completion, receipt_text
 from jail.cli.output import print_json, say
 from jail.plan.memo import current_folder
+from jail.sandbox.sandbox_policy import check_folder
 from jail.text import printable
 from jail.workspace import catalog
 from jail.workspace.snapshots import DROPPED

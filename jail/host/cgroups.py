@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from jail.host import mounts
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.host.user import read
 
 Places = dict[str, tuple[int, str]]  # limit: cgroup version, parent folder

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host.survey import read_regular
+from jail.host.stat_cache import read_regular
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 
 from jail.host import cache
-from jail.host.survey import Survey, names, read_regular
+from jail.host.stat_cache import StatCache, names, read_regular
 from jail.record import Record
 
 TYPE_CHECKING = False
@@ -34,31 +34,31 @@ class Repository(Record):
         return os.fsencode(path[len(self.top) + 1 :])
 
 
-def repository_at(look: Survey, folder: str) -> Repository | None:
+def repository_at(stats: StatCache, folder: str) -> Repository | None:
     """The repository whose work tree starts at `folder`."""
-    if not look.lstat(own := f"{folder}/.git"):
+    if not stats.lstat(own := f"{folder}/.git"):
         return None
     try:
-        if pointer := _line(look, own).removeprefix("gitdir: "):
+        if pointer := _line(stats, own).removeprefix("gitdir: "):
             own = os.path.join(folder, pointer)
-        own = look.resolve(own)
-        return Repository(folder, own, look.resolve(f"{own}/{_line(look, f'{own}/commondir')}"))
+        own = stats.resolve(own)
+        return Repository(folder, own, stats.resolve(f"{own}/{_line(stats, f'{own}/commondir')}"))
     except (OSError, ValueError):
         return None
 
 
-def _line(look: Survey, path: str) -> str:
-    return os.fsdecode(look.read(path, 4096)).rstrip("\r\n")
+def _line(stats: StatCache, path: str) -> str:
+    return os.fsdecode(stats.read(path, 4096)).rstrip("\r\n")
 
 
-def unchanged(look: Survey, repository: Repository, stamps: dict[str, int]) -> list[str]:
+def unchanged(stats: StatCache, repository: Repository, stamps: dict[str, int]) -> list[str]:
     """Those files of `stamps` whose content the index names, so that git can show it anyway."""
 
     def work_out() -> list[str]:
         index = _index_bytes(repository)
         return [path for path in stamps if any(name in index for name in _object_names(path))]
 
-    return _cached(look, repository, "unchanged", stamps, work_out) or []
+    return _cached(stats, repository, "unchanged", stamps, work_out) or []
 
 
 def _object_names(path: str) -> list[bytes]:
@@ -83,7 +83,7 @@ class Tracked(Record):
 
 
 def tracked(
-    look: Survey, repository: Repository, covered: list[str], with_contents: list[str]
+    stats: StatCache, repository: Repository, covered: list[str], with_contents: list[str]
 ) -> Tracked:
     def work_out() -> tuple[list[str], dict[str, bytes], bytes]:
         index = _index_bytes(repository)
@@ -95,26 +95,26 @@ def tracked(
 
         return git_index.cover(repository, covered, with_contents)
 
-    fields = _cached(look, repository, "tracked", (covered, with_contents), work_out)
+    fields = _cached(stats, repository, "tracked", (covered, with_contents), work_out)
     return Tracked(*fields or ([], {}, b""))
 
 
 def _index_bytes(repository: Repository) -> bytes:
     """With the parts that a split index keeps in other files."""
     parts = ["index", *(n for n in names(repository.own) if n.startswith("sharedindex."))]
-    look = Survey()
-    return b"".join(look.read(f"{repository.own}/{name}", MAX_INDEX_SIZE) for name in parts[:16])
+    stats = StatCache()
+    return b"".join(stats.read(f"{repository.own}/{name}", MAX_INDEX_SIZE) for name in parts[:16])
 
 
 def _cached(
-    look: Survey,
+    stats: StatCache,
     repository: Repository,
     kind: str,
     question: object,
     work_out: Callable[[], Result],
 ) -> Result | None:
     """An answer lasts until the index changes. None if the repository has no index."""
-    if not (status := look.lstat(f"{repository.own}/index")):
+    if not (status := stats.lstat(f"{repository.own}/index")):
         return None
     basis = question, status.st_ino, status.st_size, status.st_ctime_ns
     known: tuple[object, Result] | None = cache.fetch(kind, repository._values())

@@ -14,7 +14,7 @@ from dulwich.pack import Pack
 
 from jail import errors
 from jail.host.git import MAX_FILE_SIZE, MAX_INDEX_SIZE, Repository
-from jail.host.survey import Survey, names
+from jail.host.stat_cache import StatCache, names
 from jail.text import printable
 
 
@@ -22,13 +22,13 @@ def cover(
     repository: Repository, covered: list[str], with_contents: list[str]
 ) -> tuple[list[str], dict[str, bytes], bytes]:
     """The fields of a `git.Tracked`."""
-    look = Survey()
-    settings = look.read(f"{repository.common}/config", 1 << 20).replace(b" ", b"").lower()
+    stats = StatCache()
+    settings = stats.read(f"{repository.common}/config", 1 << 20).replace(b" ", b"").lower()
     ids = SHA256 if b"objectformat=sha256" in settings else SHA1
     try:
         if any(name.startswith("sharedindex.") for name in names(repository.own)):
             raise ValueError("it is a split index")
-        source = io.BytesIO(look.read(f"{repository.own}/index", MAX_INDEX_SIZE))
+        source = io.BytesIO(stats.read(f"{repository.own}/index", MAX_INDEX_SIZE))
         entries, _, _ = read_index_dict_with_version(source, ids)
     except Exception as error:  # dulwich has no one class for bad input
         raise errors.JailError(

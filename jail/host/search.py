@@ -18,8 +18,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Protocol
 
+    from jail.host.inotify import Inotify
     from jail.host.mounts import Table
-    from jail.kernel.inotify import Inotify
 
     class Rule(Protocol):
         @property
@@ -101,7 +101,7 @@ class Search:
         return changed | {os.path.dirname(p) for p, (_, was) in matches if _stamp(p) != was}
 
     def _start_watching(self) -> None:
-        from jail.kernel.inotify import Inotify
+        from jail.host.inotify import Inotify
 
         try:
             self._inotify = Inotify()

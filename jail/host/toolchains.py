@@ -10,7 +10,7 @@ import os
 import stat
 import sys
 
-from jail.host.survey import Survey, names, within
+from jail.host.stat_cache import StatCache, names, within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Toolchains:
         self.links: dict[str, str] = {}  # the symlinks on the way to them
         self.watched: list[str] = []  # where a change may alter the above
         self._home, self._untrusted = home, untrusted
-        self._look = Survey()
+        self._stats = StatCache()
         self._env = env
         self._visited: set[str] = set()
 
@@ -82,7 +82,7 @@ class Toolchains:
         """The real path, unless the way there leads through a place that a jail can write."""
         links: dict[str, str] = {}
         try:
-            real = self._look.resolve(path, links)
+            real = self._stats.resolve(path, links)
         except OSError:
             return None
         if any(within(hop, place) for hop in (*links, real) for place in self._untrusted):
@@ -153,7 +153,7 @@ class Toolchains:
                 self._show(f"{prefix}/{name}")
 
     def _add_base_of(self, venv: str) -> None:
-        for line in os.fsdecode(self._look.read(f"{venv}/pyvenv.cfg", 8192)).splitlines():
+        for line in os.fsdecode(self._stats.read(f"{venv}/pyvenv.cfg", 8192)).splitlines():
             key, _, value = line.partition("=")
             if key.strip() == "home" and value.strip().startswith("/"):
                 self._add_folder(value.strip(), alone=False)
@@ -183,7 +183,7 @@ class Toolchains:
             or self._add_folder(os.path.dirname(real), alone=False)
         ):
             return
-        status = self._look.lstat(real)
+        status = self._stats.lstat(real)
         if alone and status and stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IXUSR:
             self._show(real)
 

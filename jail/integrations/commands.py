@@ -15,7 +15,7 @@ from jail import PIPE, Receipt, Sandbox, TimeoutExpired, errors
 from jail.text import duration, printable
 
 if TYPE_CHECKING:
-    from jail.api.decision import Approve
+    from jail.lifecycle.decision import Approve
 
 T = TypeVar("T")
 

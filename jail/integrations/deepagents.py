@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jail import STDOUT, RefusedError, Sandbox
-from jail.integrations.extras import needs
+from jail.extras import needs
 
 with needs("deepagents"):
     from deepagents.backends.protocol import (
@@ -28,7 +28,7 @@ with needs("deepagents"):
     from jail.integrations.commands import Commands, Finished, clipped, remarks, shell, with_remarks
 
 if TYPE_CHECKING:
-    from jail.api.decision import Approve
+    from jail.lifecycle.decision import Approve
 
 __all__ = ["JailBackend"]
 

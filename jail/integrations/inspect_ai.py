@@ -7,7 +7,7 @@ import os
 from typing import Literal, overload
 
 from jail import JailError, Policy, PolicyError, RefusedError, Sandbox
-from jail.integrations.extras import needs
+from jail.extras import needs
 from jail.policy import given
 
 with needs("inspect"):

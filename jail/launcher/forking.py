@@ -6,9 +6,10 @@ import os
 import select
 
 from jail.kernel import process
-from jail.launcher import boot, cgroup, init, lasting, program, wire
-from jail.launcher.outside import Outside
+from jail.launcher import boot, cgroup, init, program, wire
+from jail.launcher.host_mounts import HostMounts
 from jail.launcher.root import Template
+from jail.launcher.sandbox.init import Lasting
 from jail.launcher.spec import Setup, unpack_mounts
 from jail.launcher.steps import StepError, live_as, report_failure, step
 from jail.launcher.supervisor import Supervisor
@@ -31,7 +32,7 @@ def import_worker() -> None:
 class Launcher:
     def __init__(self, channel: wire.Socket, rights: str) -> None:
         self._channel = channel
-        self._outside = Outside(rights == "root", boot.CALLER_FD)
+        self._outside = HostMounts(rights == "root", boot.CALLER_FD)
         self._template: Template | StepError | None = None
         self._prefix = f"{cgroup.prefix()}{os.getpid()}-"
         self._made = 0
@@ -135,7 +136,7 @@ class Launcher:
         jail.has_time = has_time or jail.setup.lasting
         if jail.setup.lasting:
             jail.mount(mounts, complete=complete)
-            lasting.Lasting(jail, channel).run()
+            Lasting(jail, channel).run()
         else:
             Supervisor(jail, channel, lambda: jail.mount(mounts, complete=complete)).run()
 

@@ -18,7 +18,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from jail.launcher.outside import Outside
+    from jail.launcher.host_mounts import HostMounts
     from jail.launcher.root import Template
 
 _SIOCSIFFLAGS = 0x8914
@@ -30,7 +30,7 @@ _TIOCGPTPEER = 0x5441
 class Jail:
     """What init has built."""
 
-    def __init__(self, outside: Outside, setup: Setup, group: Group, root: Root) -> None:
+    def __init__(self, outside: HostMounts, setup: Setup, group: Group, root: Root) -> None:
         self.outside, self.setup, self.group, self.root = outside, setup, group, root
         self.users: int | None = None  # a user namespace that programs share, in a sandbox
         self.hosts_runtime = setup.runtime
@@ -79,7 +79,7 @@ class Jail:
         return master, slave
 
 
-def build(outside: Outside, template: Template, setup: Setup, name: str) -> Jail:
+def build(outside: HostMounts, template: Template, setup: Setup, name: str) -> Jail:
     """Build a jail around this process, which was forked into a new PID namespace.
 
     Its root holds the system's files alone. `Jail.mount` adds the plan's, before any job arrives.

@@ -9,7 +9,7 @@ import sys
 
 from jail.kernel import landlock, mount, process
 from jail.launcher import boot, wire
-from jail.launcher.outside import leave_the_host
+from jail.launcher.host_mounts import leave_the_host
 from jail.launcher.steps import live_as, step
 
 TYPE_CHECKING = False
@@ -34,9 +34,9 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     if stage in ("first", "cold"):  # later, a thread's start may have given them handlers
         process.heed_signals()
     if rights == "bare":  # the landlock runner, which makes no namespace
-        from jail.launcher import bare
+        from jail.launcher.landlock_only import init
 
-        bare.keep(channel)
+        init.keep(channel)
         return
     if stage in ("first", "cold"):
         leave_the_host(rights == "root")
@@ -50,7 +50,7 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     from jail.launcher import forking  # no sooner, or a restart would import it twice
 
     if stage == "warm":
-        from jail.launcher import preloading
+        from jail.launcher.warm import preloading
 
         forking.import_worker()  # afterwards, our package can no longer be found
         preloading.preload(*preload)

@@ -22,8 +22,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from jail.launcher.host_mounts import HostMounts
     from jail.launcher.init import Jail
-    from jail.launcher.outside import Outside
     from jail.launcher.spec import Setup
 
 _NAMESPACES = ("pid", "net", "ipc", "uts", "mnt")
@@ -31,7 +31,7 @@ _ALARM = _signal.SIGURG
 
 
 class Nursery:
-    def __init__(self, outside: Outside, setup: Setup, *inherited: wire.Socket) -> None:
+    def __init__(self, outside: HostMounts, setup: Setup, *inherited: wire.Socket) -> None:
         self._proc, self._setup, self._has_rules = outside.proc, setup, bool(outside.landlock)
         # Joining a network namespace that the launcher does not own would be refused.
         self._kinds = [kind for kind in _NAMESPACES if kind != "net" or not setup.host_network]

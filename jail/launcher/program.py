@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from jail.kernel.landlock import Ruleset
     from jail.launcher.init import Jail
     from jail.launcher.spec import Setup
-    from jail.launcher.warm import Preloaded
+    from jail.launcher.warm.run import Preloaded
 
 preloaded: Preloaded | None = None  # set in a warm launcher
 

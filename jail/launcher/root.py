@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from jail.launcher.outside import Outside
+    from jail.launcher.host_mounts import HostMounts
     from jail.launcher.spec import Setup
     from jail.launcher.wire import Socket
 
@@ -41,7 +41,7 @@ _PROC_MASKS_FOR_ROOT = (
 class Template:
     """The mount namespace that jails start from, and the names of the trees in it."""
 
-    def __init__(self, outside: Outside, mounts: Sequence[Mount]) -> None:
+    def __init__(self, outside: HostMounts, mounts: Sequence[Mount]) -> None:
         sources = [outside.cut(m, None) if m.kind in _FROM_HOST else None for m in mounts]
         self.links = [m for m in mounts if m.kind == "link" and m.target.count("/") == 1]
         self.trees = [m.target[1:] for m in mounts if m.kind != "link" and m.target.count("/") == 1]
@@ -64,7 +64,7 @@ class Template:
 class Root(Tree):
     """The root of one jail. Making it moves this process in."""
 
-    def __init__(self, outside: Outside, template: Template, setup: Setup) -> None:
+    def __init__(self, outside: HostMounts, template: Template, setup: Setup) -> None:
         self._outside = outside
         with step("mount /proc", "proc"):
             # The kernel allows this only where a whole /proc is in sight: before we leave the host.

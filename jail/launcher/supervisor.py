@@ -9,10 +9,11 @@ import select
 import time
 
 from jail.kernel import handles, process
-from jail.launcher import program, runtime, wire
+from jail.launcher import program, wire
+from jail.launcher.container import driver
 from jail.launcher.events import Events
-from jail.launcher.limit_probe import LimitProbe, tasks_in_namespace
 from jail.launcher.steps import live_as, step
+from jail.launcher.tracing.limit_probe import LimitProbe, tasks_in_namespace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class Supervisor:
         return pid
 
     def _be_program(self, caller: wire.Socket, handover: wire.Socket) -> None:
-        (runtime if self._jail.hosts_runtime else program).main(self._jail, caller, handover)
+        (driver if self._jail.hosts_runtime else program).main(self._jail, caller, handover)
 
     def _watch(self, fd: int, handler: Callable[[int], None]) -> None:
         self._handlers[fd] = handler

@@ -25,7 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from jail.launcher.outside import Outside
+    from jail.launcher.host_mounts import HostMounts
     from jail.launcher.root import Template
 
 _IGNORED = (_signal.SIGCONT, _signal.SIGCHLD, _signal.SIGWINCH)  # not SIGURG, which is an alarm
@@ -34,7 +34,7 @@ _HARMFUL = process.ALL_SIGNALS - sum(1 << number - 1 for number in _IGNORED)
 
 class Worker:
     def __init__(
-        self, control: wire.Socket, outside: Outside, template: Template, name: str
+        self, control: wire.Socket, outside: HostMounts, template: Template, name: str
     ) -> None:
         self._control, self._outside, self._template, self._name = control, outside, template, name
         self._setup = Setup(*wire.take_order(control)[0][1])

@@ -6,8 +6,8 @@ import os
 import stat
 
 from jail import errors
+from jail.host.stat_cache import StatCache, within
 from jail.host.state import real_state_path
-from jail.host.survey import Survey, within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 from jail.plan import credentials, environment, git_masks, masks, workspace
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from jail.host.mounts import Table
     from jail.host.user import User
-    from jail.plan.ground import Ground
+    from jail.plan.base_mounts import BaseMounts
     from jail.policy import Policy
 
 _KERNEL_PLACES = ("/proc", "/dev")
@@ -56,8 +56,8 @@ class Planner:
         searches: masks.Searches,
     ) -> None:
         self._policy, self._env, self._user = policy, env, user
-        self.look = Survey()
-        self._grants = Grants(self.look, table)
+        self.stats = StatCache()
+        self._grants = Grants(self.stats, table)
         self._finder = masks.Finder(self._grants, searches)
         self._granted: list[str] = []
         self._forbidden = (*masks.NEVER_SHOWN, real_state_path())
@@ -67,7 +67,7 @@ class Planner:
         cwd: str | None,
         here: str | None,
         extras: Extras,
-        ground_for: Callable[[tuple[str, ...]], Ground],
+        base_for: Callable[[tuple[str, ...]], BaseMounts],
     ) -> Plan:
         """`cwd` is the folder asked for. Without one, `here` is the caller's own."""
         policy, grants = self._policy, self._grants
@@ -87,25 +87,25 @@ class Planner:
         read, write = self._grant(top, mode)
         if top in write:  # that grant has taken the workspace's place
             mode, caveat = "direct", ""
-        self.ground = ground = ground_for((top, *write))
+        self.base = base = base_for((top, *write))
         self._generate(extras)
         is_named = (policy.workspace and not extras.implied_workspace) or top in (*read, *write)
-        if mode != "empty" and not is_named and within(ground.real_home, top):
-            masks.home_entries(grants, ground.real_home)
-        system = self._with_new_etc_files(ground.system)
-        fixed, moved = self._uncovered(ground.fixed)
-        as_usual = system is ground.system and fixed is ground.fixed
-        earlier = ground.by_target if as_usual else {m.target: m for m in system + fixed}
+        if mode != "empty" and not is_named and within(base.real_home, top):
+            masks.home_entries(grants, base.real_home)
+        system = self._with_new_etc_files(base.system)
+        toolchain_mounts, moved = self._uncovered(base.toolchain_mounts)
+        as_usual = system is base.system and toolchain_mounts is base.toolchain_mounts
+        earlier = base.by_target if as_usual else {m.target: m for m in system + toolchain_mounts}
         notice = self._mask(top, mode, (*read, *write), earlier, extras) or notice
         grants.pin()
-        late = grants.ordered(earlier)
+        run_mounts = grants.ordered(earlier)
 
-        env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *ground.toolchains))
-        env |= {"HOME": ground.home, "PWD": alias} | moved
+        env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *base.toolchains))
+        env |= {"HOME": base.home, "PWD": alias} | moved
         forced = environment.asked_for(self._env, policy) | dict(extras.env)
         if extras.commands:
             forced["PATH"] = f"{extras.commands}:{(env | forced)['PATH']}"
-        inside = {m.target[len(top) + 1 :]: m for m in late if m.target.startswith(f"{top}/")}
+        inside = {m.target[len(top) + 1 :]: m for m in run_mounts if m.target.startswith(f"{top}/")}
         indexes = {p for p, mount in inside.items() if mount.writable and p.endswith("/index")}
         return Plan(
             policy=policy,
@@ -114,12 +114,12 @@ class Planner:
             cwd=top if mode == "empty" else cwd,
             home=env["HOME"],
             system=system,
-            fixed=fixed,
-            late=late,
-            preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, late),
+            toolchain_mounts=toolchain_mounts,
+            run_mounts=run_mounts,
+            preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, run_mounts),
             masked=frozenset(inside.keys() - indexes),  # what git stages is a change all the same
             replaced={path: mount.data for path, mount in inside.items() if mount.data},
-            toolchains=ground.toolchains,
+            toolchains=base.toolchains,
             host_mounts=grants.table,
             env=env | forced,
             forced_env=forced,
@@ -148,7 +148,7 @@ class Planner:
         ):
             for path in paths:
                 self._check_not_steered(key, path, (top, *write))
-        if mode != "empty" and (repository := workspace.git_metadata(self.look, top)):
+        if mode != "empty" and (repository := workspace.git_metadata(self.stats, top)):
             self._granted.append(repository)
         for path in read:
             self._granted += self._parts_of_root() if path == "/" else [path]
@@ -167,20 +167,20 @@ class Planner:
     def _check_not_steered(self, key: str, path: str, untrusted: tuple[str, ...]) -> None:
         """Whoever wrote the workspace must not get to choose what a grant means."""
         links: dict[str, str] = {}
-        real = self.look.resolve(path, links)
+        real = self.stats.resolve(path, links)
         for place in untrusted:
             if not within(real, place) and any(within(link, place) for link in links):
                 why = f"a symlink in {printable(place)} leads to {printable(real)}"
                 raise _bad_path(key, path, f"{why}; if that is what you mean, name that path")
 
     def _parts_of_root(self) -> list[str]:
-        return [f"/{name}" for name in self.look.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
+        return [f"/{name}" for name in self.stats.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
 
     def _existing(
         self, key: str, path: str, *, folder: bool = False, links: dict[str, str] | None = None
     ) -> str:
         try:
-            real = self.look.resolve(path, self._grants.links if links is None else links)
+            real = self.stats.resolve(path, self._grants.links if links is None else links)
             mode = os.stat(real).st_mode
         except OSError as error:
             raise _bad_path(key, path, f"{error.strerror}; check the path") from None
@@ -204,7 +204,9 @@ class Planner:
         files = list(extras.files)
         if self._policy.network == "host":
             for path, more in (("/etc/resolv.conf", b""), ("/etc/hosts", b"\n" + HOSTS)):
-                files.append((path, self.look.read(self.look.resolve(path), 1 << 24) + more, 0o644))
+                files.append(
+                    (path, self.stats.read(self.stats.resolve(path), 1 << 24) + more, 0o644)
+                )
         for path, data, mode in files:
             self._grants.add(Mount("file", path, mode=mode, data=data))
 
@@ -224,34 +226,38 @@ class Planner:
                     mounts[mount.target] = Mount("folder" if is_folder else "file", mount.target)
         return tuple(mounts[target] for target in sorted(mounts))
 
-    def _uncovered(self, fixed: tuple[Mount, ...]) -> tuple[tuple[Mount, ...], dict[str, str]]:
+    def _uncovered(
+        self, toolchain_mounts: tuple[Mount, ...]
+    ) -> tuple[tuple[Mount, ...], dict[str, str]]:
         """Leave out what a grant would cover. Programs still need a HOME and a /tmp to write."""
-        late = self._grants.mounts
+        run_mounts = self._grants.mounts
         kept, moved = [], {}
-        for mount in fixed:
-            over = late.get(mount.target) or enclosing(late, mount.target)
+        for mount in toolchain_mounts:
+            over = run_mounts.get(mount.target) or enclosing(run_mounts, mount.target)
             if over is None:
                 kept.append(mount)
             elif over.kind in ("private", "folder") and mount.kind != "private":
-                late.setdefault(mount.target, mount)  # a toolchain that the grant does not show
+                run_mounts.setdefault(
+                    mount.target, mount
+                )  # a toolchain that the grant does not show
             elif mount.kind == "private" and mount.source in _ELSEWHERE and not over.writable:
                 place, variable = _ELSEWHERE[mount.source]
                 self._grants.add(mount._replace(target=place))
                 moved[variable] = place
-        return (fixed if len(kept) == len(fixed) else tuple(kept)), moved
+        return (toolchain_mounts if len(kept) == len(toolchain_mounts) else tuple(kept)), moved
 
     def _mask(
         self, top: str, mode: str, named: tuple[str, ...], rest: dict[str, Mount], extras: Extras
     ) -> str:
         """Cover the credentials and all that is hidden. Returns what the user should hear."""
-        grants, home = self._grants, self.ground.real_home
+        grants, home = self._grants, self.base.real_home
         covers = masks.Masks(grants, rest, top if mode == "copy" else "")
         roots = [path for path in dict.fromkeys((top, *self._granted)) if covers.holder(path)]
         skipped = [path for path in grants.mounts if not covers.holder(path)]
         found = credentials.Found(self._finder, home, roots, skipped, named)
-        for path in git_masks.held_by_git(self.look, found.stamps, home):
+        for path in git_masks.held_by_git(self.stats, found.stamps, home):
             del found.contents[path]
-        contents = found.contents | {p: b"" for p in self.ground.credentials if p not in named}
+        contents = found.contents | {p: b"" for p in self.base.credentials if p not in named}
         hidden = self._hidden(top, [path for path in roots if path != top], covers, extras)
         self._check_masks(top, [*contents, *hidden])
         for path in covers.cover(contents | dict.fromkeys(hidden, b"")):
@@ -268,7 +274,7 @@ class Planner:
 
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:
         secrets = [secret.from_file for secret in self._policy.secrets.values() if secret.from_file]
-        paths = {*self._forbidden, *map(self.look.resolve, (*extras.hidden, *secrets))}
+        paths = {*self._forbidden, *map(self.stats.resolve, (*extras.hidden, *secrets))}
         for pattern in self._policy.hide:
             from jail.plan import hide
 
@@ -280,10 +286,11 @@ class Planner:
     def _check_masks(self, top: str, paths: list[str]) -> None:
         if top in paths:
             raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
-        for source in map(self.look.resolve, self._policy.substitute.values()):
+        for source in map(self.stats.resolve, self._policy.substitute.values()):
             # Masks go by place, and a substitute is shown in another.
             if held := next(
-                (p for p in paths if p != source and within(p, source) and self.look.lstat(p)), None
+                (p for p in paths if p != source and within(p, source) and self.stats.lstat(p)),
+                None,
             ):
                 raise _bad_path(
                     "substitute",
@@ -296,9 +303,9 @@ def _bad_path(key: str, path: str, why: str) -> Exception:
     return errors.PolicyError(f"{key} {printable(path)}: {why}")
 
 
-def _is_preparable(mounts: dict[str, Mount], late: tuple[Mount, ...]) -> bool:
+def _is_preparable(mounts: dict[str, Mount], run_mounts: tuple[Mount, ...]) -> bool:
     """An overlay remembers the folders it has looked through, and a mount can fall off a bind."""
-    for mount in late:
+    for mount in run_mounts:
         around = enclosing(mounts, mount.target)
         if mount.stamp:
             continue  # a mask, which says itself when it is out of date

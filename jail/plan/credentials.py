@@ -8,14 +8,14 @@ import stat
 from jail.host import credentials, search, toolchains
 from jail.host.credentials import SECRET, SETTINGS
 from jail.host.redaction import without_credentials
-from jail.host.survey import names, within
+from jail.host.stat_cache import names, within
 from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
 
-    from jail.host.survey import Survey
+    from jail.host.stat_cache import StatCache
     from jail.plan.masks import Finder
 
 _MAX_SETTINGS_SIZE = 1 << 20  # a larger file is shown empty
@@ -37,7 +37,7 @@ class Found:
         self.contents: dict[str, bytes] = {}  # what to show for each
         self.stamps: dict[str, int] = {}  # of the regular files among them
         self.notice = ""
-        self._look, self._named = finder.look, named
+        self._stats, self._named = finder.stats, named
         rule = credentials.Credentials(home, covered)
         for root in roots:
             # Whoever grants ~/.aws means the files in it too.
@@ -61,10 +61,10 @@ class Found:
 
     def _add_link(self, path: str, kind: str) -> None:
         try:
-            real = self._look.resolve(path)
+            real = self._stats.resolve(path)
         except OSError:
             return
-        if self._look.lstat(real) and (shown := self._shown(real, kind)) is not None:
+        if self._stats.lstat(real) and (shown := self._shown(real, kind)) is not None:
             self.contents[real] = shown
             # The link too, or removing it would unmask its target for the next run. It shows no
             # settings of its own, since its target may be a file that the jail is not shown.
@@ -76,10 +76,10 @@ class Found:
             return None
         if kind == SECRET:
             return b""
-        status = self._look.lstat(path)
+        status = self._stats.lstat(path)
         if not (status and stat.S_ISREG(status.st_mode) and status.st_size):
             return None
-        text = self._look.read(path, _MAX_SETTINGS_SIZE)
+        text = self._stats.read(path, _MAX_SETTINGS_SIZE)
         if len(text) != status.st_size or b"\0" in text:  # too large, locked, or in UTF-16
             return b""
         return None if (redacted := without_credentials(text)) == text else redacted
@@ -91,13 +91,13 @@ def _with_parents(path: str) -> Iterator[str]:
         path = path.rpartition("/")[0]
 
 
-def linked_from_home(watch: Survey, home: str) -> tuple[str, ...]:
+def linked_from_home(watch: StatCache, home: str) -> tuple[str, ...]:
     """Dotfiles are often symlinks into a repository, which may be the very workspace."""
     paths = _existing(watch, home, credentials.HOME_PATHS)
     return tuple(real for path in paths if (real := os.path.realpath(path)) != path)
 
 
-def in_toolchains(watch: Survey, shown: Iterable[str]) -> Iterator[str]:
+def in_toolchains(watch: StatCache, shown: Iterable[str]) -> Iterator[str]:
     """Toolchains are too large to search, and each tool has a fixed place for its settings."""
     prefixes = {"/usr", "/usr/local"}
     for path in shown:
@@ -117,7 +117,7 @@ def in_toolchains(watch: Survey, shown: Iterable[str]) -> Iterator[str]:
                     yield real
 
 
-def _existing(watch: Survey, top: str, paths: Iterable[str]) -> list[str]:
+def _existing(watch: StatCache, top: str, paths: Iterable[str]) -> list[str]:
     """One listing for each folder on the way, which `watch` then notices any change to."""
     listings: dict[str, set[str]] = {}
     found = []

@@ -10,27 +10,27 @@ from __future__ import annotations
 import os
 
 from jail.host import git
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.launcher.spec import Mount
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from jail.host.survey import Survey
+    from jail.host.stat_cache import StatCache
     from jail.plan.grants import Grants
     from jail.plan.masks import Masks
 
 _MAX_IGNORE_SIZE = 1 << 20
 
 
-def held_by_git(look: Survey, stamps: dict[str, int], home: str) -> list[str]:
+def held_by_git(stats: StatCache, stamps: dict[str, int], home: str) -> list[str]:
     """Those files of `stamps` that are tracked and unchanged, such as a project's test keys."""
     held = []
-    for repository, paths in _by_repository(look, stamps).items():
+    for repository, paths in _by_repository(stats, stamps).items():
         # A repository of dotfiles lies around every folder in home, and a jail is not shown it.
         if repository and not within(home, repository.top):
-            held += git.unchanged(look, repository, {path: stamps[path] for path in paths})
+            held += git.unchanged(stats, repository, {path: stamps[path] for path in paths})
     return held
 
 
@@ -38,12 +38,12 @@ def conceal(
     grants: Grants, masks: Masks, covered: Iterable[str], credentials: Iterable[str], top: str
 ) -> list[str]:
     """Returns the lines for the user's own ignore file: see `global_ignore`."""
-    look, credentials, lines = grants.look, set(credentials), []
-    for repository, paths in _by_repository(look, covered).items():
+    stats, credentials, lines = grants.stats, set(credentials), []
+    for repository, paths in _by_repository(stats, covered).items():
         if not (repository and masks.holder(repository.own) and masks.holder(repository.common)):
             lines += [_ignore_line(top, path) for path in paths if within(path, top)]
             continue
-        tracked = git.tracked(look, repository, paths, [p for p in paths if p in credentials])
+        tracked = git.tracked(stats, repository, paths, [p for p in paths if p in credentials])
         for path, data in tracked.contents.items():
             grants.add(grants.mounts[path]._replace(data=data))
         index = f"{repository.own}/index"
@@ -53,16 +53,16 @@ def conceal(
         is_hosts = holder is not None and holder.kind == "bind" and holder.writable
         if tracked.index and not (is_hosts and len(tracked.contents) == len(tracked.paths)):
             _replace(masks, index, tracked.index)
-        ignored = set(look.read(f"{repository.top}/.gitignore", _MAX_IGNORE_SIZE).split())
+        ignored = set(stats.read(f"{repository.top}/.gitignore", _MAX_IGNORE_SIZE).split())
         wanted = [
             line
             for path in paths
             if path not in tracked.paths
             and ignored.isdisjoint([line := _ignore_line(repository.top, path), line[1:]])
         ]
-        if wanted and look.lstat(exclude := f"{repository.common}/info/exclude"):
-            if look.resolve(exclude) == exclude:
-                before = look.read(exclude, _MAX_IGNORE_SIZE)
+        if wanted and stats.lstat(exclude := f"{repository.common}/info/exclude"):
+            if stats.resolve(exclude) == exclude:
+                before = stats.read(exclude, _MAX_IGNORE_SIZE)
                 _replace(masks, exclude, b"\n".join([before, *wanted, b""]))
                 continue
         lines += wanted
@@ -86,7 +86,9 @@ def _ignore_line(top: str, path: str) -> bytes:
     return os.fsencode("".join(escaped).replace("\n", "?").replace("\r", "?"))
 
 
-def _by_repository(look: Survey, paths: Iterable[str]) -> dict[git.Repository | None, list[str]]:
+def _by_repository(
+    stats: StatCache, paths: Iterable[str]
+) -> dict[git.Repository | None, list[str]]:
     known: dict[str, git.Repository | None] = {"": None}
     grouped: dict[git.Repository | None, list[str]] = {}
     for path in sorted(paths):
@@ -94,7 +96,7 @@ def _by_repository(look: Survey, paths: Iterable[str]) -> dict[git.Repository | 
             continue
         way = [path.rpartition("/")[0]]
         while way[-1] not in known:
-            if repository := git.repository_at(look, way[-1]):
+            if repository := git.repository_at(stats, way[-1]):
                 known[way[-1]] = repository
             else:
                 way.append(way[-1].rpartition("/")[0])

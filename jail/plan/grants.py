@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from jail.host.mounts import Table
-    from jail.host.survey import Survey
+    from jail.host.stat_cache import StatCache
 
 SHOWS_THE_HOST = frozenset(("system", "bind", "view", "overlay"))
 # An overlay refuses most of these, and none can hold a socket or a FIFO.
@@ -23,21 +23,21 @@ SAFE_TO_BIND = frozenset(("sysfs", "vfat", "msdos", "exfat", "iso9660"))
 class Grants:
     """Collects mounts. Of two with one target, the later wins."""
 
-    def __init__(self, look: Survey, table: Table) -> None:
-        self.look, self.table = look, table
+    def __init__(self, stats: StatCache, table: Table) -> None:
+        self.stats, self.table = stats, table
         self.mounts: dict[str, Mount] = {}
         self.links: dict[str, str] = {}
         self.pieces: set[str] = set()  # folders that are put together, and their entries
 
     def resolve(self, path: str) -> str:
         """The real path. The symlinks on the way are made in the jail too, so both names work."""
-        return self.look.resolve(path, self.links)
+        return self.stats.resolve(path, self.links)
 
     def add(self, mount: Mount) -> None:
         self.mounts[mount.target] = mount
 
     def bind(self, kind: str, source: str, target: str, *, writable: bool = False) -> None:
-        if status := self.look.lstat(source):
+        if status := self.stats.lstat(source):
             identity, owner = (status.st_dev, status.st_ino), (status.st_uid, status.st_gid)
             mode = stat.S_IMODE(status.st_mode) & 0o1777
             self.add(Mount(kind, target, source, writable, identity, owner, mode))
@@ -45,7 +45,7 @@ class Grants:
     def read(self, source: str, target: str | None = None) -> None:
         """Through a read-only bind, a socket still accepts connections. So folders get overlays."""
         target = target or source
-        status = self.look.lstat(source)
+        status = self.stats.lstat(source)
         holder = self.table.holding(source)
         filesystem = holder.filesystem if holder else ""
         if status is None or filesystem in KERNEL_FILESYSTEMS:
@@ -61,7 +61,7 @@ class Grants:
         else:  # an overlay cannot span mounts, so this folder is put together from its entries
             self.add(Mount("folder", target, "read"))
             self.pieces.add(target)
-            for name in self.look.names(source):
+            for name in self.stats.names(source):
                 self.pieces.add(f"{target}/{name}")
                 self.read(f"{source}/{name}", f"{target}/{name}")
 
@@ -72,12 +72,12 @@ class Grants:
                 self.mask(mount.point)
 
     def mask(self, path: str, data: bytes = b"") -> None:
-        if not (status := self.look.lstat(path)):
+        if not (status := self.stats.lstat(path)):
             return
         # A spare jail's mask stays on the file that it was put on, in the folders that held it.
         stamp, folder = [status.st_ino], path
         while folder := folder.rpartition("/")[0]:
-            above = self.look.lstat(folder)
+            above = self.stats.lstat(folder)
             stamp += (above.st_ino, above.st_mode) if above else ()
         if stat.S_ISDIR(status.st_mode):
             self.add(Mount("folder", path, "masked", mode=0o444, stamp=(*stamp,)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import stat
 
-from jail.host.survey import Survey
+from jail.host.stat_cache import StatCache
 from jail.plan import workspace
 from jail.plan.grants import Grants
 
@@ -21,9 +21,11 @@ def late_in_sibling(plan: Plan, folder: str) -> tuple[Mount, ...] | None:
         return None
     if plan.workspace_mode != "overlay" or plan.masked or not plan.preparable:
         return None
-    grants = Grants(look := Survey(), plan.host_mounts)
-    if not ((status := look.lstat(folder)) and stat.S_ISDIR(status.st_mode)):
+    grants = Grants(stats := StatCache(), plan.host_mounts)
+    if not ((status := stats.lstat(folder)) and stat.S_ISDIR(status.st_mode)):
         return None
-    grants.mounts = {mount.target: mount for mount in plan.late if mount.target != plan.workspace}
+    grants.mounts = {
+        mount.target: mount for mount in plan.run_mounts if mount.target != plan.workspace
+    }
     workspace.show(grants, folder, "overlay")
     return grants.ordered({})

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from jail import errors
 from jail.host.search import LOCKED, MAX_ENTRIES, MAX_FOLDERS, UNSEARCHED
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.text import printable
 
 TYPE_CHECKING = False
@@ -34,7 +34,7 @@ class _Named:
 
 def matches(finder: Finder, pattern: str, roots: Sequence[str]) -> Iterator[str]:
     """`roots` are the workspace, and then the granted folders."""
-    look = finder.look
+    stats = finder.stats
     parts = [part for part in pattern.split("/") if part not in ("", ".")]
     if pattern.startswith("/"):
         found = _expand(finder, pattern, "", parts)
@@ -44,13 +44,13 @@ def matches(finder: Finder, pattern: str, roots: Sequence[str]) -> Iterator[str]
         found = [path for root in roots for path in _expand(finder, pattern, root, ["**", *parts])]
     for path in found:
         try:
-            real = look.resolve(path)
+            real = stats.resolve(path)
             if pattern.endswith("/") and not os.path.isdir(real):
                 continue
             yield real
             # A link too, or removing it would unmask its target for the next run.
             folder, name = os.path.split(path)
-            if os.path.islink(link := os.path.join(look.resolve(folder), name)):
+            if os.path.islink(link := os.path.join(stats.resolve(folder), name)):
                 yield link
         except OSError:
             continue  # a loop of symlinks leads to nothing that could be read
@@ -85,7 +85,7 @@ def _expand(finder: Finder, pattern: str, start: str, parts: list[str]) -> list[
             rule = _Named(parts.pop(0), enters_matches=bool(parts))
             paths = [inner for path in paths for inner in _search(finder, pattern, path, rule)]
         elif _is_pattern(part):
-            listings = [(path, finder.look.names(_real(finder, path))) for path in paths]
+            listings = [(path, finder.stats.names(_real(finder, path))) for path in paths]
             paths = [
                 f"{p}/{name}" for p, names in listings for name in names if _is_match(name, part)
             ]
@@ -107,7 +107,7 @@ def _search(finder: Finder, pattern: str, folder: str, rule: _Named) -> Iterator
 
 def _real(finder: Finder, path: str) -> str:
     try:
-        return finder.look.resolve(path)
+        return finder.stats.resolve(path)
     except OSError:
         return path
 

@@ -7,7 +7,7 @@ import stat
 
 from jail import errors
 from jail.host.search import Search
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.plan.grants import SHOWS_THE_HOST, enclosing
 from jail.text import printable
 
@@ -34,10 +34,10 @@ class Finder:
     """Searches for one plan. They are kept in `searches`, and the plan holds while they do."""
 
     def __init__(self, grants: Grants, searches: Searches) -> None:
-        self.look, self._table, self._searches = grants.look, grants.table, searches
+        self.stats, self._table, self._searches = grants.stats, grants.table, searches
 
     def search(self, root: str, rule: Rule) -> dict[str, tuple[str, int]]:
-        status = self.look.lstat(root)
+        status = self.stats.lstat(root)
         if not (status and stat.S_ISDIR(status.st_mode)):
             return {}
         key = root, rule.key
@@ -46,7 +46,7 @@ class Finder:
         for oldest in list(self._searches)[:-_MAX_SEARCHES]:
             self._searches.pop(oldest, None)
         found = search.refresh()
-        self.look.depend_on(lambda: search.refresh() is found)
+        self.stats.depend_on(lambda: search.refresh() is found)
         return found
 
 
@@ -76,7 +76,7 @@ class Masks:
         grants, covered = self._grants, []
         for path in sorted(contents):
             holder = self.holder(path)
-            if not (holder and grants.look.lstat(path)):
+            if not (holder and grants.stats.lstat(path)):
                 continue
             data = contents[path]
             if closed := self._closed_folder(holder, path):
@@ -104,9 +104,9 @@ class Masks:
         grants = self._grants
         if os.geteuid() != 0 or holder.target == self._copied:
             return None
-        top = grants.look.lstat(folder := holder.target)
+        top = grants.stats.lstat(folder := holder.target)
         for name in path[len(folder) :].strip("/").split("/")[:-1]:
-            status = grants.look.lstat(folder := os.path.join(folder, name))
+            status = grants.stats.lstat(folder := os.path.join(folder, name))
             if not (top and status) or status.st_uid in (0, top.st_uid):
                 continue
             if status.st_mode & (stat.S_IXGRP if status.st_gid == top.st_gid else stat.S_IXOTH):
@@ -127,8 +127,8 @@ def home_entries(grants: Grants, home: str) -> None:
     """Cover all in the home folder but its plain files. No list could name all that it holds."""
     from jail.launcher.spec import Mount
 
-    for number, name in enumerate(grants.look.names(home)):
-        status = grants.look.lstat(path := os.path.join(home, name))
+    for number, name in enumerate(grants.stats.names(home)):
+        status = grants.stats.lstat(path := os.path.join(home, name))
         if status is None or stat.S_ISLNK(status.st_mode) or path in grants.mounts:
             continue
         if name.startswith(".") and stat.S_ISDIR(status.st_mode):

@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 
 from jail.host import mounts, toolchains, user
+from jail.host.stat_cache import within
 from jail.host.state import home
-from jail.host.survey import within
+from jail.plan.base_mounts import find_base_mounts
 from jail.plan.build import Extras, Planner
-from jail.plan.ground import survey_ground
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, TypeVar
 
     from jail.host.mounts import Table
-    from jail.host.survey import Survey
-    from jail.plan.ground import Ground
+    from jail.host.stat_cache import StatCache
+    from jail.plan.base_mounts import BaseMounts
     from jail.plan.masks import Searches
     from jail.plan.model import Plan
     from jail.policy import Policy
@@ -34,29 +34,29 @@ class _Memo:
         self.raw_env = dict(_raw_environment())
         self.env = dict(os.environ)
         self.table, self.user = table, who
-        self.plans: dict[tuple[object, ...], tuple[Plan, Survey, Ground]] = {}
-        self.grounds: dict[tuple[object, ...], Ground] = {}
+        self.plans: dict[tuple[object, ...], tuple[Plan, StatCache, BaseMounts]] = {}
+        self.bases: dict[tuple[object, ...], BaseMounts] = {}
         self.searches: Searches = {}
 
-    def ground(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> Ground:
+    def base(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> BaseMounts:
         env = {name: self.env[name] for name in toolchains.VARIABLES if name in self.env}
         if path := next((e[5:] for e in policy.env if e.startswith("PATH=")), None):
             env["PATH"] = path
-        ground = self._ground(env, (), extras.pythons)
+        base = self._base(env, (), extras.pythons)
         # Most workspaces hold no toolchain, and all of those can share one ground.
-        untrusted = tuple(w for w in writable if any(within(path, w) for path in ground.touched))
-        untrusted = tuple(w for w in untrusted if not within(ground.real_home, w))
-        return self._ground(env, untrusted, extras.pythons) if untrusted else ground
+        untrusted = tuple(w for w in writable if any(within(path, w) for path in base.touched))
+        untrusted = tuple(w for w in untrusted if not within(base.real_home, w))
+        return self._base(env, untrusted, extras.pythons) if untrusted else base
 
-    def _ground(
+    def _base(
         self, env: dict[str, str], untrusted: tuple[str, ...], pythons: tuple[str, ...]
-    ) -> Ground:
+    ) -> BaseMounts:
         key = env.get("PATH"), untrusted, pythons
-        ground = self.grounds.get(key)
-        if ground is None or not ground.survey.holds():
-            ground = survey_ground(env, home(), self.user, self.table, untrusted, pythons)
-            _remember(self.grounds, key, ground)
-        return ground
+        base = self.bases.get(key)
+        if base is None or not base.stats.holds():
+            base = find_base_mounts(env, home(), self.user, self.table, untrusted, pythons)
+            _remember(self.bases, key, base)
+        return base
 
 
 _memo: _Memo | None = None
@@ -73,12 +73,12 @@ def make_plan(policy: Policy, cwd: str | None, extras: Extras = NO_EXTRAS) -> Pl
     here = None if cwd else current_folder()
     key = policy, cwd, here, None if extras is NO_EXTRAS else extras
     if known := memo.plans.get(key):
-        plan, survey, ground = known
-        if survey.holds() and ground.survey.holds():
+        plan, stats, base = known
+        if stats.holds() and base.stats.holds():
             return plan
     planner = Planner(policy, memo.env, who, table, memo.searches)
-    plan = planner.plan(cwd, here, extras, lambda writable: memo.ground(policy, extras, writable))
-    _remember(memo.plans, key, (plan, planner.look, planner.ground))
+    plan = planner.plan(cwd, here, extras, lambda writable: memo.base(policy, extras, writable))
+    _remember(memo.plans, key, (plan, planner.stats, planner.base))
     return plan
 
 

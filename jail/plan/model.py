@@ -20,8 +20,10 @@ class Plan(Record):
     cwd: str
     home: str
     system: tuple[Mount, ...]  # the same for nearly every run
-    fixed: tuple[Mount, ...]  # private folders and toolchains, the same from folder to folder
-    late: tuple[Mount, ...]  # the workspace, grants and masks
+    toolchain_mounts: tuple[
+        Mount, ...
+    ]  # private folders and toolchains, the same from folder to folder
+    run_mounts: tuple[Mount, ...]  # the workspace, grants and masks
     preparable: bool  # whether `late` is still right if it was mounted before the job came
     masked: frozenset[str]  # what is covered in the workspace, relative to it: never a change
     replaced: dict[str, bytes]  # the files there that show other content than the host's
@@ -34,11 +36,14 @@ class Plan(Record):
     caveat: str  # what may explain it, should the run fail
 
     def mounts(self) -> tuple[Mount, ...]:
-        return self.system + self.fixed + self.late
+        return self.system + self.toolchain_mounts + self.run_mounts
 
     def writable(self) -> list[str]:
         """The workspace and the `write` grants: where this run or an earlier one may put files."""
-        return [self.workspace, *(m.target for m in self.late if m.kind == "bind" and m.writable)]
+        return [
+            self.workspace,
+            *(m.target for m in self.run_mounts if m.kind == "bind" and m.writable),
+        ]
 
 
 _ACCESS = {
@@ -54,7 +59,7 @@ _ACCESS = {
 def describe(plan: Plan) -> list[dict[str, str]]:
     """The mounts as a receipt lists them. The system's many small ones count as /etc and /dev."""
     rows = [{"path": m.target, "access": "system"} for m in plan.system if _is_tree(m)]
-    for mount in plan.fixed + plan.late:
+    for mount in plan.toolchain_mounts + plan.run_mounts:
         if mount.target == plan.workspace:
             rows.append({"path": mount.target, "access": plan.workspace_mode})
         elif mount.kind in _ACCESS:

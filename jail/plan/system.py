@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host.survey import Survey, within
+from jail.host.stat_cache import StatCache, within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 
@@ -37,10 +37,10 @@ _DEV_LINKS = {
 }
 
 
-def system_mounts(watch: Survey, inside: tuple[int, int], home: str) -> tuple[Mount, ...]:
+def system_mounts(watch: StatCache, inside: tuple[int, int], home: str) -> tuple[Mount, ...]:
     """`watch` is shown only the folders whose change means that a file was replaced."""
-    look = Survey()
-    mounts = [mount for tree in SYSTEM_TREES for mount in _tree(look, tree)]
+    stats = StatCache()
+    mounts = [mount for tree in SYSTEM_TREES for mount in _tree(stats, tree)]
     mounts.append(Mount("folder", "/etc"))
     mounts += [Mount("file", f"/etc/{n}", mode=0o644, data=d) for n, d in _generated(inside, home)]
     mounts.append(Mount("link", "/etc/mtab", "/proc/self/mounts"))
@@ -49,34 +49,34 @@ def system_mounts(watch: Survey, inside: tuple[int, int], home: str) -> tuple[Mo
     for folder, entries in _DEEPER.items():
         if folder.split("/")[2] in present:
             wanted += [f"{folder}/{name}" for name in watch.names(folder) if name in entries]
-    mounts += [mount for path in wanted for mount in _etc_entry(look, path)]
+    mounts += [mount for path in wanted for mount in _etc_entry(stats, path)]
 
     mounts.append(Mount("folder", "/dev"))
     mounts += [
-        Mount("device", f"/dev/{n}", f"/dev/{n}") for n in _DEVICES if look.lstat(f"/dev/{n}")
+        Mount("device", f"/dev/{n}", f"/dev/{n}") for n in _DEVICES if stats.lstat(f"/dev/{n}")
     ]
     mounts += [Mount("link", f"/dev/{name}", text) for name, text in _DEV_LINKS.items()]
     mounts += [Mount("folder", "/dev/pts"), Mount("folder", "/dev/shm")]
-    if look.lstat(_CPUS):
+    if stats.lstat(_CPUS):
         mounts += [Mount("folder", "/sys"), Mount("system", _CPUS, _CPUS)]
     return tuple(mounts)
 
 
-def _tree(look: Survey, path: str) -> list[Mount]:
-    status = look.lstat(path)
+def _tree(stats: StatCache, path: str) -> list[Mount]:
+    status = stats.lstat(path)
     if status is None:
         return []
     if stat.S_ISLNK(status.st_mode):
         return [Mount("link", path, os.readlink(path))]
     if path in ("/nix", "/gnu"):  # beside the store lies the build daemon's socket
         store = f"{path}/store"
-        return [Mount("folder", path), Mount("system", store, store)] if look.lstat(store) else []
+        return [Mount("folder", path), Mount("system", store, store)] if stats.lstat(store) else []
     return [Mount("system", path, path)]
 
 
-def _etc_entry(look: Survey, path: str) -> list[Mount]:
+def _etc_entry(stats: StatCache, path: str) -> list[Mount]:
     real = os.path.realpath(path)
-    status = look.lstat(real)
+    status = stats.lstat(real)
     if status is None or not status.st_mode & stat.S_IROTH:
         return []
     if any(within(real, tree) for tree in SYSTEM_TREES):

@@ -8,13 +8,13 @@ import stat
 
 from jail import errors
 from jail.host import user as host_user
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.launcher.spec import LAYER, Mount
 from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.host.survey import Survey
+    from jail.host.stat_cache import StatCache
     from jail.host.user import User
     from jail.plan.grants import Grants
     from jail.policy import Policy
@@ -61,13 +61,13 @@ def choose_mode(grants: Grants, policy: Policy, workspace: str, user: User) -> t
             f"an overlay cannot show the workspace, because {printable(beneath[0].point)} is a"
             " mount beneath it; use --workspace-mode copy"
         )
-    status = grants.look.lstat(workspace, contents=True)
+    status = grants.stats.lstat(workspace, contents=True)
     if mode == "auto" and status and status.st_dev in refused_devices:
         return "copy", ""
     owner = (status.st_uid, status.st_gid) if status and user.privileged else user.ids
     trouble = _overlay_trouble(workspace, owner, user)
     if trouble and mode == "auto" and _is_small(workspace, policy.disk):
-        grants.look.repeatable = False  # it may grow
+        grants.stats.repeatable = False  # it may grow
         return "copy", ""
     return "overlay", trouble and f"{trouble}; if that is the cause, use --workspace-mode copy"
 
@@ -115,24 +115,24 @@ def show(grants: Grants, workspace: str, mode: str) -> None:
     elif mode == "read-only":
         grants.read(workspace)
     else:
-        status = grants.look.lstat(workspace) if mode == "copy" else None
+        status = grants.stats.lstat(workspace) if mode == "copy" else None
         bits = stat.S_IMODE(status.st_mode) & 0o1777 if status else 0o755
         grants.add(Mount("private", workspace, LAYER, writable=True, mode=bits))
 
 
-def git_metadata(look: Survey, workspace: str) -> str | None:
+def git_metadata(stats: StatCache, workspace: str) -> str | None:
     """The repository that a linked worktree belongs to.
 
     The `.git` file is the workspace's own, and may lie. It is believed only if the repository,
     which the workspace cannot have written, names this worktree too.
     """
-    text = os.fsdecode(look.read(f"{workspace}/.git", 4096)).rstrip("\r\n")
+    text = os.fsdecode(stats.read(f"{workspace}/.git", 4096)).rstrip("\r\n")
     if not text.startswith("gitdir: ") or "\0" in text:
         return None
     try:
-        own = look.resolve(os.path.join(workspace, text.removeprefix("gitdir: ")))
-        back = os.fsdecode(look.read(f"{own}/gitdir", 4096)).rstrip("\r\n")
-        if not back or look.resolve(os.path.join(own, back)) != f"{workspace}/.git":
+        own = stats.resolve(os.path.join(workspace, text.removeprefix("gitdir: ")))
+        back = os.fsdecode(stats.read(f"{own}/gitdir", 4096)).rstrip("\r\n")
+        if not back or stats.resolve(os.path.join(own, back)) != f"{workspace}/.git":
             return None
     except (OSError, ValueError):
         return None

@@ -6,8 +6,8 @@ import os
 
 from jail import errors
 from jail.policy import given
-from jail.runners.cell import Cell
 from jail.runners.failures import SetupFailure
+from jail.runners.jailed_process import JailedProcess
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
     from jail.plan.model import Plan
     from jail.policy import Policy
-    from jail.runners.cell import Line
-    from jail.runners.lasting import LastingJail
-    from jail.runners.pool import Pool
+    from jail.runners.jailed_process import JailConnection
+    from jail.runners.namespace.pool import Pool
+    from jail.runners.namespace.sandbox import SandboxConnection
 
 
 def adapt(plan: Plan, runner: str) -> Plan:
@@ -38,32 +38,32 @@ def kind_of_jail(*, reads_terminal: bool, needs_init: bool) -> str:
     return "terminal" if reads_terminal else "served" if needs_init else "plain"
 
 
-def open_cell(
+def open_process(
     jails: Pool,
     plan: Plan,
     runner: str,
-    fill: Callable[[Line], None] | None,
+    fill: Callable[[JailConnection], None] | None,
     deny_setid: bool,
     kind: str,
-) -> Cell:
+) -> JailedProcess:
     """A cell of its own for one run. `fill` copies the workspace into its layer."""
     if runner == "container":
         from jail.runners import container
 
-        return container.open_cell(plan, fill, deny_setid)
+        return container.open_process(plan, fill, deny_setid)
     if runner == "landlock":
         from jail.runners import landlock
 
-        return landlock.open_cell(plan, fill)
-    return jails.open(plan, Cell, fill, kind=kind, deny_setid=deny_setid)
+        return landlock.open_process(plan, fill)
+    return jails.open(plan, JailedProcess, fill, kind=kind, deny_setid=deny_setid)
 
 
-def cell_in(jail: LastingJail, plan: Plan, runner: str) -> Cell:
+def process_in(jail: SandboxConnection, plan: Plan, runner: str) -> JailedProcess:
     """A cell for one call in a sandbox."""
     if runner == "container":
         from jail.runners import container
 
-        return container.cell_in(jail, plan)
+        return container.process_in(jail, plan)
     return jail.call()
 
 

@@ -12,7 +12,7 @@ def protect_masks(plan: Plan, layer: int) -> None:
     """Make them read-only. An edit is never listed, so it must fail, as it does in a jail."""
     if plan.workspace_mode != "copy":
         return
-    for mount in plan.late:
+    for mount in plan.run_mounts:
         inside = mount.target.removeprefix(f"{plan.workspace}/")
         if mount.kind == "file" and not mount.writable and inside != mount.target:
             # The file may have gone since the plan was made, or be a link to another masked file.

@@ -9,13 +9,13 @@ import sys
 
 from jail import errors
 from jail.host import cgroups, mounts, user
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.kernel import handles
+from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import boot, wire
 from jail.launcher.spec import pack_mounts
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.waiting import GRACE, is_readable
 from jail.text import printable
 
 TYPE_CHECKING = False

@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Mapping
 
-from jail.runners.cell import Cell, Outcome
+from jail.runners.jailed_process import JailedProcess, Outcome
 
 _WRITTEN = (".", "../tmp", "../vartmp", "../shm", "../home")  # as seen from the layer
 _CLOCK_STEP = 0.02  # seconds by which a file's time stamp can lag
@@ -14,11 +14,11 @@ _CPU_ROUNDING = 0.9  # the kernel enforces RLIMIT_CPU by ticks, and reports more
 
 
 def rlimits_met(
-    rlimits: Mapping[str, int | None], cell: Cell, outcome: Outcome, started: float
+    rlimits: Mapping[str, int | None], jailed: JailedProcess, outcome: Outcome, started: float
 ) -> Iterator[str]:
     """Judged from what the run left behind. In doubt, a limit counts as met."""
     if (size := rlimits.get("fsize")) is not None:
-        if any(_has_file_of(size, cell.layer, top, started) for top in _WRITTEN):
+        if any(_has_file_of(size, jailed.layer, top, started) for top in _WRITTEN):
             yield "fsize"
     # Only the sum over all processes is known.
     if (seconds := rlimits.get("cpu")) and outcome.cpu_time >= seconds * _CPU_ROUNDING:

@@ -13,14 +13,18 @@ import psutil
 from jail.receipt import Event
 
 if TYPE_CHECKING:
-    from jail.runners.cell import Line
+    from jail.runners.jailed_process import JailConnection
 
 _MAX_DEBT = 5.0  # seconds of CPU beyond `cpus`: only a program that undoes its pauses gets there
 
 
 class Watchdog:
-    def __init__(self, jail: Line) -> None:
-        self._jail, self._setup, self._watched = jail, jail.terms.setup, jail.terms.watched
+    def __init__(self, jail: JailConnection) -> None:
+        self._jail, self._setup, self._watched = (
+            jail,
+            jail.enforcement.setup,
+            jail.enforcement.watched,
+        )
         self.cpu_time = 0.0
         self.peak_memory = 0
         self._debt = 0.0

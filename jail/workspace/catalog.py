@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail import errors, text
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.receipt import Entry
-from jail.workspace import pack, shelf
+from jail.workspace import pack, sandbox_dirs
 
 STATE = "state.json"
 
@@ -33,8 +33,8 @@ def explained(action: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise errors.JailError(
-            f"cannot {action}: {error.strerror or error}; check {text.printable(shelf.path(''))},"
-            " or set PYJAIL_HOME to a folder with room"
+            f"cannot {action}: {error.strerror or error}; check"
+            f" {text.printable(sandbox_dirs.path(''))}, or set PYJAIL_HOME to a folder with room"
         ) from error
 
 
@@ -44,7 +44,7 @@ def needing_files(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        path = f"{shelf.path(name)}/{os.path.basename(error.filename)}"
+        path = f"{sandbox_dirs.path(name)}/{os.path.basename(error.filename)}"
         raise errors.JailError(
             f"cannot read {text.printable(path)}: it is missing; put it back from a backup, or give"
             f" up the sandbox with `pyjail sandbox rm --force {name}`"
@@ -61,7 +61,7 @@ def share(name: str, source: str, target: str) -> None:
 
 
 def read_state(name: str) -> dict[str, Any]:
-    with open(path := f"{shelf.path(name)}/{STATE}", "rb") as file:
+    with open(path := f"{sandbox_dirs.path(name)}/{STATE}", "rb") as file:
         return pack.decode(file.read(), path)
 
 
@@ -76,21 +76,21 @@ def write_state(folder: int, state: dict[str, Any], *, durable: bool) -> None:
 
 
 def exists(name: str) -> bool:
-    shelf.check_name(name)
-    return os.path.isdir(shelf.path(name))
+    sandbox_dirs.check_name(name)
+    return os.path.isdir(sandbox_dirs.path(name))
 
 
 def remove(name: str) -> None:
     """Delete a sandbox that nobody holds, even a damaged one. Its forks lose nothing."""
     with explained("remove the sandbox"), contextlib.ExitStack() as stack:
-        stack.callback((slot := shelf.hold(name)).release)
+        stack.callback((slot := sandbox_dirs.hold(name)).release)
         slot.rename(None)
 
 
 def temporary(folder: str) -> list[tuple[float, str]]:
     """The temporary sandboxes whose workspace holds `folder`, as (saved, name), newest first."""
     found = []
-    for name in shelf.names():
+    for name in sandbox_dirs.names():
         with contextlib.suppress(OSError, errors.JailError):
             state = read_state(name)
             if state.get("temporary") and within(folder, state["workspace"]):
@@ -101,10 +101,10 @@ def temporary(folder: str) -> list[tuple[float, str]]:
 def summaries() -> list[Summary]:
     """The named sandboxes, in use or not. One that cannot be read has an empty workspace."""
     found = []
-    for name in shelf.names():
+    for name in sandbox_dirs.names():
         try:
             state = read_state(name)
-            size = sum(entry.stat().st_size for entry in os.scandir(shelf.path(name)))
+            size = sum(entry.stat().st_size for entry in os.scandir(sandbox_dirs.path(name)))
         except (OSError, errors.JailError):
             found.append(Summary(name, "", 0.0, 0.0, 0, 0))
         else:

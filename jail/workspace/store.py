@@ -18,7 +18,17 @@ from typing import Any, Self
 from jail import errors, text
 from jail.host.state import state_folder
 from jail.plan.workspace import EMPTY_WORKSPACE
-from jail.workspace import baseline, catalog, kept, ledger, objects, pack, shelf, snapshots, tree
+from jail.workspace import (
+    baseline,
+    catalog,
+    kept,
+    ledger,
+    objects,
+    pack,
+    sandbox_dirs,
+    snapshots,
+    tree,
+)
 from jail.workspace.capture import capture
 from jail.workspace.catalog import STATE, explained
 from jail.workspace.changes import Changes
@@ -38,7 +48,7 @@ class Store:
     """One sandbox, held until `close`. Threads may share it."""
 
     def __init__(
-        self, slot: shelf.Slot, state: dict[str, Any], name: str | None, *, durable: bool
+        self, slot: sandbox_dirs.Slot, state: dict[str, Any], name: str | None, *, durable: bool
     ) -> None:
         """`name` is for messages: a borrowed sandbox goes by that of its original."""
         self.known_as = name
@@ -46,7 +56,10 @@ class Store:
         self._state = state
         self._durable = durable
         self._objects = objects.Objects(
-            slot.fd, state["packs"], durable=durable, place=shelf.path(name) if name else slot.path
+            slot.fd,
+            state["packs"],
+            durable=durable,
+            place=sandbox_dirs.path(name) if name else slot.path,
         )
         self._lock = threading.RLock()
         self._masks: tree.Paths = {}
@@ -85,7 +98,7 @@ class Store:
     def open(cls, name: str) -> Self:
         """PolicyError if there is none of that name; ConflictError if it is in use."""
         with explained("open the sandbox"), contextlib.ExitStack() as on_error:
-            on_error.callback((slot := shelf.hold(name)).release)
+            on_error.callback((slot := sandbox_dirs.hold(name)).release)
             with catalog.needing_files(name):
                 store = cls(slot, catalog.read_state(name), name, durable=True)
             on_error.pop_all()
@@ -95,13 +108,13 @@ class Store:
     def borrow(cls, name: str) -> Self:
         """An unnamed fork of a sandbox as it was last saved, even while someone holds it."""
         if not catalog.exists(name):
-            raise shelf.unknown(name)
+            raise sandbox_dirs.unknown(name)
         with explained("read the sandbox"):
             state_folder("sandboxes")  # checks that no other user could have written it
             for attempts_left in reversed(range(_ATTEMPTS)):
                 with catalog.needing_files(name):
                     store = cls._new(
-                        None, catalog.read_state(name), shelf.path(name), is_borrowed=True
+                        None, catalog.read_state(name), sandbox_dirs.path(name), is_borrowed=True
                     )
                 if not (store._objects.lost and attempts_left):
                     break
@@ -118,9 +131,9 @@ class Store:
         is_borrowed: bool = False,
     ) -> Self:
         if name is not None and catalog.exists(name):
-            raise shelf.taken(name)
+            raise sandbox_dirs.taken(name)
         with contextlib.ExitStack() as on_error:
-            on_error.callback((slot := shelf.new(to_be_named=name is not None)).release)
+            on_error.callback((slot := sandbox_dirs.new(to_be_named=name is not None)).release)
             if parent:
                 state = state | {"temporary": False}
                 for member in (*state["packs"], _ledger_name(state)):
@@ -432,7 +445,10 @@ class Store:
             advice = "choose another snapshot"
         elif latest := next(whole, None):
             advice = f"go back to a whole snapshot with `pyjail sandbox rollback {name} {latest}`"
-        packs = self._objects.losses or f"a pack in {text.printable(shelf.path(name))} is damaged"
+        packs = (
+            self._objects.losses
+            or f"a pack in {text.printable(sandbox_dirs.path(name))} is damaged"
+        )
         return errors.JailError(
             f"cannot restore {what}: {packs}; put it back from a backup, or {advice}"
         )

@@ -134,5 +134,5 @@ def test_the_plain_form_stays_within_its_import_budget(ws):
     code = "import sys; from jail.cli import main; sys.argv[1:] = 'exec', '--', '/bin/true'; main()"
     done = bare([sys.executable, "-S", "-X", "importtime", "-c", code], env=env)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, "jail.api.run" in loaded) == (0, True)
+    assert (done.returncode, "jail.lifecycle.run" in loaded) == (0, True)
     assert not loaded & {"click", "typing", "re", "json", "subprocess", "threading", "enum"}

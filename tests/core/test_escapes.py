@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from jail.api.escapes import MAX_SEQUENCE, EscapeFilter
+from jail.stdio.escapes import MAX_SEQUENCE, EscapeFilter
 
 PARTS = [
     *(bytes([byte]) for byte in b"\x1b\x1b\x1b[]P_^Xk\\\x07\n\r\x18\x05\x00\x7f;?>$ 0138mhltncJ("),

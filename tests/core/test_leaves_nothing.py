@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import jail
-from jail.runners import pool
+from jail.runners.namespace import pool
 from tests.support import (
     PYJAIL,
     bare,

@@ -9,7 +9,7 @@ import pytest
 
 import jail
 from jail.host import cgroups
-from jail.runners import pool
+from jail.runners.namespace import pool
 from tests.support import (
     IN_GUEST,
     IS_ROOT,

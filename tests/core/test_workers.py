@@ -15,8 +15,8 @@ import pytest
 import jail
 from jail.launcher import wire
 from jail.plan.memo import make_plan
-from jail.runners import pool
 from jail.runners.launcher import JAILS_PER_WORKER
+from jail.runners.namespace import pool
 from tests.core.test_leaves_nothing import BROKEN, is_gone
 from tests.dropin.test_interpreter import SEARCH_MEMORY
 from tests.support import bare, cgroups_of, eventually, jailed, pyjail, python
@@ -91,7 +91,9 @@ def test_the_longest_timeout(ws):
 
 
 def test_a_plan_without_late_mounts_is_not_taken_for_a_success(ws, monkeypatch):
-    monkeypatch.setattr("jail.api.venue.make_plan", lambda *a: make_plan(*a)._replace(late=()))
+    monkeypatch.setattr(
+        "jail.lifecycle.run_context.make_plan", lambda *a: make_plan(*a)._replace(late=())
+    )
     for _ in range(3):
         with pytest.raises(FileNotFoundError):
             jailed("true")
@@ -324,7 +326,7 @@ def test_a_warm_program_inherits_nothing_that_init_has_seen(tmp_path, ws):
 def test_a_killed_nursery_is_replaced(ws):
     with jail.Interpreter(policy=PLAIN) as warm:
         assert warm.run("pass").returncode == 0
-        launcher = warm._venue.pool.start().pid
+        launcher = warm._context.pool.start().pid
         eventually(lambda: len(helpers(launcher, "pyjail-spare")) == 2)
         for nursery in helpers(launcher, "pyjail-nursery"):
             nursery.kill()
@@ -348,7 +350,7 @@ def test_a_closed_interpreter_leaves_nobody_to_reap(ws):
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
         with jail.Interpreter() as warm:
             warm.run("pass"), warm.run("pass")
-        jail.runners.pool.shut_down()
+        jail.runners.namespace.pool.shut_down()
         print(psutil.Process().children(recursive=True))
     """
     assert bare(python(code)).stdout == "[]\n"
@@ -402,7 +404,7 @@ def test_a_sibling_workspace_is_mounted_before_its_plan_is_made(tmp_path, monkey
         jailed("true", cwd=tmp_path / name)
     monkeypatch.setattr(wire, "order", lambda *a, **k: (order.append(a[1]), send(*a, **k)))
     monkeypatch.setattr(
-        "jail.api.venue.make_plan", lambda *a: order.append("plan") or make_plan(*a)
+        "jail.lifecycle.run_context.make_plan", lambda *a: order.append("plan") or make_plan(*a)
     )
     assert jailed("pwd", cwd=tmp_path / "c").stdout == f"{tmp_path}/c\n"
     assert order[:3] == ["mount", "plan", "offer"]

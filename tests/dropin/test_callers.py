@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import jail
-from jail.runners import pool
+from jail.runners.namespace import pool
 from tests.support import (
     IS_ROOT,
     PATIENCE,

@@ -53,7 +53,7 @@ def said(interpreter, code, *args, **options):
 
 
 def launcher_of(interpreter):
-    return psutil.Process(interpreter._venue.pool.start().pid)
+    return psutil.Process(interpreter._context.pool.start().pid)
 
 
 @pytest.mark.core

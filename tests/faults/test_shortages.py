@@ -12,7 +12,7 @@ from tests.support import bare, jailed, pyjail, python
 STARVED = """
 import gc, json, os, resource, subprocess, sys, warnings
 import jail
-from jail.runners import pool
+from jail.runners.namespace import pool
 
 def run():
     done = jail.run("cat > made", shell=True, input=b"ok", capture_output=True, policy=policy)

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from jail.api import checks
 from jail.cli.doctor import doctor as doctor_command
+from jail.doctor import checks
 from jail.host import restrictions
-from jail.runners import terms
+from jail.runners import enforcement
 from jail.runners.failures import SetupFailure, explain
 from tests.hosts import restricted
 from tests.support import PYJAIL, bare
@@ -63,8 +63,8 @@ def test_a_state_folder_that_cannot_be_written_has_a_fix(tmp_path, monkeypatch):
 
 
 def test_a_limit_that_does_not_hold_is_noticed(tmp_path, monkeypatch):
-    setup = terms.Setup
-    monkeypatch.setattr(terms, "Setup", lambda **fields: setup(**fields | {"disk": None}))
+    setup = enforcement.Setup
+    monkeypatch.setattr(enforcement, "Setup", lambda **fields: setup(**fields | {"disk": None}))
     with pytest.raises(checks.Broken, match="did not hold"):
         checks.Trials("jail", tmp_path).limit("disk")
 

@@ -10,8 +10,8 @@ import tracemalloc
 import pytest
 
 import jail
-from jail.integrations.batch import jobs
-from jail.integrations.batch.results import FINISHED, Ids, Results, row
+from jail.batch import jobs
+from jail.batch.results import FINISHED, Ids, Results, row
 
 BASE = jail.Policy(timeout=10)
 TWO = '{"id": 1, "shell": "echo é"}\n\n  \n{"id": 2, "shell": "\u2028"}\n'

@@ -5,7 +5,7 @@ import os
 import random
 
 from jail.host import mounts
-from jail.host.survey import Survey, within
+from jail.host.stat_cache import StatCache, within
 from jail.plan import hide, masks
 from jail.plan.grants import Grants
 
@@ -64,7 +64,7 @@ def test_resolve_agrees_with_the_kernel(tmp_path):
         path = "/".join([str(tmp_path), *generator.choices(["a", "b", ".c", "..", "."], k=4)])
         if os.path.exists(path):
             compared += 1
-            assert Survey().resolve(path) == os.path.realpath(path)
+            assert StatCache().resolve(path) == os.path.realpath(path)
     assert compared > 100
 
 
@@ -74,7 +74,7 @@ def test_globs_agree_with_the_standard_library(tmp_path):
     for _ in range(200):
         parts = generator.choices(["*", "**", "a", "[ab]", "?"], k=generator.randrange(3))
         pattern = "/".join([*parts, generator.choice(["*.pem", "*", ".?"])])
-        finder = masks.Finder(Grants(Survey(), mounts.current()), {})
+        finder = masks.Finder(Grants(StatCache(), mounts.current()), {})
         expected = glob.glob(f"{tmp_path}/{pattern}", recursive=True, include_hidden=True)
         found = hide.matches(finder, f"./{pattern}", [str(tmp_path)])
         assert outermost(filter(os.path.exists, found)) == outermost(expected)
@@ -88,7 +88,7 @@ def outermost(paths):
 
 def test_a_survey_notices_a_replaced_file_but_not_a_busy_folder(tmp_path):
     (tmp_path / "file").touch()
-    look = Survey()
+    look = StatCache()
     look.resolve(str(tmp_path / "file"))
     (tmp_path / "other").touch()
     assert look.holds()

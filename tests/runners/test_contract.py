@@ -229,7 +229,9 @@ def test_a_terminal_has_its_size_its_keys_and_ctrl_c(runner):
 
 def test_a_piped_program_gets_the_keys_at_its_first_read(runner):
     # Keys flow after GRACE in any case, which would hide a missing word from init.
-    start = python("import runpy, jail.runners.cell as c; c.GRACE = 600; runpy.run_module('jail')")
+    start = python(
+        "import runpy, jail.runners.jailed_process as c; c.GRACE = 600; runpy.run_module('jail')"
+    )
     script = 'read line; echo "got $line"'
     with on_a_terminal(start, runner, script, subprocess.PIPE) as (master, caller):
         eventually(lambda: not termios.tcgetattr(master)[3] & termios.ICANON)

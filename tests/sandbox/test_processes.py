@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import jail
-from jail.runners import pool
 from jail.runners.launcher import Launcher
+from jail.runners.namespace import pool
 from jail.workspace.store import Store
 from tests.sandbox.conftest import output, shell
 from tests.support import bare, eventually, pyjail, python, sleepers, unique_seconds

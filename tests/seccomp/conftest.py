@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from jail.plan import seccomp
+from jail import seccomp
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import statistics
 import struct
 import time
 
-from jail.plan import seccomp
-from jail.plan.seccomp import bpf, rules
+from jail import seccomp
+from jail.seccomp import bpf, rules
 from tests.seccomp.filtered import PR_SET_NO_NEW_PRIVS, SECCOMP, libc
 from tests.seccomp.model import Built, by_libseccomp
 

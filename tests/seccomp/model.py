@@ -7,9 +7,9 @@ import tempfile
 
 import pyseccomp
 
-from jail.plan import seccomp
-from jail.plan.seccomp import compiler, guard
-from jail.plan.seccomp.rules import ACTIONS, ERRNO, MACHINES, U64, USER_NOTIF
+from jail import seccomp
+from jail.seccomp import compiler, guard
+from jail.seccomp.rules import ACTIONS, ERRNO, MACHINES, U64, USER_NOTIF
 
 BOTH = list(MACHINES)
 

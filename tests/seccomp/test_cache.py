@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jail.plan import seccomp
-from jail.plan.seccomp import cache, compiler, library
+from jail import seccomp
+from jail.seccomp import cache, compiler, library
 from tests.seccomp.model import entry, profile
 
 ROOT = Path(__file__).parents[2]
@@ -37,7 +37,7 @@ def test_hit_imports_nothing_heavy():
     code += "; print(*set(sys.modules) - old)"
     assert "pyseccomp" in python(code).stdout.split()
     imported = set(python(code).stdout.split())
-    assert "jail.plan.seccomp.cache" in imported
+    assert "jail.seccomp.cache" in imported
     assert {name for name in imported if not name.startswith("jail")} <= {"__future__"}
 
 

@@ -8,10 +8,9 @@ from errno import EACCES, ENOSYS, EPERM
 import pyseccomp
 import pytest
 
-from jail import errors
-from jail.plan import seccomp
-from jail.plan.seccomp import bpf, compiler, export, guard, library
-from jail.plan.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, U32, U64, USER_NOTIF
+from jail import errors, seccomp
+from jail.seccomp import bpf, compiler, export, guard, library
+from jail.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, U32, U64, USER_NOTIF
 from tests.seccomp.model import (
     BOTH,
     Built,

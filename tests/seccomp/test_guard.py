@@ -6,9 +6,9 @@ from errno import ENOSYS, EPERM
 
 import pytest
 
-from jail.plan import seccomp
-from jail.plan.seccomp import guard, library
-from jail.plan.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS
+from jail import seccomp
+from jail.seccomp import guard, library
+from jail.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS
 from tests.seccomp.model import BOTH, Built, entry, profile
 
 DENIED = ERRNO | EPERM

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from jail.plan import seccomp
-from jail.plan.seccomp import library
-from jail.plan.seccomp.rules import MACHINES
+from jail import seccomp
+from jail.seccomp import library
+from jail.seccomp.rules import MACHINES
 from tests.seccomp.model import entry, profile
 
 MACHINE = os.uname().machine

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from jail import errors
-from jail.plan import seccomp
-from jail.plan.seccomp import guard
-from jail.plan.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, KILL_THREAD, LOG, TRAP
+from jail import errors, seccomp
+from jail.seccomp import guard
+from jail.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, KILL_THREAD, LOG, TRAP
 from tests.seccomp.model import Built, entry, profile
 
 DOCKER_STYLE = profile(

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import catalog, ledger, objects, pack, shelf, snapshots, store
+from jail.workspace import catalog, ledger, objects, pack, sandbox_dirs, snapshots, store
 from jail.workspace.copy import copy_tree
 from jail.workspace.store import Store
 from jail.workspace.tree import let_clock_tick
@@ -270,9 +270,13 @@ def test_one_holder_at_a_time_until_it_is_killed(box, host, state):
 
     assert in_child(hold_and_die) == -signal.SIGKILL
     Store.open("box").close()
-    assert shelf.sweep() == 1
+    assert sandbox_dirs.sweep() == 1
     with Store.create(None, str(host), {}) as unnamed:
-        assert (unnamed.name, shelf.sweep(), len(os.listdir(state / "sandboxes"))) == (None, 0, 2)
+        assert (unnamed.name, sandbox_dirs.sweep(), len(os.listdir(state / "sandboxes"))) == (
+            None,
+            0,
+            2,
+        )
     assert os.listdir(state / "sandboxes") == ["box"]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from jail import STDOUT, JailError, Sandbox
-from jail.integrations.extras import needs
+from jail.extras import needs
 from jail.text import plural, printable
 
 with needs("mcp"):

@@ -8,6 +8,6 @@ client.py     keeps the user's own settings from those two
 inside.py     the init and the filters that all of them are given
 """
 
-from jail.runners.container.choosing import adapt, cell_in, open_cell, preferred, probe
+from jail.runners.container.choosing import adapt, open_process, preferred, probe, process_in
 
-__all__ = ["adapt", "cell_in", "open_cell", "preferred", "probe"]
+__all__ = ["adapt", "open_process", "preferred", "probe", "process_in"]

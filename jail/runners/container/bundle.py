@@ -6,9 +6,9 @@ import json
 import os
 from typing import Any
 
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.launcher import root
-from jail.launcher.runtime_spec import BUNDLE, PRIVATE
+from jail.launcher.container.spec import BUNDLE, PRIVATE
 from jail.plan.model import Plan
 from jail.runners.container import inside
 
@@ -41,7 +41,7 @@ def config(runtime: str, plan: Plan) -> bytes:
         "hostname": "pyjail",
         "root": {"path": f"{BUNDLE}/root", "readonly": gvisor},
         "process": {
-            "args": [inside.python(), *inside.command("runtime_init")],
+            "args": [inside.python(), *inside.command("container.init")],
             "env": inside.environment(),
             "cwd": "/",
             "terminal": gvisor,
@@ -63,7 +63,9 @@ def _native_mounts() -> list[dict[str, Any]]:
 
 def _gvisor_mounts(plan: Plan) -> list[dict[str, Any]]:
     """gVisor caches its root, and looks afresh at other mounts. The jail says what is writable."""
-    targets = {_spellable(m.target) for m in plan.fixed + plan.late if m.kind in _CHANGING}
+    targets = {
+        _spellable(m.target) for m in plan.toolchain_mounts + plan.run_mounts if m.kind in _CHANGING
+    }
     outermost = [a for a in targets if not any(a != b and within(a, b) for b in targets)]
     return [_bind(target) for target in sorted(outermost)]
 

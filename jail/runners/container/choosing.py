@@ -18,8 +18,8 @@ from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.plan.model import Plan
-    from jail.runners.cell import Cell, Line
-    from jail.runners.lasting import LastingJail
+    from jail.runners.jailed_process import JailConnection, JailedProcess
+    from jail.runners.namespace.sandbox import SandboxConnection
 
 RUNTIMES = ("runsc", "crun", "runc", "podman", "docker")  # strongest first
 _PACKAGES = {"docker": "docker.io"}
@@ -38,16 +38,18 @@ def adapt(plan: Plan) -> Plan:
     return plan if preferred(plan, in_sandbox=False) in nested.RUNTIMES else _with_copy(plan)
 
 
-def open_cell(plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool) -> Cell:
-    def attempt(name: str, binary: str) -> Cell:
+def open_process(
+    plan: Plan, fill: Callable[[JailConnection], None] | None, deny_setid: bool
+) -> JailedProcess:
+    def attempt(name: str, binary: str) -> JailedProcess:
         return _open(name, binary, plan, fill, deny_setid, plan.writable())
 
     return _first_to_start(plan, attempt, in_sandbox=False)
 
 
-def cell_in(jail: LastingJail, plan: Plan) -> Cell:
+def process_in(jail: SandboxConnection, plan: Plan) -> JailedProcess:
     return _first_to_start(
-        plan, lambda name, binary: nested.cell_in(name, binary, jail, plan), in_sandbox=True
+        plan, lambda name, binary: nested.process_in(name, binary, jail, plan), in_sandbox=True
     )
 
 
@@ -85,25 +87,27 @@ def _open(
     name: str,
     binary: str,
     plan: Plan,
-    fill: Callable[[Line], None] | None,
+    fill: Callable[[JailConnection], None] | None,
     deny_setid: bool,
     untrusted: list[str],
-) -> Cell:
+) -> JailedProcess:
     """No program in the `untrusted` places is run on the host."""
     if name in nested.RUNTIMES:
-        return nested.open_cell(name, binary, plan, fill, deny_setid)
+        return nested.open_process(name, binary, plan, fill, deny_setid)
     if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
         raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
     from jail.runners.container import engine
 
-    return engine.open_cell(name, binary, plan, fill, deny_setid, untrusted)
+    return engine.open_process(name, binary, plan, fill, deny_setid, untrusted)
 
 
-def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandbox: bool) -> Cell:
+def _first_to_start(
+    plan: Plan, attempt: Callable[[str, str], JailedProcess], *, in_sandbox: bool
+) -> JailedProcess:
     usable, reasons = _candidates(plan, in_sandbox=in_sandbox)
     for name, binary in usable.items():
         try:
-            cell = attempt(name, binary)
+            jailed = attempt(name, binary)
         except CannotStart as failure:
             if len(_failed) >= _MAX_REMEMBERED:
                 _failed.clear()
@@ -111,7 +115,7 @@ def _first_to_start(plan: Plan, attempt: Callable[[str, str], Cell], *, in_sandb
             _failed[_key(name, plan.policy)] = time.monotonic() + _REST, str(failure)
         else:
             _failed.pop(_key(name, plan.policy), None)
-            return cell
+            return jailed
     raise _none_works(plan.policy, reasons)
 
 
@@ -169,8 +173,8 @@ def _with_copy(plan: Plan) -> Plan:
         return plan
     bits = os.stat(plan.workspace).st_mode & 0o1777
     copy = Mount("private", plan.workspace, LAYER, writable=True, mode=bits)
-    late = tuple(copy if mount.kind == "overlay" else mount for mount in plan.late)
-    return plan._replace(workspace_mode="copy", late=late, preparable=False, caveat="")
+    run_mounts = tuple(copy if mount.kind == "overlay" else mount for mount in plan.run_mounts)
+    return plan._replace(workspace_mode="copy", run_mounts=run_mounts, preparable=False, caveat="")
 
 
 def _none_works(policy: Policy, reasons: dict[str, str]) -> Exception:

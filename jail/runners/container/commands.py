@@ -12,9 +12,9 @@ import shutil
 import subprocess
 import tarfile
 
+from jail import seccomp
 from jail.host import mounts, user
 from jail.launcher.spec import Mount, Setup
-from jail.plan import seccomp
 from jail.plan.model import Plan
 from jail.runners.container import client, inside, staging
 from jail.runners.container.bundle import PROC_MASKS
@@ -114,7 +114,7 @@ def _name(stage: staging.Stage) -> str:
 
 def _init(in_image: bool) -> list[str]:
     """An image need not have a Python or a libc, so there the host's loader runs the host's."""
-    command = [inside.python(), *inside.command("runtime_engine")]
+    command = [inside.python(), *inside.command("container.engine_init")]
     if not in_image:
         return command
     libraries = [staging.HOSTS_PYTHON + path for path in staging.libraries()]

@@ -3,7 +3,7 @@
     caller --- keeper --- the engine's client ... the container's init --- program
        `--- a socket, in the stage ------------------'
 
-That init is a jail's supervisor (launcher/runtime_engine.py), so the cell is nearly a jail's.
+That init (launcher/container/engine_init.py) serves the caller as a jail's does.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
+from jail import seccomp
 from jail.host import user
 from jail.kernel import handles
+from jail.kernel.waiting import is_readable
 from jail.launcher import wire
-from jail.launcher.runtime_spec import SOCKET, Engagement
+from jail.launcher.container.spec import SOCKET, Engagement
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
-from jail.plan import seccomp
-from jail.runners.cell import Cell, Line
 from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
 from jail.runners.copied_masks import protect_masks
+from jail.runners.enforcement import Enforcement, choose_enforcement
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.terms import Terms, settle
-from jail.runners.waiting import is_readable
+from jail.runners.jailed_process import JailConnection, JailedProcess
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job, Mount
@@ -41,35 +41,35 @@ _LIMITS = ("memory", "processes", "cpus", "cpu_time")
 _NOT_THE_IMAGES = (*map(os.fsencode, commands.BLANKED), b"LC_CTYPE", b"HOSTNAME", b"container")
 
 
-def open_cell(
+def open_process(
     engine: str,
     binary: str,
     plan: Plan,
-    fill: Callable[[Line], None] | None,
+    fill: Callable[[JailConnection], None] | None,
     deny_setid: bool,
     untrusted: list[str],
-) -> Cell:
+) -> JailedProcess:
     """No program in the `untrusted` places is run on the host."""
     deny_setid = deny_setid or plan.writes_host
-    terms = _settle(engine, plan, deny_setid)
+    enforcement = _settle(engine, plan, deny_setid)
     with ExitStack() as stack:
         try:
             container = stack.enter_context(Container(engine, untrusted))
-            container.start(engine, binary, plan, terms, deny_setid)
-            cell = EngineCell(container, terms, engine, plan)
+            container.start(engine, binary, plan, enforcement, deny_setid)
+            jailed = EngineProcess(container, enforcement, engine, plan)
         except OSError as error:
             raise inside.CannotStart(str(error)) from None
         except SetupFailure as failure:
             raise inside.failed(failure, container.output()) from None
-        stack.callback(cell.close)
+        stack.callback(jailed.close)
         if fill:
-            fill(cell)
-            protect_masks(plan, cell.layer)
+            fill(jailed)
+            protect_masks(plan, jailed.layer)
         stack.pop_all()
-    return cell
+    return jailed
 
 
-def _settle(engine: str, plan: Plan, deny_setid: bool) -> Terms:
+def _settle(engine: str, plan: Plan, deny_setid: bool) -> Enforcement:
     policy, caller = inside.hardened(plan.policy), user.current()
     watch, probe = policy.audit == "full", policy.changes == "apply"
     filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe)
@@ -80,16 +80,16 @@ def _settle(engine: str, plan: Plan, deny_setid: bool) -> Terms:
     limited = _LIMITS if commands.can_limit(engine) else ()
     places = dict.fromkeys(limited, (commands.cgroup_version(), ""))
     host_user = user.UNPRIVILEGED_ID if caller.ids[0] == 0 else None
-    terms = settle(policy, filtering, caller, places, host_user, "plain")
+    enforcement = choose_enforcement(policy, filtering, caller, places, host_user, "plain")
     enforced = {
         limit: "runtime" if limit in limited else "watchdog" if limit == "disk" else means
-        for limit, means in terms.enforced.items()
+        for limit, means in enforcement.enforced.items()
     }
-    rlimits = terms.rlimits
-    if "processes" in terms.watched:  # init has the program's uid and user namespace
+    rlimits = enforcement.rlimits
+    if "processes" in enforcement.watched:  # init has the program's uid and user namespace
         rlimits = rlimits | {"nproc": (rlimits["nproc"] or 0) + 1}
-    setup = terms.setup._replace(user=(host_user, host_user) if host_user else caller.ids)
-    return terms._replace(setup=setup, enforced=enforced, rlimits=rlimits)
+    setup = enforcement.setup._replace(user=(host_user, host_user) if host_user else caller.ids)
+    return enforcement._replace(setup=setup, enforced=enforced, rlimits=rlimits)
 
 
 class Container:
@@ -116,10 +116,14 @@ class Container:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def start(self, engine: str, binary: str, plan: Plan, terms: Terms, deny_setid: bool) -> None:
+    def start(
+        self, engine: str, binary: str, plan: Plan, enforcement: Enforcement, deny_setid: bool
+    ) -> None:
         stage = self.stage
-        stage.lay_out(plan, terms.setup.user, own_sys=engine == "podman")
-        run = commands.run(engine, binary, plan, stage, terms.setup, deny_setid, self._client_env)
+        stage.lay_out(plan, enforcement.setup.user, own_sys=engine == "podman")
+        run = commands.run(
+            engine, binary, plan, stage, enforcement.setup, deny_setid, self._client_env
+        )
         with self.bound(socket.SOCK_SEQPACKET, SOCKET) as listener:
             listener.listen(1)
             ended = self._keep(run, commands.remove(engine, binary, stage), engine)
@@ -128,7 +132,7 @@ class Container:
             self.channel = wire.adopt(listener.accept()[0].detach())
         self._held.callback(self.channel.close)
         wire.ask_for_senders(self.channel)
-        engagement = _engagement(plan, stage, terms)
+        engagement = _engagement(plan, stage, enforcement)
         wire.order(self.channel, "engage", engagement._values())
         self._await(self.channel.fileno(), ended, deadline)
         report = expect(self.channel, "started")
@@ -207,10 +211,10 @@ def _split(entry: str) -> tuple[bytes, bytes, bytes]:
     return os.fsencode(entry).partition(b"=")
 
 
-def _engagement(plan: Plan, stage: Stage, terms: Terms) -> Engagement:
+def _engagement(plan: Plan, stage: Stage, enforcement: Enforcement) -> Engagement:
     private = sorted(stage.private, key=lambda target: stage.private[target].source != LAYER)
     return Engagement(
-        setup=terms.setup._values(),
+        setup=enforcement.setup._values(),
         underneath=b"" if plan.policy.image else inside.underneath(plan.policy),
         layer=private[0],
         private=private,
@@ -220,14 +224,16 @@ def _engagement(plan: Plan, stage: Stage, terms: Terms) -> Engagement:
     )
 
 
-class EngineCell(Cell):
+class EngineProcess(JailedProcess):
     runner = "container"
 
-    def __init__(self, container: Container, terms: Terms, engine: str, plan: Plan) -> None:
+    def __init__(
+        self, container: Container, enforcement: Enforcement, engine: str, plan: Plan
+    ) -> None:
         self._container, self._plan = container, plan
-        super().__init__(container.channel, terms)
+        super().__init__(container.channel, enforcement)
         self.runtime = engine
-        if terms.watched:
+        if enforcement.watched:
             from jail.runners.container.watchdog import EngineWatchdog
 
             self._watchdog = EngineWatchdog(self, container.disks)

@@ -12,13 +12,13 @@ import sys
 from collections.abc import Sequence
 from types import CodeType
 
-from jail.host.survey import within
+from jail import seccomp
+from jail.host.stat_cache import within
 from jail.kernel import libc
-from jail.launcher.runtime_spec import OURS
-from jail.plan import seccomp
-from jail.plan.seccomp import bpf, rules
+from jail.launcher.container.spec import OURS
 from jail.policy import Policy
 from jail.runners.failures import SetupFailure
+from jail.seccomp import bpf, rules
 
 _PACKAGE = os.path.abspath(__file__).rsplit("/", 3)[0]
 PATIENCE = 60.0  # seconds for a runtime to start
@@ -52,7 +52,7 @@ def code() -> dict[str, bytes]:
     Mounting the package instead would fail where only its owner may read it.
     """
     modules = {"record": _compiled("record"), "__init__": compile("", "jail", "exec")}
-    for folder in ("kernel", "launcher"):
+    for folder in ("kernel", "launcher", "launcher/container", "launcher/tracing"):
         names = [name[:-3] for name in os.listdir(f"{_PACKAGE}/{folder}") if name.endswith(".py")]
         modules |= {f"{folder}/{name}": _compiled(f"{folder}/{name}") for name in names}
     header = importlib.util.MAGIC_NUMBER + bytes(12)
@@ -101,7 +101,7 @@ def _pack(program: Sequence[tuple[int, ...]]) -> bytes:
 @functools.cache
 def no_setid() -> bytes:
     """A filter that denies set-id bits and nothing else, for gVisor's own processes."""
-    from jail.plan.seccomp import compiler, guard, library
+    from jail.seccomp import compiler, guard, library
 
     machine = rules.MACHINES[os.uname().machine]
     names, allow = library.call_names(machine), rules.Rule(rules.ALLOW)

@@ -1,4 +1,4 @@
-"""runsc, crun and runc, each run as the program of one of our jails: see launcher/runtime.py."""
+"""runsc, crun and runc, each run as the program of one of our jails: see `container.driver`."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from jail import errors
-from jail.host.survey import within
+from jail import errors, seccomp
+from jail.host.stat_cache import within
 from jail.kernel import handles
+from jail.kernel.waiting import is_readable
 from jail.launcher import wire
-from jail.launcher.runtime_spec import Confinement, Launch
-from jail.plan import grants, seccomp
+from jail.launcher.container.spec import Confinement, Launch
+from jail.plan import grants
 from jail.policy import needs_gateway
 from jail.receipt import Event
-from jail.runners import pool
-from jail.runners.cell import Cell, Line
 from jail.runners.container import bundle, inside
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.waiting import is_readable
+from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.namespace import pool
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job, Mount
     from jail.plan.model import Plan
     from jail.runners.container.watchdog import RuntimeWatchdog
-    from jail.runners.lasting import LastingJail
-    from jail.runners.terms import Terms
+    from jail.runners.enforcement import Enforcement
+    from jail.runners.namespace.sandbox import SandboxConnection
 
 RUNTIMES = ("runsc", "crun", "runc")
 # gVisor holds the program to its process limit, and needs host threads of its own to do so.
@@ -59,9 +59,13 @@ def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
     return None
 
 
-def open_cell(
-    runtime: str, binary: str, plan: Plan, fill: Callable[[Line], None] | None, deny_setid: bool
-) -> Cell:
+def open_process(
+    runtime: str,
+    binary: str,
+    plan: Plan,
+    fill: Callable[[JailConnection], None] | None,
+    deny_setid: bool,
+) -> JailedProcess:
     policy = plan.policy
     if runtime != "runsc":
         policy = inside.hardened(policy)
@@ -70,16 +74,18 @@ def open_cell(
         policy = policy.replace(processes=min(threads, _MAX_PIDS))
     try:
         around = plan._replace(policy=policy)
-        cell = pool.shared.open(around, NestedCell, fill, kind="runtime", deny_setid=deny_setid)
+        jailed = pool.shared.open(
+            around, NestedProcess, fill, kind="runtime", deny_setid=deny_setid
+        )
     except errors.UnavailableError as error:
         raise inside.CannotStart(str(error)) from None
-    return cell.boot(runtime, binary, plan, deny_setid or plan.writes_host)
+    return jailed.boot(runtime, binary, plan, deny_setid or plan.writes_host)
 
 
 def _overlays(plan: Plan) -> tuple[dict[str, tuple[int, int] | None], list[str]]:
     """The read-only binds that may hold a live socket, and the mounts that cannot or are meant to.
 
-    See launcher/runtime_overlays.py.
+    See launcher/container/overlays.py.
     """
     table = plan.host_mounts
     mounts: dict[str, Mount] = {}
@@ -99,19 +105,19 @@ def _overlays(plan: Plan) -> tuple[dict[str, tuple[int, int] | None], list[str]]
     return {mount.target: mount.identity for mount in binds}, [*mounts, *safe]
 
 
-def cell_in(runtime: str, binary: str, jail: LastingJail, plan: Plan) -> Cell:
+def process_in(runtime: str, binary: str, jail: SandboxConnection, plan: Plan) -> JailedProcess:
     # Descriptors of host files may be passed to any call.
-    return jail.cell(NestedCell, runtime=True).boot(runtime, binary, plan, True)
+    return jail.jailed(NestedProcess, runtime=True).boot(runtime, binary, plan, True)
 
 
-class NestedCell(Cell):
+class NestedProcess(JailedProcess):
     """Hears from the jail's supervisor as any cell does, and from the container's init too."""
 
     runner = "container"
 
-    def __init__(self, channel: wire.Socket, terms: Terms) -> None:
+    def __init__(self, channel: wire.Socket, enforcement: Enforcement) -> None:
         self._held = ExitStack()
-        super().__init__(channel, terms)
+        super().__init__(channel, enforcement)
         self._both = self._held.enter_context(select.epoll())
         self._both.register(channel.fileno(), select.EPOLLIN)
         self._ending: tuple[int, float, int] | None = None  # status, CPU time, largest process
@@ -119,7 +125,7 @@ class NestedCell(Cell):
         self._slave = -1
         self._discounting: RuntimeWatchdog | None = None
 
-    def boot(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> NestedCell:
+    def boot(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> NestedProcess:
         """Start the container, up to where it waits for its job."""
         self.runtime = runtime
         try:
@@ -132,7 +138,7 @@ class NestedCell(Cell):
             self._read_console()  # the runtime's warnings are not the program's output
             self._program.close()
             self._program = init
-            if self.terms.watched and not self.terms.setup.lasting:
+            if self.enforcement.watched and not self.enforcement.setup.lasting:
                 from jail.runners.container.watchdog import RuntimeWatchdog
 
                 self._watchdog = self._discounting = RuntimeWatchdog(self)
@@ -146,7 +152,7 @@ class NestedCell(Cell):
         return fd
 
     def _launch(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> Launch:
-        policy, terms, gvisor = plan.policy, self.terms, runtime == "runsc"
+        policy, enforcement, gvisor = plan.policy, self.enforcement, runtime == "runsc"
         profile = (policy if gvisor else inside.hardened(policy)).seccomp
         filtering = seccomp.load(
             profile,
@@ -154,16 +160,16 @@ class NestedCell(Cell):
             watch=policy.audit == "full",
             probe=policy.changes == "apply" and not gvisor,
         )
-        counted = policy.processes if gvisor or "processes" in terms.watched else None
+        counted = policy.processes if gvisor or "processes" in enforcement.watched else None
         if counted and gvisor:  # which counts the container's init as well
             most = min(counted, policy.rlimits.get("nproc") or counted) + 1
-            terms = terms._replace(
-                rlimits=terms.rlimits | {"nproc": most},
-                enforced=terms.enforced | {"processes": "runtime"},
+            enforcement = enforcement._replace(
+                rlimits=enforcement.rlimits | {"nproc": most},
+                enforced=enforcement.enforced | {"processes": "runtime"},
             )
-        self.terms = terms._replace(watched=terms.watched - {"processes"})
+        self.enforcement = enforcement._replace(watched=enforcement.watched - {"processes"})
         confinement = Confinement(
-            user=terms.setup.user,
+            user=enforcement.setup.user,
             seccomp=dict(vars(inside.unattended(filtering) if gvisor else filtering)),
             underneath=b"" if gvisor else inside.underneath(policy),
             processes=counted,
@@ -171,7 +177,7 @@ class NestedCell(Cell):
         overlaid, as_they_are = _overlays(plan)
         return Launch(
             binary=binary,
-            argv=bundle.argv(runtime, jails_network=_needs_jails_network(plan, terms)),
+            argv=bundle.argv(runtime, jails_network=_needs_jails_network(plan, enforcement)),
             config=bundle.config(runtime, plan),
             files=inside.code(),
             own_kernel=gvisor,
@@ -283,8 +289,8 @@ def _finite(text: str) -> float:
     return min(max(0.0, float(text)), 1e12)
 
 
-def _needs_jails_network(plan: Plan, terms: Terms) -> bool:
-    return terms.setup.lasting or terms.setup.host_network or needs_gateway(plan.policy)
+def _needs_jails_network(plan: Plan, enforcement: Enforcement) -> bool:
+    return enforcement.setup.lasting or enforcement.setup.host_network or needs_gateway(plan.policy)
 
 
 def _check_lengths(job: Job) -> None:

@@ -16,10 +16,10 @@ import tempfile
 import time
 
 from jail.host import user
+from jail.host.stat_cache import within
 from jail.host.state import state_folder, state_path
-from jail.host.survey import within
 from jail.host.toolchains import SYSTEM_TREES
-from jail.launcher.runtime_spec import OURS
+from jail.launcher.container.spec import OURS
 from jail.launcher.spec import TOOLS_SOCKET, Mount
 from jail.plan.grants import enclosing
 from jail.plan.model import Plan
@@ -81,7 +81,7 @@ def _needs_route(name: str) -> bool:
 
 def _wanted(plan: Plan) -> list[Mount]:
     system = [m for m in plan.system if not within(m.target, "/dev") and m.target[:4] != "/sys"]
-    others = plan.fixed + plan.late
+    others = plan.toolchain_mounts + plan.run_mounts
     if plan.policy.image:
         system = [mount for mount in system if mount.target in _ENGINES_OWN]
         by_target = {mount.target: mount for mount in plan.mounts()}

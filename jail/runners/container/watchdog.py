@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 
-from jail.runners.cell import Cell, Outcome
+from jail.runners.jailed_process import JailedProcess, Outcome
 from jail.runners.watchdog import Watchdog
 
 
 class RuntimeWatchdog(Watchdog):
     """Made before the program starts. What has been used until then is not the program's."""
 
-    def __init__(self, cell: Cell) -> None:
-        super().__init__(cell)
+    def __init__(self, jailed: JailedProcess) -> None:
+        super().__init__(jailed)
         limits, files = self._setup, self._on_disk()
         # With no room, it counts exactly. With plenty, it takes the cheap sum, which is larger.
         exact, self._peak_before = (max(self._peak(n) - files, 0) for n in (0, limits.memory))
@@ -38,8 +38,8 @@ class RuntimeWatchdog(Watchdog):
 class EngineWatchdog(Watchdog):
     """Under podman and docker, each private folder is a tmpfs of its own."""
 
-    def __init__(self, cell: Cell, disks: list[int]) -> None:
-        super().__init__(cell)
+    def __init__(self, jailed: JailedProcess, disks: list[int]) -> None:
+        super().__init__(jailed)
         self._disks = disks
 
     def _on_disk(self) -> int:

@@ -5,10 +5,10 @@
     staging.py   the private copy of the workspace, HOME and TMPDIR
     cell.py      the caller's end of a run
 
-Its helper processes are in launcher/bare.py.
+Its helper processes are in launcher/landlock_only/init.py.
 """
 
-from jail.runners.landlock.cell import open_cell
 from jail.runners.landlock.grants import adapt
+from jail.runners.landlock.process import open_process
 
-__all__ = ["adapt", "open_cell"]
+__all__ = ["adapt", "open_process"]

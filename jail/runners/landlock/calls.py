@@ -11,10 +11,10 @@ import os
 from errno import EACCES, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM
 from typing import Any
 
-from jail.launcher import bare_calls
-from jail.plan import seccomp
-from jail.plan.seccomp import cache
-from jail.plan.seccomp.rules import (
+from jail import seccomp
+from jail.launcher.landlock_only import calls
+from jail.seccomp import cache
+from jail.seccomp.rules import (
     ALLOW,
     ERRNO,
     RUNS,
@@ -58,7 +58,7 @@ _ASK = Rule(USER_NOTIF)
 
 ALWAYS: Rules = [
     # Modes, owners and times can be changed on any file that can be named.
-    (" ".join(bare_calls.ON_FILES), _ASK),
+    (" ".join(calls.ON_FILES), _ASK),
     # So can attributes, ACLs among them. Reading them by name needs no right either.
     ("setxattr lsetxattr fsetxattr setxattrat", _lacks(EOPNOTSUPP)),
     ("removexattr lremovexattr fremovexattr removexattrat", _lacks(EOPNOTSUPP)),
@@ -93,12 +93,12 @@ ALWAYS: Rules = [
     # The limits and priorities of the user's other processes. 0 stands for the caller itself.
     ("setpriority", _deny(Condition(0, "NE", PRIO_PROCESS, U32))),
     ("ioprio_set", _deny(Condition(0, "NE", IOPRIO_WHO_PROCESS, U32))),
-    *((name, _allow(_is(arg, 0))) for name, arg in bare_calls.ON_PROCESSES.items()),
-    (" ".join(bare_calls.ON_PROCESSES), _ASK),
+    *((name, _allow(_is(arg, 0))) for name, arg in calls.ON_PROCESSES.items()),
+    (" ".join(calls.ON_PROCESSES), _ASK),
 ]
 NO_NETWORK: Rules = [("socket bind connect listen", _deny())]
 NO_SIGNAL_SCOPE: Rules = [
-    (" ".join(bare_calls.SIGNALS), _ASK),
+    (" ".join(calls.SIGNALS), _ASK),
     ("pidfd_send_signal", _lacks(ENOSYS)),
     # They name a process to be sent SIGIO, or any other signal.
     ("fcntl", _deny(_is(1, F_SETOWN))),
@@ -107,7 +107,7 @@ NO_SIGNAL_SCOPE: Rules = [
 
 _SOURCES = [
     (status.st_ino, status.st_size, status.st_ctime_ns)
-    for status in map(os.stat, (__file__, bare_calls.__file__))
+    for status in map(os.stat, (__file__, calls.__file__))
 ]
 
 
@@ -120,7 +120,7 @@ def load(
     key = cache.key(default + text, len(default), *options)
     found = cache.fetch(key)
     if found is None:
-        from jail.plan.seccomp import library
+        from jail.seccomp import library
 
         rules = ALWAYS + ([] if host_network else NO_NETWORK) + ([] if scoped else NO_SIGNAL_SCOPE)
         found = _compile(profile, text, default, rules, watch, probe)
@@ -134,7 +134,7 @@ def load(
 def _compile(
     profile: str, text: bytes, default: bytes, rules: Rules, watch: bool, probe: bool
 ) -> tuple[dict[str, Any], dict[int, str]]:
-    from jail.plan.seccomp import compiler, guard
+    from jail.seccomp import compiler, guard
 
     machine = os.uname().machine
     table = guard.table(profile, text, machine, True)  # no nosuid mount covers what it writes

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from jail import errors
 from jail.host.mounts import KERNEL_FILESYSTEMS
-from jail.host.survey import within
+from jail.host.stat_cache import within
 from jail.kernel import landlock
 from jail.launcher.spec import Mount
 from jail.plan.model import Plan
@@ -28,14 +28,14 @@ def adapt(plan: Plan) -> Plan:
         if getattr(plan.policy, key):
             raise _cannot(f"honour `{key}`", "leave it out")
     mode = "copy" if plan.workspace_mode == "overlay" else plan.workspace_mode
-    late = [m for m in plan.late if m.kind != "private" and m.target != plan.workspace]
+    run_mounts = [m for m in plan.run_mounts if m.kind != "private" and m.target != plan.workspace]
     # In a jail, a private folder inside the workspace covers the host's.
-    covers = [m for m in plan.late if m.kind == "private" and m.target != plan.workspace]
-    late += [
+    covers = [m for m in plan.run_mounts if m.kind == "private" and m.target != plan.workspace]
+    run_mounts += [
         Mount("folder", m.target, "masked") for m in covers if within(m.target, plan.workspace)
     ]
     if mode in ("copy", "empty"):
-        for mount in late:
+        for mount in run_mounts:
             if within(mount.target, plan.workspace) and _is_grant(mount):
                 raise _cannot(
                     f"grant {printable(mount.target)} inside a private workspace",
@@ -47,12 +47,17 @@ def adapt(plan: Plan) -> Plan:
                     f"keep the workspace private inside the writable {printable(mount.target)}",
                     "make a narrower folder writable, or use --workspace-mode direct",
                 )
-        late.append(Mount("private", plan.workspace, writable=True))
+        run_mounts.append(Mount("private", plan.workspace, writable=True))
     else:
-        late += [mount for mount in plan.late if mount.target == plan.workspace]
-    fixed = tuple(mount for mount in plan.fixed if mount.kind != "private")
-    late.sort(key=lambda mount: mount.target)
-    adapted = plan._replace(workspace_mode=mode, fixed=fixed, late=tuple(late), caveat="")
+        run_mounts += [mount for mount in plan.run_mounts if mount.target == plan.workspace]
+    toolchain_mounts = tuple(mount for mount in plan.toolchain_mounts if mount.kind != "private")
+    run_mounts.sort(key=lambda mount: mount.target)
+    adapted = plan._replace(
+        workspace_mode=mode,
+        toolchain_mounts=toolchain_mounts,
+        run_mounts=tuple(run_mounts),
+        caveat="",
+    )
     _check_writable(adapted)
     return adapted
 
@@ -93,8 +98,8 @@ def _is_grant(mount: Mount) -> bool:
 
 def _check_writable(plan: Plan) -> None:
     """Rights only add up, so nothing beneath a writable folder can have fewer."""
-    places = [mount.target for mount in plan.late if mount.kind == "bind" and mount.writable]
-    for mount in plan.late:
+    places = [mount.target for mount in plan.run_mounts if mount.kind == "bind" and mount.writable]
+    for mount in plan.run_mounts:
         if mount.source == "masked" or (_is_grant(mount) and not mount.writable):
             if around := next((place for place in places if within(mount.target, place)), None):
                 raise _cannot(

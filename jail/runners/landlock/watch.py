@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jail.launcher import bare_tree
+from jail.kernel import procfs
 from jail.receipt import Event
 from jail.runners.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from jail.runners.landlock.cell import LandlockCell
+    from jail.runners.landlock.process import LandlockProcess
 
 _REST = 4  # times as long as measuring the disk took, so that a large tree cannot hog the caller
 
@@ -20,15 +20,15 @@ _REST = 4  # times as long as measuring the disk took, so that a large tree cann
 class LandlockWatchdog(Watchdog):
     """A receipt has no reason for these two: it shows a `limit` event and a kill."""
 
-    def __init__(self, cell: LandlockCell) -> None:
-        super().__init__(cell)
-        self._cell = cell
+    def __init__(self, jailed: LandlockProcess) -> None:
+        super().__init__(jailed)
+        self._jailed = jailed
         self._next_measure = 0.0
 
     def look(self, emit: Callable[[Event], None]) -> str:
         if exceeded := super().look(emit):
             return exceeded
-        tree = bare_tree.descendants(self._cell.root_pid)
+        tree = procfs.descendants(self._jailed.root_pid)
         if "processes" in self._watched:
             # The rlimit does not bind root, and gives way as the user's other processes end.
             if sum(task.threads for task in tree) > (self._setup.processes or 0):
@@ -36,7 +36,7 @@ class LandlockWatchdog(Watchdog):
                     emit(Event(time.time(), "limit", "processes", False))
                 return "signaled"
         if "disk" in self._watched and (start := time.monotonic()) >= self._next_measure:
-            is_full = self._cell.is_disk_full(emit, _in_deleted_files(tree, self._cell.private))
+            is_full = self._jailed.is_disk_full(emit, _in_deleted_files(tree, self._jailed.private))
             self._next_measure = time.monotonic() + (time.monotonic() - start) * _REST
             if is_full:
                 return "signaled"
@@ -46,7 +46,7 @@ class LandlockWatchdog(Watchdog):
         return 0  # the layer is on a filesystem of the host's, and is not memory
 
 
-def _in_deleted_files(tree: list[bare_tree.Task], private: str) -> int:
+def _in_deleted_files(tree: list[procfs.Task], private: str) -> int:
     sizes = {}
     for task in tree:
         folder = f"/proc/{task.pid}/fd"

@@ -1,0 +1,181 @@
+"""Running jobs on this machine."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from jail import errors
+from jail.api.calls import run_in
+from jail.api.interpreter import Interpreter
+from jail.batch.jobs import Job
+from jail.batch.results import Row, row
+from jail.lifecycle.call import Call
+from jail.lifecycle.run_context import ActiveRun, RunContext
+from jail.plan.memo import make_plan
+from jail.plan.model import Plan
+from jail.plan.view import PlanView
+from jail.policy import Policy, needs_gateway
+from jail.policy.model import NETWORK_KEYS
+from jail.receipt import Event
+from jail.record import Record
+from jail.runners.jailed_process import JailedProcess
+from jail.stdio.streams import DEVNULL
+from jail.text import printable
+
+if TYPE_CHECKING:
+    from jail.gateway.gateway import Gateway
+
+# `typing` brings `re` and `collections` along. More would slow every fork, for few jobs' sake.
+ALWAYS_PRELOADED = ("math", "typing")
+_GATEWAY_KEYS = (*NETWORK_KEYS, "network", "tools", "budget")
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+Kill = Callable[[str], None]  # takes the reason for the receipt
+
+
+class Settings(Record):
+    """What holds for the whole batch."""
+
+    policy: Policy
+    cwd: str | None  # None for the current folder
+    preload: tuple[str, ...]
+    yes: bool
+    hidden: tuple[str, ...] = ()  # the batch's input and output, which hold other jobs' answers
+
+
+class Machine:
+    """Thread-safe. However many policies the jobs bring, it has one warm launcher and one plain."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        make_plan(settings.policy, settings.cwd)  # a bad path is one error, not one in each row
+        self._gateway: Gateway | None = None
+        if needs_gateway(settings.policy):
+            self._gateway = self.gateway_for(settings.policy)
+        self.cells: set[JailedProcess] = set()
+        self.width = len(os.sched_getaffinity(0))
+        self._lock = threading.Lock()
+        self._interpreter: Interpreter | None = None
+        if settings.preload:
+            self._warm()
+
+    def run(self, job: Job, started: Callable[[Kill], None] | None = None) -> Row:
+        """`started` is given the means to end this job alone."""
+        context = _JobVenue(self, job)
+        try:
+            done = self._run(job, context, started)
+        except (errors.JailError, OSError) as error:
+            return _failed(job, error)
+        finally:
+            if context.jailed:
+                self.cells.discard(context.jailed)
+        return row(job.id, job.line, done.returncode, (done.stdout, done.stderr), done.receipt)
+
+    def _run(self, job: Job, context: RunContext, started: Callable[[Kill], None] | None) -> Any:
+        options: dict[str, Any] = {
+            "_started": started,
+            "capture_output": True,
+            "cwd": self.settings.cwd,
+            "approve": lambda request: self.settings.yes,  # or it would ask on the terminal
+        }
+        options |= {"stdin": DEVNULL} if job.stdin is None else {"input": job.stdin}
+        if job.kind != "python":
+            return run_in(context, job.words, options | {"shell": job.kind == "shell"})
+        context.pool = self._warm()._context.pool
+        return run_in(context, [sys.executable, "-c", *job.words], options, python=True)
+
+    def _warm(self) -> Interpreter:
+        with self._lock:
+            if self._interpreter is None:
+                modules, policy = ALWAYS_PRELOADED + self.settings.preload, self.settings.policy
+                # Preloads are kept out of the workspace, which on a worker is not its own folder.
+                if not policy.workspace and self.settings.cwd not in (None, "/"):
+                    policy = policy.replace(workspace=self.settings.cwd)
+                self._interpreter = Interpreter(modules, policy=policy)
+            return self._interpreter
+
+    def gateway_for(self, policy: Policy) -> Gateway:
+        """A job that narrows its network still draws on the batch's budget and rates."""
+        from jail.gateway.gateway import Gateway
+
+        whole, base = self._gateway, self.settings.policy
+        if whole and all(getattr(policy, key) == getattr(base, key) for key in _GATEWAY_KEYS):
+            return whole
+        return Gateway(policy, lambda kind, target, reasons: self.settings.yes, whole)
+
+    def interrupt(self) -> None:
+        """End the jobs that are running now."""
+        for jailed in self.cells.copy():
+            jailed.kill("interrupted")
+
+    def close(self) -> None:
+        if self._interpreter:
+            self._interpreter.close()
+
+
+def _failed(job: Job, error: Exception) -> Row:
+    receipt = getattr(error, "receipt", None)
+    if isinstance(error, OSError):
+        name = printable(os.fsdecode(error.filename or "the job"))
+        problem = f"cannot run {name}: {error.strerror}"
+        if error.errno == errno.E2BIG:
+            problem += '; put long source in "files", and run that'
+        elif job.kind != "argv" or error.filename != job.words[0]:
+            return row(job.id, job.line, receipt=receipt, error=problem)
+        status = _NOT_FOUND if error.errno in (errno.ENOENT, errno.ENOTDIR) else _CANNOT_RUN
+        return row(job.id, job.line, status, receipt=receipt, error=problem)
+    return row(job.id, job.line, receipt and receipt.returncode, receipt=receipt, error=error)
+
+
+class _JobVenue(RunContext):
+    """One job's policy and files, on the batch's launchers and within the batch's budget."""
+
+    def __init__(self, machine: Machine, job: Job) -> None:
+        super().__init__(job.policy)
+        self.extras = self.extras._replace(hidden=machine.settings.hidden)
+        self.jailed: JailedProcess | None = None
+        self._machine = machine
+        self._files = None
+        if job.files:
+            from jail.batch.files import Files
+
+            self._files = Files(job.files)
+            self.furnish = self._files.write
+
+    def prepare(self) -> None:
+        if self.gateway is None and needs_gateway(self.policy):
+            self.use_gateway(self._machine.gateway_for(self.policy))
+
+    def count_run(self) -> None:
+        """The batch has counted it, which a cluster's workers could not do between them."""
+
+    def plan(self, cwd: str | None) -> Plan:
+        plan = super().plan(cwd)
+        if self._files is None:
+            return plan
+        self._files.check(plan)
+        return plan._replace(preparable=False)  # a spare with its workspace mounted is of no use
+
+    def view(self, plan: Plan) -> PlanView:
+        if self._files is None:
+            return super().view(plan)
+        from jail.batch.files import FurnishedView
+
+        return FurnishedView(plan, self._files)
+
+    def enter(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
+    ) -> ActiveRun:
+        active = super().enter(call, plan, runner, deny_setid, emit)
+        self.jailed = active.jailed
+        self._machine.cells.add(active.jailed)
+        if self._files is None:
+            return active
+        from jail.batch.files import FurnishedStay
+
+        return FurnishedStay(active, self._files)

@@ -1,0 +1,80 @@
+"""What a run would be given, found the way a run finds it. Nothing is run or recorded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from jail import errors
+from jail.api.sandbox import policy_with_flags, start_folder
+from jail.lifecycle import decision
+from jail.lifecycle.call import Call
+from jail.lifecycle.run_context import checked
+from jail.plan.build import Extras
+from jail.plan.memo import make_plan
+from jail.plan.model import Plan
+from jail.plan.view import PlanView
+from jail.policy import Policy
+from jail.receipt import Assessment
+from jail.record import Record
+from jail.runners import choice, container
+from jail.sandbox.context import SandboxContext, plan_policy
+from jail.workspace import catalog
+from jail.workspace.store import Store
+
+
+class Forecast(Record):
+    plan: Plan
+    sandbox: str | None
+    risk: Assessment | None  # None without a command
+    verdict: str  # "run", "confirm" or "refuse"
+    runner: str
+    runtime: str | None
+    obstacle: str | None  # why that runner would turn the plan down
+
+
+def forecast(
+    command: list[str], flags: Policy | None, cwd: str | None, sandbox: str | None
+) -> Forecast:
+    with contextlib.ExitStack() as stack:
+        store = None
+        if sandbox is None:
+            plan = make_plan(checked(flags), cwd)
+        else:
+            store = stack.enter_context(Store.borrow(sandbox)) if catalog.exists(sandbox) else None
+            plan = _sandbox_plan(store, flags, cwd)
+        risk = None
+        if command:
+            view = stack.enter_context(_view(plan, store))
+            risk = decision.assess(Call(command), plan, view, None)
+    policy = plan.policy
+    runner = decision.choose_runner(policy, risk or Assessment())
+    runtime = obstacle = None
+    try:
+        plan = plan if sandbox else choice.adapt(plan, runner)
+        if runner == "container":
+            runtime = container.preferred(plan, in_sandbox=sandbox is not None)
+    except errors.JailError as error:
+        obstacle = str(error)
+    verdict = decision.verdict(policy, risk or Assessment())
+    return Forecast(plan, sandbox, risk, verdict, runner, runtime, obstacle)
+
+
+def _sandbox_plan(store: Store | None, flags: Policy | None, cwd: str | None) -> Plan:
+    policy = plan_policy(policy_with_flags(store, flags, cwd))
+    implied = store.implied_workspace if store else not (flags and flags.workspace)
+    extras = Extras(resumed=store is not None and store.has_files, implied_workspace=implied)
+    plan = make_plan(policy, None, extras)
+    return plan._replace(cwd=start_folder(plan.workspace, cwd) or plan.workspace)
+
+
+@contextlib.contextmanager
+def _view(plan: Plan, store: Store | None) -> Iterator[PlanView]:
+    """A sandbox's scripts are scored as it has them, so its files are laid out in an idle jail."""
+    if store is None or not store.has_files or plan.workspace_mode not in ("copy", "empty"):
+        yield PlanView(plan)
+        return
+    policy = Policy(workspace=store.workspace, disk=plan.policy.disk)
+    with contextlib.closing(SandboxContext(store, policy, single=True)) as home:
+        home.open()
+        yield PlanView(plan, home.jail.disk)

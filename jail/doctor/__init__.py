@@ -1,0 +1,1 @@
+"""What `pyjail doctor` tries on this host."""

@@ -1,0 +1,1 @@
+"""The helper processes around a container runtime, and inside its container."""

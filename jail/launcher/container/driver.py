@@ -1,0 +1,223 @@
+"""The *driver*: the program of one of our own jails, which runs a container runtime in it.
+
+    init --- driver --- runsc, crun or runc --- the container's init --- program
+
+So the runtime is jailed too, and its container gets the jail's own mounts, network, limits and
+deadline. The container's init (runtime_init.py) connects to a socket here, and the driver hands
+that connection to the caller. Afterwards it only passes on the signals that are sent to it.
+"""
+
+from __future__ import annotations
+
+import _signal
+import _socket
+import fcntl
+import os
+import select
+from struct import pack, unpack_from
+
+from jail.kernel import handles, landlock, libc, mount, process, seccomp
+from jail.launcher import identity, wire
+from jail.launcher.container.overlays import Overlays
+from jail.launcher.container.spec import BUNDLE, PRIVATE, SOCKET, Launch
+from jail.launcher.steps import StepError, live_as, step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.init import Jail
+
+_ROOT = f"{BUNDLE}/root"
+_BINARY = f"{PRIVATE}/runtime"
+_SI_KERNEL = 0x80
+_SIGINFO_SIZE = 128
+
+
+def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
+    wire.report(caller, "ready")
+    order, fds = wire.take_order(caller)
+    if order[0] == "closed":
+        return
+    launch, (log, console) = Launch(*order[1]), fds
+    doors, ruleset = jail.group.doors, jail.root.ruleset
+
+    listener = _build_bundle(jail, launch)
+    with step("create a user namespace", "namespaces"):
+        identity.leave_root(jail.setup.host_user)
+        identity.enter_user_namespace(jail.outside.proc, (0, 0))
+        identity.write(jail.outside.proc, "self/oom_score_adj", "1000")
+        process.unshare(process.CLONE_NEWNS)
+        process.prctl(process.PR_SET_DUMPABLE, 0)
+    # Under gVisor, descriptors of this kernel's cgroups, rules and /proc would be of no use.
+    lent = [] if launch.own_kernel else [supervisor.fileno(), os.open("/proc", os.O_PATH), *doors]
+    lent += [ruleset.fd] if lent and ruleset else []
+    process.close_all_but({caller.fileno(), listener.fileno(), log, console, *doors, *lent})
+
+    signals = _take_signals(console if launch.own_kernel else None)
+    runtime = _spawn(launch, console, log, caller)
+    init = _accept(listener, runtime)
+    wire.order(init, "confine", launch.confinement, len(doors), fds=lent)
+    answer = wire.take_report(init)
+    if answer != ("ready",):
+        raise StepError(answer[1], int(answer[2])) if answer else StepError("start", 0, "runtime")
+    if launch.own_kernel:
+        _move_descendants(doors)
+    wire.report(caller, "started", fds=[init.fileno()])
+    process.close_all_but([init.fileno(), signals, runtime, console])
+    _forward_signals(signals, init, runtime)
+
+
+def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
+    """In a mount namespace of our own, where no program can see or alter it."""
+    with step("build the container's bundle"):
+        own = jail.outside.current_mounts()
+        process.setns(jail.outside.mounts)
+        binary = mount.clone(launch.binary)
+        mount.restrict(binary, mount.MOUNT_ATTR_RDONLY | mount.MOUNT_ATTR_NOSUID)
+        # A runtime may mount a /proc only where a whole one is in sight, and the jail's is masked.
+        proc = mount.new("proc", mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV)
+        process.setns(own)
+        process.unshare(process.CLONE_NEWNS)
+
+        _cover_with_overlays(jail, launch)
+        names = [f"/{name}" for name in os.listdir("/") if name != "proc"]
+        trees = {n: mount.clone(n, recursive=True) for n in names if not os.path.islink(n)}
+        mount.attach(proc, mount.AT_FDCWD, "/proc")
+        if not launch.own_kernel:
+            _show_cgroups()
+        mount.attach(mount.new("tmpfs", 0, mode="777"), mount.AT_FDCWD, PRIVATE)
+        _write(_BINARY, b"")
+        mount.attach(binary, mount.AT_FDCWD, _BINARY)
+        _write(f"{BUNDLE}/config.json", launch.config)
+        listener = _build_root(names, trees, launch.files)
+        if jail.root.ruleset:  # its other rules are tied to the trees, which are the same
+            jail.root.ruleset.allow(os.open(_ROOT, os.O_PATH), landlock.READ)
+        return listener
+
+
+def _cover_with_overlays(jail: Jail, launch: Launch) -> None:
+    # The layers lie on /proc, which is no part of the container's root and is covered next.
+    mount.attach(mount.new("tmpfs", 0, mode="755"), mount.AT_FDCWD, "/proc")
+    overlays = Overlays("/proc/layers", jail.outside.proc, launch.as_they_are)
+    for path, inode in sorted(launch.overlaid.items()):
+        overlays.cover(path, inode)
+
+
+def _show_cgroups() -> None:
+    """runc and crun insist on seeing a cgroup mount, even one that they cannot write."""
+    process.unshare(process.CLONE_NEWCGROUP)
+    mount.attach(mount.new("tmpfs", 0), mount.AT_FDCWD, "/sys")
+    os.makedirs("/sys/fs/cgroup")
+    mount.attach(mount.new("cgroup2", mount.MOUNT_ATTR_RDONLY), mount.AT_FDCWD, "/sys/fs/cgroup")
+
+
+def _build_root(names: list[str], trees: dict[str, int], files: dict[str, bytes]) -> wire.Socket:
+    """The jail's own root, with the container's init and its socket added."""
+    for path, data in files.items():
+        _write(_ROOT + path, data)
+    os.mkdir(f"{_ROOT}/proc")
+    for name in names:
+        if name not in trees:
+            os.symlink(os.readlink(name), _ROOT + name)
+        elif os.path.isdir(name):
+            os.mkdir(_ROOT + name)
+        else:
+            _write(_ROOT + name, b"")
+    listener = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+    listener.bind(_ROOT + SOCKET)
+    listener.listen(1)
+    root = mount.clone(_ROOT)
+    mount.restrict(root, mount.MOUNT_ATTR_RDONLY)
+    mount.attach(root, mount.AT_FDCWD, _ROOT)
+    for name, tree in trees.items():
+        mount.attach(tree, root, name[1:])
+    return listener
+
+
+def _write(path: str, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(data)
+
+
+def _take_signals(console: int | None) -> int:
+    """A descriptor for all signals. gVisor gets none from a terminal, so we take those for it."""
+    os.setsid()
+    if console is not None:
+        process.take_terminal(console)
+    process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
+    # Children that reap themselves are not added to our usage, which counts as the program's.
+    _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    return libc.call("signalfd4", -1, pack("q", -1), 8, os.O_CLOEXEC)
+
+
+def _spawn(launch: Launch, console: int, log: int, caller: wire.Socket) -> int:
+    def become_runtime() -> None:
+        os.setsid()
+        _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+        # gVisor takes any one of the three, at random, to be the container's terminal.
+        null = os.open("/dev/null", os.O_RDONLY)
+        streams = [console] * 3 if launch.own_kernel else [null, log, log]
+        for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, 3) for fd in streams]):
+            os.dup2(fd, number)
+        process.close_all_but([0, 1, 2, caller.fileno()])
+        os.set_inheritable(caller.fileno(), False)
+        with step(f"run {launch.binary}"):
+            process.prctl(process.PR_SET_NO_NEW_PRIVS, 1)
+            if launch.host_filter:
+                seccomp.load(launch.host_filter, listen=False)
+            os.execve(_BINARY, launch.argv, {"HOME": PRIVATE, "XDG_RUNTIME_DIR": PRIVATE})
+
+    with step("start the runtime"):
+        pid = os.fork()
+        if pid == 0:
+            live_as(become_runtime, caller)
+        return handles.pidfd_open(pid)
+
+
+def _accept(listener: wire.Socket, runtime: int) -> wire.Socket:
+    """The first to connect is the container's init, since no program has started."""
+    if listener.fileno() not in select.select([listener.fileno(), runtime], [], [])[0]:
+        raise StepError("start", 0, "runtime")
+    init = wire.adopt(listener._accept()[0])  # type: ignore[attr-defined]
+    listener.close()
+    return init
+
+
+def _move_descendants(doors: list[int]) -> None:
+    """Put gVisor in the jail's cgroups. What it has used for booting stays outside the limits."""
+    moved: set[int] = set()
+    with step("join the cgroup", "cgroup"):
+        while doors and (threads := _descendant_threads() - moved):
+            for thread in threads:
+                for door in doors:
+                    try:
+                        os.write(door, b"%d" % thread)
+                    except ProcessLookupError:
+                        pass
+            moved |= threads
+
+
+def _descendant_threads() -> set[int]:
+    children: dict[int, list[tuple[int, list[str]]]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                parent = int(file.read().rpartition(b") ")[2].split()[1])
+            children.setdefault(parent, []).append((int(name), os.listdir(f"/proc/{name}/task")))
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+    found = children.pop(os.getpid(), [])
+    for pid, _ in found:
+        found += children.pop(pid, [])
+    return {int(thread) for _, threads in found for thread in threads}
+
+
+def _forward_signals(signals: int, init: wire.Socket, runtime: int) -> None:
+    while runtime not in select.select([signals, runtime], [], [])[0]:
+        number, _, code = unpack_from("Iii", os.read(signals, _SIGINFO_SIZE))
+        try:
+            wire.order(init, "signal terminal" if code == _SI_KERNEL else "signal", number)
+        except OSError:
+            pass  # the container is ending

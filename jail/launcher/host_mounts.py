@@ -1,0 +1,81 @@
+"""The launcher's own view of the host, from which every mount of a jail is cut."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from jail.kernel import landlock, mount, process
+from jail.launcher import identity
+from jail.launcher.steps import StepError, step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.launcher.spec import Mount
+
+
+def leave_the_host(privileged: bool) -> None:
+    """Take a private copy of the mount table, so that no mistake can mount on the host."""
+    if not privileged:
+        with step("create a user namespace", "namespaces"):
+            # A caller that only set its effective ids must not pass its real ones on.
+            os.setresgid(*[os.getegid()] * 3)
+            os.setresuid(*[os.geteuid()] * 3)
+            proc = os.open("/proc", os.O_PATH)
+            identity.enter_user_namespace(proc, (os.geteuid(), os.getegid()))
+            os.close(proc)
+    with step("create a mount namespace", "namespaces"):
+        process.unshare(process.CLONE_NEWNS)
+        mount.set_propagation("/", mount.MS_SLAVE)
+
+
+class HostMounts:
+    """Descriptors that lead back to the host. A program never holds one."""
+
+    def __init__(self, privileged: bool, caller: int) -> None:
+        self.privileged = privileged
+        self.caller = caller  # a pidfd
+        self.landlock = landlock.abi()
+        self.proc = os.open("/proc", os.O_PATH)
+        self.mounts = self.current_mounts()
+        self._mappings: dict[tuple[tuple[int, int], int], int] = {}
+
+    def for_one_jail(self) -> HostMounts:
+        """For an init in a worker's memory, whose descriptors the next one will not have."""
+        own = object.__new__(HostMounts)
+        vars(own).update(vars(self), _mappings=dict(self._mappings))
+        return own
+
+    def current_mounts(self) -> int:
+        return os.open("self/ns/mnt", os.O_RDONLY, dir_fd=self.proc)
+
+    def mapping(self, owner: tuple[int, int], host_user: int) -> int:
+        key = owner, host_user
+        if key not in self._mappings:
+            self._mappings[key] = identity.id_mapping(self.proc, owner, host_user)
+        return self._mappings[key]
+
+    def cut(self, wanted: Mount, host_user: int | None) -> int:
+        """A detached mount of `wanted.source`. Call it from within `self.mounts`."""
+        with step(f"open {wanted.source}", "stale"):
+            recursive = wanted.kind in ("system", "bind")
+            tree = mount.clone(wanted.source, recursive=recursive)
+            status = os.fstat(tree)
+            # Either the path was swapped since it was checked, or our mount table is out of date.
+            if wanted.identity not in (None, (status.st_dev, status.st_ino)):
+                raise OSError(errno.ESTALE, "")
+            attributes = mount.MOUNT_ATTR_NOSUID
+            attributes |= 0 if wanted.kind == "device" else mount.MOUNT_ATTR_NODEV
+            attributes |= (
+                0 if wanted.kind == "bind" and wanted.writable else mount.MOUNT_ATTR_RDONLY
+            )
+            mount.restrict(tree, attributes, recursive=recursive)
+        if host_user and wanted.owner:
+            try:
+                mount.map_ids(tree, self.mapping(wanted.owner, host_user), recursive=recursive)
+            except OSError as error:
+                # What all may read needs no mapping. For the rest, the caller has to choose.
+                if wanted.writable or not status.st_mode & stat.S_IROTH:
+                    raise StepError(wanted.source, error.errno or 0, "idmap") from None
+        return tree

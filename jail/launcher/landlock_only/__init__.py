@@ -1,0 +1,1 @@
+"""The helper processes of the landlock runner, which makes no namespace."""

@@ -1,0 +1,1 @@
+"""The processes that let one jail run many jobs."""

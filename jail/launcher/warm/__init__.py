@@ -1,0 +1,1 @@
+"""Programs that are forks of a Python whose imports are done."""

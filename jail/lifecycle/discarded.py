@@ -1,0 +1,110 @@
+"""Files that a run left in its private folders, at a place where the user will look on the host.
+
+Those are the parents of the workspace, HOME, and any path that the command names. What tools keep
+for themselves, and temporary files that nobody named, are not worth a word.
+"""
+
+from __future__ import annotations
+
+import os
+
+from jail.launcher.spec import Mount
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from jail.plan.model import Plan
+    from jail.runners.jailed_process import JailedProcess
+
+MOST_PATHS = 20
+_MOST_ENTRIES = 2000  # looked at in one folder
+_MOST_TEXT = 1 << 18  # characters of the command
+_TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
+# Caches and state that tools keep in HOME under a name without a dot.
+_TOOLS_OWN = frozenset(
+    ("go", "snap", "R", "perl5", "nltk_data", "scikit_learn_data", "seaborn-data", "__pycache__")
+)
+_SEPARATORS = str.maketrans(dict.fromkeys("\"'`;|&<>()=,:", " "))
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+_last_layout: list[tuple[Plan, Layout]] = []
+
+
+class Layout:
+    """What pyjail itself puts in the private folders: mount points, and the folders above them."""
+
+    def __init__(self, plan: Plan, runner: str) -> None:
+        mounts = plan.toolchain_mounts + plan.run_mounts
+        self.targets = {mount.target for mount in mounts}
+        self.private = [m for m in mounts if m.kind == "private" and m.target != plan.workspace]
+        if runner == "landlock":  # it mounts nothing, and points HOME at a folder beside the layer
+            self.private.append(Mount("private", plan.home, "home"))
+        self.parents: set[str] = set()
+        for path in self.targets:
+            while (path := path.rpartition("/")[0]) and path not in self.parents:
+                self.parents.add(path)
+
+
+def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[str]:
+    """After the program has ended. Of a new folder, only the folder is named."""
+    last = _last_layout[:]
+    if not last or last[0][0] is not plan:
+        _last_layout[:] = last = [(plan, Layout(plan, jailed.runner))]
+    layout, home = last[0][1], plan.home
+    written: list[str] = []
+    for mount in layout.private:
+        home = mount.target if mount.source == "home" else home
+        try:
+            written += _written(jailed.open_private(mount), mount.target, layout)
+        except OSError:
+            continue  # this runner has no such folder, or the program has locked it
+    if not written:
+        return written
+    named = _named(argv, plan.cwd, home)
+    return sorted(p for p in written if _is_looked_for(p, plan.workspace, home, named))[:MOST_PATHS]
+
+
+def _written(fd: int, folder: str, layout: Layout) -> Iterator[str]:
+    """Closes `fd`. It follows no link, and enters only folders that pyjail made."""
+    try:
+        with os.scandir(fd) as entries:
+            names = [entry.name for entry, _ in zip(entries, range(_MOST_ENTRIES), strict=False)]
+        for name in names:
+            if (path := f"{folder}/{name}") in layout.targets:
+                continue
+            if path in layout.parents:
+                yield from _written(os.open(name, _FOLDER, dir_fd=fd), path, layout)
+            else:
+                yield path
+    finally:
+        os.close(fd)
+
+
+def _named(argv: list[str], cwd: str, home: str) -> set[str]:
+    """Each path that a word of the command could mean, and the folders above it."""
+    words = {*argv, *" ".join(argv)[:_MOST_TEXT].translate(_SEPARATORS).split()}
+    words |= {word[2:] for word in words if word.startswith("-")}  # as in -o/tmp/out
+    paths = set()
+    for word in words:
+        first, slash, rest = word.partition("/")
+        word = home + slash + rest if first in ("~", "$HOME", "${HOME}") else word
+        paths.add(os.path.normpath(os.path.join(cwd, word[:4096])))
+    for folder in paths.intersection(_TEMPORARY):  # as in `cp report /tmp`
+        paths |= {f"{folder}/{os.path.basename(word)}" for word in words}
+    for path in list(paths):
+        while (path := path.rpartition("/")[0]) and path not in paths:
+            paths.add(path)
+    return paths
+
+
+def _is_looked_for(path: str, workspace: str, home: str, named: set[str]) -> bool:
+    folder, _, name = path.rpartition("/")
+    if folder == home:
+        return not name.startswith(".") and (name not in _TOOLS_OWN or path in named)
+    if path in named:
+        return True
+    if folder in _TEMPORARY or name.startswith(".") or name == "__pycache__":
+        return False
+    in_home = folder.startswith(f"{home}/") and "/." not in folder[len(home) :]
+    return in_home or workspace.startswith(f"{folder}/")

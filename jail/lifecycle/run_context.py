@@ -1,0 +1,257 @@
+"""Where runs take place. By default that is a new jail for each, gone when its run ends."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from jail import errors
+from jail.lifecycle import decision, recording
+from jail.plan.memo import NO_EXTRAS, make_plan
+from jail.plan.view import PlanView
+from jail.policy import Policy, needs_gateway
+from jail.runners import choice
+from jail.runners.failures import Replan
+from jail.runners.namespace import pool
+from jail.workspace import changes as kept_changes
+from jail.workspace.layer import Layer, list_changes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from jail.gateway.budget import Ledger
+    from jail.gateway.gateway import Gateway
+    from jail.gateway.session import Session
+    from jail.lifecycle.call import Call
+    from jail.plan.build import Extras
+    from jail.plan.model import Plan
+    from jail.receipt import Event
+    from jail.runners.jailed_process import JailConnection, JailedProcess
+    from jail.workspace.changes import Applied, Changes
+    from jail.workspace.copy import Manifest
+
+DEFAULT_POLICY = Policy()
+_TOOLS = "/run/pyjail/bin"
+_REPLANS = 2
+_last_view: list[tuple[Plan, PlanView]] = []
+
+
+class ActiveRun:
+    """One run's place in a venue."""
+
+    succeeded = False  # it exited with 0 and met no limit; set before `close`
+
+    def __init__(self, plan: Plan, jailed: JailedProcess) -> None:
+        self.plan, self.jailed = plan, jailed
+        self.layer: Layer | None = None
+        self.session: Session | None = None
+        self.pool: pool.Pool | None = None  # to refill afterwards
+        self.was_filled = False
+
+    def traffic(self, keep_waiting: Callable[[], bool]) -> tuple[int, int, float]:
+        """Requests, uploaded bytes and spend. The gateway serves this run no more."""
+        if self.session is None:
+            return 0, 0, 0.0
+        self.session.close(keep_waiting)
+        return self.session.usage()
+
+    def changes(self, run_id: str) -> Changes:
+        if self.layer is None or not (listed := list_changes(self.layer)):
+            return kept_changes.NONE
+        policy = self.plan.policy
+        if policy.changes == "discard":
+            return kept_changes.discarded(listed)
+        return kept_changes.keep(self.layer, listed, None if policy.audit == "off" else run_id)
+
+    def close(self) -> None:
+        if self.session:
+            self.session.close()
+        if self.jailed.worker:  # the next jail waits for this one's end
+            self.jailed.hang_up()
+        self.jailed.close()
+        if self.pool:
+            self.pool.release(self.jailed)
+
+    def order_ahead(self) -> None:
+        if self.pool:
+            self.pool.order_ahead(self.plan, self.jailed, unfilled=not self.was_filled)
+
+    def refill(self) -> None:
+        if self.pool:
+            self.pool.refill(self.plan, self.jailed.enforcement, unfilled=not self.was_filled)
+
+
+class RunContext:
+    """Holds what lasts from run to run: the policy, its budget and its gateway."""
+
+    sandbox: str | None = None
+    snapshot: str | None = None
+    single = True  # whether /tmp and HOME go when the run ends
+    furnish: Callable[[Plan, JailConnection], None] | None = (
+        None  # adds files to the layer, before the run
+    )
+
+    def __init__(self, policy: Policy | None, jails: pool.Pool = pool.shared) -> None:
+        self.has_policy = policy is not None
+        self.policy = checked(policy)
+        self.pool = jails
+        self.extras: Extras = NO_EXTRAS
+        self.gateway: Gateway | None = None
+        self._ledger: Ledger | None = None
+        self._approve: decision.Approve | None = None
+
+    def prepare(self) -> None:
+        """Read the secrets and start the budget. Runs that share a venue share these."""
+        policy = self.policy
+        if policy is DEFAULT_POLICY or self._ledger:
+            return
+        if needs_gateway(policy):
+            from jail.gateway.gateway import Gateway
+
+            self.use_gateway(Gateway(policy, self._approve_tool))
+        elif policy.budget:
+            from jail.gateway.budget import Ledger
+
+            self._ledger = Ledger(policy.budget)
+
+    def use_gateway(self, gateway: Gateway) -> None:
+        files = tuple((path, *rest) for path, rest in gateway.files.items())
+        self.extras = self.extras._replace(
+            env=self.extras.env + tuple(gateway.env.items()),
+            files=self.extras.files + files,
+            commands=_TOOLS if self.policy.tools else "",
+        )
+        self.gateway, self._ledger = gateway, gateway.ledger
+
+    def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
+        return bool(decision.ask(self._approve, decision.Request(kind, target, reasons)))
+
+    def anticipate(self, cwd: str | None) -> None:
+        if folder := self.sandbox is None and (self.policy.workspace or cwd):
+            self.pool.anticipate(folder)
+
+    def plan(self, cwd: str | None) -> Plan:
+        self.prepare()
+        plan = make_plan(self.policy, cwd, self.extras)
+        if self.gateway:
+            self.gateway.writable.add(plan.workspace)  # so that no tool is looked up there
+        return plan
+
+    def view(self, plan: Plan) -> PlanView:
+        for known, view in _last_view:
+            if known is plan:
+                return view
+        _last_view[:] = [(plan, view := PlanView(plan))]
+        return view
+
+    def count_run(self) -> None:
+        if self._ledger:
+            self._ledger.count_run()
+
+    def enter(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
+    ) -> ActiveRun:
+        def approve(kind: str, target: str, reasons: tuple[str, ...]) -> bool:
+            return bool(decision.ask(call.approve, decision.Request(kind, target, reasons)))
+
+        try:
+            active = self._open(call, plan, runner, deny_setid)
+        except errors.UnavailableError as error:
+            if runner != "jail" or not choice.may_fall_back(self.policy, error):
+                raise
+            message = "this host forbids namespaces, so runs use the weaker landlock runner"
+            recording.warn_once("fallback", message, call.say)
+            active = self._open(call, plan, "landlock", deny_setid)
+        try:
+            if self.gateway:
+                active.session = self.gateway.attach(active.jailed.make_socket, emit, approve)
+        except BaseException:
+            active.close()
+            raise
+        return active
+
+    def _open(
+        self, call: Call, plan: Plan, runner: str, deny_setid: bool, tries: int = _REPLANS
+    ) -> ActiveRun:
+        started = time.time_ns()
+        manifest: Manifest | None = None
+
+        def fill(jail: JailConnection) -> None:
+            nonlocal manifest
+            if plan.workspace_mode == "copy":
+                manifest = copy_workspace(plan, jail, jail.check_room)
+            if self.furnish:
+                self.furnish(plan, jail)
+
+        try:
+            plan = choice.adapt(plan, runner)
+            mode = plan.workspace_mode
+            fills = fill if mode == "copy" or self.furnish else None
+            needs_init = self.gateway is not None or call.writes_terminal
+            kind = choice.kind_of_jail(reads_terminal=call.reads_terminal, needs_init=needs_init)
+            active = ActiveRun(
+                plan, choice.open_process(self.pool, plan, runner, fills, deny_setid, kind)
+            )
+        except Replan as again:
+            if tries == 0:
+                raise again.error from None
+            return self._open(call, self.plan(call.cwd), runner, deny_setid, tries - 1)
+        jailed = active.jailed
+        active.was_filled = fills is not None
+        active.pool = self.pool if runner == "jail" else None
+        if runner == "jail" and fills is None and plan.policy.disk:
+            jailed.free_inodes = os.fstatvfs(jailed.layer).f_ffree
+        if mode == "empty":
+            from jail.workspace.copy import empty_manifest
+
+            manifest = empty_manifest(jailed.layer)
+        if mode in ("overlay", "copy", "empty"):
+            xattrs = jailed.enforcement.xattrs
+            active.layer = Layer(
+                jailed.layer, plan.workspace, plan.masked, started, manifest, xattrs
+            )
+        return active
+
+    def apply(self, changes: Changes) -> Applied | None:
+        return changes.apply() if changes else None
+
+    def ended(self, call: Call, changes: Changes) -> None:
+        if changes and not self.has_policy and call.say is None:
+            message = (
+                "this run changed files, which stay off the host; see done.changes, or pass"
+                ' policy=jail.Policy(changes="apply") (or any policy, to silence this)'
+            )
+            recording.warn_once("changes", message, None)
+
+
+def checked(policy: Policy | None) -> Policy:
+    if policy is not None and not isinstance(policy, Policy):
+        raise errors.PolicyError(
+            f"policy must be a jail.Policy, not {type(policy).__name__};"
+            " use jail.Policy(...) or jail.Policy.load(path)"
+        )
+    return policy or DEFAULT_POLICY
+
+
+def copy_workspace(
+    plan: Plan, jail: JailConnection, progress: Callable[[int, int], None] | None = None
+) -> Manifest:
+    from jail.workspace.copy import copy_tree
+
+    user = jail.enforcement.setup.host_user
+    owner = (user, user) if user else None
+    return copy_tree(
+        plan.workspace,
+        jail.layer,
+        masked=plan.masked,
+        replaced=plan.replaced,
+        owner=owner,
+        progress=progress,
+    )
+
+
+def absolute(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> str:
+    """Unlike `abspath`, this keeps `..`, whose meaning depends on the symlinks before it."""
+    text = os.fsdecode(path)
+    return text if text.startswith("/") or not text else os.path.join(os.getcwd(), text)

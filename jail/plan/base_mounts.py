@@ -1,0 +1,107 @@
+"""The part of a plan that does not depend on the workspace, and is seldom worked out again."""
+
+from __future__ import annotations
+
+import stat
+
+from jail.host.stat_cache import StatCache, within
+from jail.host.toolchains import SYSTEM_TREES, Toolchains
+from jail.launcher.spec import Mount
+from jail.plan import credentials
+from jail.plan.grants import Grants
+from jail.plan.masks import Masks
+from jail.plan.system import system_mounts
+from jail.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.host.mounts import Table
+    from jail.host.user import User
+
+_NO_PLACE_FOR_HOME = (*SYSTEM_TREES, "/etc", "/dev", "/proc", "/sys")
+
+
+class BaseMounts(Record):
+    stats: StatCache
+    home: str  # as the caller spells it
+    real_home: str
+    system: tuple[Mount, ...]
+    toolchain_mounts: tuple[Mount, ...]
+    by_target: dict[str, Mount]  # both of those
+    toolchains: tuple[str, ...]
+    credentials: tuple[str, ...]  # where home's symlinked ones and the toolchains' really lie
+    touched: tuple[str, ...]  # every path that the search for toolchains relied on
+
+
+def find_base_mounts(
+    env: dict[str, str],
+    home: str,
+    user: User,
+    table: Table,
+    untrusted: tuple[str, ...],
+    pythons: tuple[str, ...],
+) -> BaseMounts:
+    watch, grants = StatCache(), Grants(StatCache(), table)
+    real_home = grants.resolve(home)
+    found = Toolchains(env, real_home, untrusted, pythons)
+    linked = credentials.linked_from_home(watch, real_home)
+    settings = (*credentials.in_toolchains(watch, [*found.shown]),)
+
+    unusable = real_home in ("/", "/tmp") or any(within(real_home, p) for p in _NO_PLACE_FOR_HOME)
+    if unusable:
+        home = real_home = "/home/jail"
+    for name, path in (("tmp", "/tmp"), ("vartmp", "/var/tmp"), ("shm", "/dev/shm")):
+        grants.add(Mount("private", path, name, writable=True, mode=0o1777))
+    grants.add(Mount("private", real_home, "home", writable=True, mode=0o700))
+
+    grants.links |= found.links
+    for path, known in sorted(found.shown.items()):  # one may lie in another, and replace a mask
+        if not known:
+            _show_programs(grants, path)
+            continue
+        # A plain bind shares the host's path cache, and so lets Python start as fast as outside.
+        grants.bind("system", path, path)
+        if grants.mounts[path].mode & stat.S_IROTH:  # then no id mapping is needed
+            grants.add(grants.mounts[path]._replace(owner=None))
+    for path in found.watched:
+        if not any(within(path, t) and path != t for t, known in found.shown.items() if known):
+            watch.lstat(path, contents=True)
+
+    system = system_mounts(watch, user.inside, home)
+    by_target = {mount.target: mount for mount in system}
+    for path in Masks(grants, by_target, "").cover(dict.fromkeys(linked + settings, b"")):
+        watch.lstat(path)  # the mask falls off if the host replaces the file
+        if any(within(path, tree) for tree in SYSTEM_TREES):  # once, and not in every jail
+            system += (by_target.setdefault(path, grants.mounts.pop(path)),)
+    toolchain_mounts = grants.ordered(by_target)
+    by_target |= grants.mounts
+    shown, touched = (*found.shown,), (*found.shown, *found.links)
+    return BaseMounts(
+        watch,
+        home,
+        real_home,
+        system,
+        toolchain_mounts,
+        by_target,
+        shown,
+        linked + settings,
+        touched,
+    )
+
+
+def _show_programs(grants: Grants, folder: str) -> None:
+    """A plain folder on PATH may hold anything, so only its programs and symlinks are shown."""
+    modes = {}
+    for name in grants.stats.names(folder):
+        if status := grants.stats.lstat(path := f"{folder}/{name}"):
+            modes[path] = status.st_mode
+    programs = [p for p, mode in modes.items() if not stat.S_ISDIR(mode) and mode & 0o111]
+    # Each mount costs time in every jail, so take the way that needs fewer.
+    if len(programs) < len(modes) / 2:
+        grants.add(Mount("folder", folder, "read"))
+        for path in programs:
+            grants.read(path)
+    else:
+        grants.read(folder)
+        for path in modes.keys() - programs:
+            grants.mask(path)

@@ -1,0 +1,1 @@
+"""The jail runner: a launcher, its spare jails, and a sandbox's jail."""

@@ -1,0 +1,440 @@
+"""A sandbox's venue: one lasting jail, and the store that makes its files outlast it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from jail import errors
+from jail.lifecycle import recording
+from jail.lifecycle.call import Call
+from jail.lifecycle.run_context import ActiveRun, RunContext, copy_workspace
+from jail.plan.model import Plan
+from jail.plan.view import PlanView
+from jail.policy import Policy
+from jail.receipt import Event
+from jail.runners import choice
+from jail.runners.failures import Replan, SetupFailure, explain
+from jail.runners.jailed_process import WATCHDOG_INTERVAL, JailConnection, JailedProcess
+from jail.runners.namespace.sandbox import SandboxConnection
+from jail.sandbox import autoapply, transfer
+from jail.sandbox.git_identity import git_config
+from jail.workspace.changes import NONE, Applied, Changes
+from jail.workspace.store import Snapshot, Store
+
+if TYPE_CHECKING:
+    from jail.gateway.session import Session
+    from jail.workspace.rewrites import Rewrites
+
+SAVE_AFTER = 1.0  # seconds between a call and the saving of a named sandbox's files, at the least
+_SAVING_SHARE = 0.05  # of the time, at most: a save holds up the start of calls
+_MAX_HELD_EVENTS = 1000
+GIT_CONFIG = "/run/pyjail/gitconfig"
+_DROPPED = (
+    "an unnamed Sandbox was closed, and its changes were deleted unapplied; take changes() first,"
+    ' give it a name to keep them, or pass changes="discard" to silence this'
+)
+_DEFERRED = (
+    "nothing is applied while another call of the sandbox is under way; the last to end applies"
+    " the work of all, if all succeed"
+)
+Emit = Callable[[Event], None]
+_open: set[SandboxContext] = set()
+
+
+class _Call(ActiveRun):
+    def __init__(
+        self, plan: Plan, jailed: JailedProcess, home: SandboxContext, call: Call, emit: Emit
+    ) -> None:
+        super().__init__(plan, jailed)
+        self._home, self.approve, self.emit = home, call.approve, emit
+        self.before: str | None = None  # the state that it started from, if that was marked
+        self.say = call.say
+        self.rewrites: Rewrites | None = None
+        self.writes = not call.ours or transfer.written_by(call) is not None
+        self.replaces: str | None = None  # for `write_file`, its path from the workspace
+        if name := transfer.written_by(call):
+            self.replaces = os.path.relpath(os.path.join(plan.cwd, name), plan.workspace)
+
+    def traffic(self, keep_waiting: Callable[[], bool]) -> tuple[int, int, float]:
+        if self._home.single and (session := self._home.session):
+            self._home.jail.clear()  # the sandbox ends here, so this receipt tells of a loss
+            session.close(keep_waiting)
+            session.take_undelivered()
+        return self._home.new_traffic()
+
+    def changes(self, run_id: str) -> Changes:
+        with self._home.lock:
+            if self.before is None or not self._home.jail.is_open():
+                return NONE
+            self._home.mark("after", self.emit)
+            return self._home.store.changes(None, self.before)
+
+    def close(self) -> None:
+        self._home.leave(self)
+        super().close()
+
+    def refill(self) -> None:
+        if not self._home.single:
+            self._home.jail.refill()
+
+
+class SandboxContext(RunContext):
+    """`lock` is held by whatever must not overlap the start of a call."""
+
+    jail: SandboxConnection
+
+    def __init__(self, store: Store, policy: Policy, *, single: bool = False) -> None:
+        """With `single`, it is opened for one call, whose changes are worth listing."""
+        super().__init__(plan_policy(policy))
+        self.single, self._process = single, os.getpid()
+        self._lists_changes = single
+        self.store, self.sandbox = store, store.name
+        self.lock = threading.RLock()
+        self.session: Session | None = None
+        self.closed = threading.Event()
+        self._calls: list[_Call] = []
+        self._held: list[Event] = []  # what happened between calls goes to the next
+        self._counted = (0, 0, 0.0)
+        self._unsaved_since: float | None = None
+        self._save_after = SAVE_AFTER
+        self._out_of_time = False  # the watchdog has found `cpu_time` spent
+        self._auto = autoapply.AutoApply(store)
+        self._just_ended = threading.local()  # the call that `apply` is asked about on this thread
+        self._say: Callable[[str], None] | None = None  # the latest call's way to tell the user
+        self._apply_is_due = False  # a call has succeeded while another was still under way
+        self.is_reviewed = True  # no call could have written since the caller got the changes
+        self.extras = self.extras._replace(
+            env=(("GIT_CONFIG_SYSTEM", GIT_CONFIG),),
+            files=((GIT_CONFIG, git_config(store.workspace), 0o444),),
+            resumed=store.has_files,
+            implied_workspace=store.implied_workspace,
+        )
+
+    @property
+    def holds_files(self) -> bool:
+        return self._plan.workspace_mode in ("copy", "empty")
+
+    @property
+    def owner(self) -> tuple[int, int] | None:
+        user = self.jail.enforcement.setup.host_user
+        return (user, user) if user else None
+
+    def open(
+        self, progress: Callable[[int, int], None] | None = None, cpu_left: float | None = None
+    ) -> None:
+        recording.recover(None)
+        self._plan = plan = super().plan(None)
+        if cpu_left:  # or having the jail rebuilt would be a way to get more
+            plan = plan._replace(policy=plan.policy.replace(cpu_time=cpu_left))
+
+        def fill(jail: JailConnection) -> None:
+            user = jail.enforcement.setup.host_user
+            self.store.set_masked(plan.masked)
+            if self.store.has_files:
+                self.store.restore(jail.layer, None, (user, user) if user else None)
+                return
+            if plan.workspace_mode == "copy":
+                copy_workspace(plan, jail, progress)
+            self.store.save(jail.layer)
+
+        try:
+            self.jail = self.pool.open(
+                plan, SandboxConnection, fill if self.holds_files else None, kind="lasting"
+            )
+        except Replan as again:
+            raise again.error from None
+        except errors.UnavailableError as error:
+            raise _without_fallback(error) from error.__cause__
+        _open.add(self)
+        self._view = PlanView(self._plan, self.jail.disk)
+        self.snapshot = self.store.last_snapshot
+        self._counted = (0, 0, 0.0)
+        try:
+            if self.gateway:
+                self.session = self.gateway.attach(self.jail.make_socket, self.emit)
+        except BaseException:
+            self.jail.close()  # or a later call would find it alive, and with no keeper
+            raise
+        if not self.single:
+            self.jail.refill()
+        threading.Thread(
+            target=self._keep, args=[self.jail], name="pyjail-sandbox", daemon=True
+        ).start()
+
+    def expect_more_calls(self) -> None:
+        """For a `single` one that is to serve many. Each call's changes are still listed."""
+        self.single = False
+        self.jail.refill()
+
+    def check_open(self) -> None:
+        """A jail that was killed is built again around the files that it left."""
+        if os.getpid() != self._process:
+            raise errors.ConflictError(
+                "this Sandbox belongs to the process that opened it; use it there, or give this"
+                " process a fork() of it by name"
+            )
+        with self.lock:
+            if self.closed.is_set():
+                raise errors.JailError("this Sandbox is closed; open it again, or make a new one")
+            if not self.jail.is_alive():
+                self._auto.failed()
+                self.shut()
+                self.extras = self.extras._replace(resumed=self.store.has_files)
+                self.open(cpu_left=self.jail.cpu_left)
+
+    def close(self, *, save: bool = True) -> None:
+        if os.getpid() != self._process:
+            return  # a forked child has only a copy of the object
+        with self.lock:
+            self.closed.set()
+            try:
+                if self in _open:
+                    _open.remove(self)
+                    if self.policy.changes == "apply":  # what is new is from programs that we kill
+                        self._auto.failed()
+                    warns = save and self._may_drop_work()
+                    self.shut(save=warns or (save and self.sandbox is not None))
+                    if warns and self.store.has_unapplied():
+                        recording.warn(_DROPPED, None)
+            finally:
+                self.store.close()
+
+    def _may_drop_work(self) -> bool:
+        """Whether closing deletes files of a host's workspace that the caller has never seen."""
+        is_wanted = self._plan.workspace_mode == "copy" and self.policy.changes != "discard"
+        return is_wanted and not (self.sandbox or self.single or self.is_reviewed)
+
+    def mark(self, action: str, emit: Emit) -> str:
+        """Under a full audit, the state before and after each call is kept for a replay."""
+        lasting = self.policy.audit == "full"
+        mark = self.store.mark(self.jail.layer, lasting=lasting)
+        if lasting:
+            emit(Event(time.time(), "snapshot", mark, True, 1, {"action": action}))
+        return mark
+
+    def save(self) -> None:
+        with self.lock:
+            self._unsaved_since = None
+            if self.holds_files and self.jail.is_open():
+                began = time.monotonic()
+                self.store.save(self.jail.layer)
+                self._save_after = max(SAVE_AFTER, (time.monotonic() - began) / _SAVING_SHARE)
+
+    def restore(self, snapshot: Snapshot | str) -> None:
+        """With no process left in the jail."""
+        try:
+            self.store.restore(self.jail.layer, snapshot, self.owner)
+        except BaseException as error:
+            if self.store.is_whole:  # untouched, and it may hold work that was never saved
+                raise
+            self.shut(save=False)  # no call may work in half a snapshot
+            if not isinstance(error, errors.JailError):  # the next call builds the new jail
+                raise
+            try:
+                self.check_open()
+            except errors.JailError:
+                recording.warn("the sandbox is back at its last save, without /tmp and HOME", None)
+                raise
+            recording.warn("the snapshot needed a new jail, so /tmp and HOME are now empty", None)
+
+    def shut(self, *, save: bool = True) -> None:
+        """End the jail. Its files are saved after the last process that could write has gone."""
+        try:
+            if self.jail.is_open():
+                self.jail.kill_root()
+            if save:
+                self.save()
+        finally:
+            try:
+                self._close_session()
+            finally:
+                self.jail.close()
+
+    def _close_session(self) -> None:
+        """What the sandbox's processes sent is still delivered, for as long as a call may take."""
+        if self.session:
+            until = time.monotonic() + (self.policy.timeout or float("inf"))
+            self.session.close(lambda: time.monotonic() < until)
+            for reason in self.session.take_undelivered():
+                recording.warn(reason, self._say)
+
+    def plan(self, cwd: str | None) -> Plan:
+        self.check_open()
+        plan = self._plan
+        cwd = cwd or plan.workspace
+        return plan if cwd == plan.cwd else plan._replace(cwd=cwd, env=plan.env | {"PWD": cwd})
+
+    def view(self, plan: Plan) -> PlanView:
+        return self._view
+
+    def enter(self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Emit) -> ActiveRun:
+        if deny_setid and not plan.writes_host:
+            raise ValueError(
+                "a Sandbox takes no regular file in pass_fds; use write_file, or a pipe"
+            )
+        with self.lock:
+            self.check_open()
+            if self._out_of_time:
+                raise errors.RefusedError(
+                    "refused: the sandbox has spent its cpu_time; open it again, or raise the limit"
+                )
+            if self.holds_files:
+                _keep_open(self.jail.layer)
+            # What an earlier call left half written must be known before this one adds to it.
+            checks = self.holds_files and (self._lists_changes or self.policy.changes == "apply")
+            if checks and self.store.needs_check and not self.store.is_being_written:
+                with contextlib.suppress(errors.JailError):  # more is then held back, not less
+                    self._auto.check(self.jail.layer)
+            is_tracked = self.holds_files and (self._lists_changes or self.policy.audit == "full")
+            before = self.mark("before", emit) if is_tracked else None
+            try:
+                active = _Call(plan, choice.process_in(self.jail, plan, runner), self, call, emit)
+            except SetupFailure as failure:
+                raise explain(failure) from None
+            active.before, self._say = before, call.say
+            if checks and not call.ours:
+                active.rewrites = self._auto.watch(self.jail.layer)
+            self.is_reviewed &= not active.writes
+            self._set_calls([*self._calls, active])
+            held = []
+            if not call.ours:  # nobody reads the receipt of a `read_file`
+                held, self._held = self._held, []
+        for event in held:
+            emit(event)
+        return active
+
+    def leave(self, call: _Call) -> None:
+        with self.lock:
+            if call not in self._calls:
+                return
+            self._just_ended.call = call
+            rewritten = call.rewrites.finish() if call.rewrites else set()
+            if call.writes and not call.succeeded:
+                self._auto.failed()
+            else:
+                for path in [call.replaces] if call.replaces else rewritten:
+                    self._auto.replaced(path)
+            self.is_reviewed &= not call.writes
+            self._set_calls([other for other in self._calls if other is not call])
+            self._unsaved_since = self._unsaved_since or time.monotonic()
+            if rewritten and self.jail.is_open() and not self.store.is_being_written:
+                with contextlib.suppress(errors.JailError):  # stored now, for a later command
+                    self._auto.check(self.jail.layer)
+
+    def _set_calls(self, calls: list[_Call]) -> None:
+        """A tool's question goes to the latest call under way that has an `approve`."""
+        self._calls = calls
+        self.store.is_being_written = any(call.writes for call in calls)
+        self._approve = next((call.approve for call in reversed(calls) if call.approve), None)
+
+    def apply(self, changes: Changes) -> Applied | None:
+        """After a call that succeeded: all that is pending and finished, not only its `changes`."""
+        call: _Call = self._just_ended.call
+        if not (call.writes and self.holds_files):
+            return None
+        with self.lock:
+            self.check_open()
+            if self.store.is_being_written:
+                self._apply_is_due = True
+                recording.warn_once("deferred", _DEFERRED, call.say)
+                return None
+            only, self._apply_is_due = None if self._apply_is_due else call.replaces, False
+            done, waiting = self._auto.apply(self.jail.layer, only)
+        if waiting:
+            recording.warn(autoapply.notice(waiting, self.sandbox), call.say)
+        return done if done and (done.applied or done.held_back or done.notes) else None
+
+    def emit(self, event: Event) -> None:
+        """Calls share one network, so each that is under way hears of all its traffic."""
+        calls = self._calls
+        for call in calls:
+            call.emit(event)
+        if not calls and len(self._held) < _MAX_HELD_EVENTS:
+            self._held.append(event)
+
+    def new_traffic(self) -> tuple[int, int, float]:
+        if self.session is None:
+            return 0, 0, 0.0
+        with self.lock:
+            (requests, upload, spend), self._counted = self._counted, self.session.usage()
+            now = self._counted
+        return now[0] - requests, now[1] - upload, round(now[2] - spend, 12)
+
+    def _keep(self, jail: SandboxConnection) -> None:
+        """The sandbox's own thread: limits that no cgroup holds, and saves against a crash."""
+        watchdog = None
+        while not self.closed.wait(
+            WATCHDOG_INTERVAL * 2 if jail.enforcement.watched else SAVE_AFTER / 2
+        ):
+            with self.lock:
+                if not jail.is_alive():
+                    return
+                if jail.enforcement.watched:
+                    from jail.runners.watchdog import Watchdog
+
+                    watchdog = watchdog or Watchdog(jail)
+                    if exceeded := watchdog.look(self.emit):
+                        self.end_processes(exceeded)
+                        self._out_of_time |= exceeded == "cpu_time"
+                since = self._unsaved_since
+                if self.sandbox and since and time.monotonic() > since + self._save_after:
+                    try:
+                        self.save()
+                    except errors.JailError as error:
+                        recording.warn_once(self.sandbox, str(error), None)
+
+    def end_processes(self, reason: str) -> None:
+        self._auto.failed()
+        for call in self._calls:
+            call.jailed.kill(reason)
+        self.jail.clear()
+
+
+def _keep_open(workspace: int) -> None:
+    """After `chmod 644 .` no call could start there, not even to undo it."""
+    if not (mode := os.fstat(workspace).st_mode) & stat.S_IXUSR:
+        os.fchmod(workspace, stat.S_IMODE(mode) | stat.S_IXUSR)
+
+
+def plan_policy(policy: Policy) -> Policy:
+    """A sandbox's policy as it is planned. An overlay would follow the host's later changes."""
+    if policy.runner == "landlock":
+        raise errors.UnavailableError(
+            "a Sandbox needs namespaces, which the landlock runner does not use; use jail.run, or"
+            ' runner="auto"'
+        )
+    is_layered = policy.workspace_mode in ("auto", "overlay")
+    return policy.replace(workspace_mode="copy") if is_layered else policy
+
+
+def _without_fallback(error: Exception) -> Exception:
+    from jail.host.restrictions import FALLBACK
+
+    message = str(error).replace(FALLBACK, "; a Sandbox cannot fall back to landlock")
+    return errors.UnavailableError(message)
+
+
+@atexit.register
+def _close_all() -> None:
+    """This runs before the pool's own handler, which waits for every jail to end."""
+    for home in list(_open):
+        try:
+            home.close()
+        except errors.JailError as error:
+            recording.warn(str(error), None)
+
+
+def _disown_all() -> None:
+    """Or a forked child would keep the sandbox's files in memory for as long as it lives."""
+    while _open:
+        _open.pop().jail.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,96 @@
+"""Which policy a sandbox is opened with, what is stored of it, and where it may be used."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from jail import errors
+from jail.host.stat_cache import within
+from jail.lifecycle import recording
+from jail.plan.memo import current_folder
+from jail.plan.workspace import DELETED_FOLDER
+from jail.policy import Policy, restored, stored
+from jail.text import printable
+from jail.workspace.store import Store
+
+
+def with_workspace(policy: Policy) -> Policy:
+    if not (folder := policy.workspace or current_folder()):
+        raise errors.JailError(DELETED_FOLDER)
+    return policy.replace(workspace=os.path.realpath(folder))
+
+
+def check_folder(
+    name: str | None, workspace: str, named: str | None, cwd: str | None = None
+) -> None:
+    """Refuse a sandbox of another project, which two projects that chose one name would share.
+
+    `named` is the workspace that the user gave, and `cwd` the folder to start in.
+    """
+    sandbox = f"the sandbox {name}" if name else "this sandbox"
+    if named:
+        if (folder := os.path.realpath(named)) == workspace:
+            return
+    else:
+        folder = current_folder()
+        places = (folder, os.path.realpath(cwd)) if cwd else (folder,)
+        # A sandbox made in / has no project, and one whose folder is gone cannot be used from it.
+        if workspace == "/" or not os.path.isdir(workspace):
+            return
+        # Every project lies in the home folder, so being beneath that one shows nothing.
+        is_home = workspace == os.path.realpath(os.path.expanduser("~"))
+        if workspace in places or (not is_home and any(within(p, workspace) for p in places)):
+            return
+    raise errors.PolicyError(
+        printable(
+            f"{sandbox} belongs to {workspace}, not to {folder or 'this folder'}; choose another"
+            f" name for this project, or reach that one with --workspace {shlex.quote(workspace)}"
+            " (in Python, workspace= in the policy)"
+        )
+    )
+
+
+def _host_writes(policy: Policy) -> list[str]:
+    """The keys by which this policy lets writes reach the host with no review."""
+    found = {
+        "changes": policy.changes == "apply",
+        "write": bool(policy.write),
+        "workspace_mode": policy.workspace_mode == "direct",
+    }
+    return [key for key, writes in found.items() if writes]
+
+
+def without_host_writes(policy: Policy) -> Policy:
+    keys = {key: getattr(Policy, key) for key in _host_writes(policy)}
+    return policy.replace(**keys) if keys else policy
+
+
+def from_store(store: Store, spare: Policy | None = None) -> Policy:
+    return without_host_writes(restored(store.policy, spare))
+
+
+def warn_of_ignored(store: Store, policy: Policy, say: Callable[[str], None] | None) -> None:
+    """An earlier release stored what writes to the host. `policy` is the one now in force."""
+    keys = set(_host_writes(restored(store.policy, policy))) - set(_host_writes(policy))
+    if keys:
+        recording.warn(
+            f"the sandbox's stored setting for {' and '.join(sorted(keys))} is ignored, since it"
+            " writes to the host; give such a setting each time that you want it",
+            say,
+        )
+
+
+def resumed(store: Store, policy: Policy | None) -> Policy:
+    return from_store(store) if policy is None else policy.replace(workspace=store.workspace)
+
+
+def to_store(store: Store, policy: Policy) -> dict[str, Any]:
+    """What writes to the host holds only for the command or the object that asked for it."""
+    lasting = without_host_writes(policy)
+    earlier = store.policy.get("keys", {}).get("workspace_mode")
+    if policy.workspace_mode == "direct" and earlier not in (None, "direct"):
+        lasting = lasting.replace(workspace_mode=earlier)
+    return stored(lasting)

@@ -1,0 +1,1 @@
+"""The descriptors that a program gets, and the relays behind them."""
