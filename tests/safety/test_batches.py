@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.integrations.batches import batch, lines, rows_in, running, send
-from tests.integrations.test_batch_cluster import cluster  # noqa: F401
+from tests.batch.batches import batch, lines, rows_in, running, send
+from tests.batch.test_batch_cluster import cluster  # noqa: F401
 from tests.support import PYJAIL, eventually, pyjail, sleepers, unique_seconds
 
 pytestmark = pytest.mark.usefixtures("ws")

@@ -133,7 +133,7 @@ def test_an_undo_never_overwrites_a_host_edit(ws, app):
 
 
 def test_a_format_1_sandbox_goes_on_from_what_it_applied(ws, state):
-    shutil.copytree(PROJECT / "tests/review/fixtures/format-1/sandboxes", state / "sandboxes")
+    shutil.copytree(PROJECT / "tests/replay/fixtures/format-1/sandboxes", state / "sandboxes")
     with jail.Sandbox.open("example") as box:
         sh(box, "rm note")
         assert "\n-one\n" in box.changes().diff()  # neither its first nor its last content
@@ -267,7 +267,7 @@ def test_a_python_policys_host_writes_are_not_stored(app, outside):
 
 
 def test_what_an_earlier_release_stored_writes_nothing_to_the_host(ws, state):
-    shutil.copytree(PROJECT / "tests/review/fixtures/format-1/sandboxes", state / "sandboxes")
+    shutil.copytree(PROJECT / "tests/replay/fixtures/format-1/sandboxes", state / "sandboxes")
     stored = state / "sandboxes/example/state.json"
     text = stored.read_text().replace("/tmp/example", str(ws))
     stored.write_text(text.replace('"changes":"keep"', '"changes":"apply"'))

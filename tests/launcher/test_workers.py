@@ -17,8 +17,8 @@ from jail.launcher import wire
 from jail.plan.memo import make_plan
 from jail.runners.launcher import JAILS_PER_WORKER
 from jail.runners.namespace import pool
-from tests.core.test_leaves_nothing import BROKEN, is_gone
-from tests.dropin.test_interpreter import SEARCH_MEMORY
+from tests.api.test_interpreter import SEARCH_MEMORY
+from tests.launcher.test_leaves_nothing import BROKEN, is_gone
 from tests.support import bare, cgroups_of, eventually, jailed, pyjail, python
 
 pytestmark = pytest.mark.core

@@ -12,7 +12,7 @@ import distributed
 import psutil
 import pytest
 
-from tests.integrations.batches import batch, rows_in, running, send
+from tests.batch.batches import batch, rows_in, running, send
 from tests.support import eventually, sleepers, unique_seconds
 
 pytestmark = [pytest.mark.usefixtures("ws"), pytest.mark.any_user]

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import jail
-from tests.approvals.conftest import RISKY
+from tests.lifecycle.conftest import RISKY
 from tests.support import jailed
 
 HEADINGS = ["Containment", "Access", "Governance", "Ephemerality"]

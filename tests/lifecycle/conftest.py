@@ -1,4 +1,4 @@
-from tests.review.conftest import cli, seeded
+from tests.cli.conftest import cli, seeded
 
 __all__ = ["cli", "seeded"]
 

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from tests.integrations.batches import batch, lines, rows_in, running, send
+from tests.batch.batches import batch, lines, rows_in, running, send
 from tests.support import eventually, pyjail, sleepers, unique_seconds
 
 pytestmark = pytest.mark.usefixtures("ws")

@@ -9,7 +9,7 @@ import termios
 import pytest
 
 import jail
-from tests.approvals.conftest import RISKY
+from tests.lifecycle.conftest import RISKY
 from tests.support import PATIENCE, PYJAIL, jailed, pyjail
 
 ASKS = ("exec", "--runner", "jail", "--confirm-at", "40")

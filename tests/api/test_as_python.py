@@ -14,7 +14,7 @@ import zipfile
 import pytest
 
 import jail
-from tests.dropin.venvs import Venv
+from tests.api.venvs import Venv
 from tests.support import bare
 
 pytestmark = pytest.mark.core

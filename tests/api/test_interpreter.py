@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import jail
-from tests.dropin.venvs import Venv
+from tests.api.venvs import Venv
 from tests.support import bare, eventually, python, sleepers, unique_seconds
 
 PLAIN = jail.Policy(runner="jail")

@@ -11,7 +11,7 @@ from jail.doctor import checks
 from jail.host import restrictions
 from jail.runners import enforcement
 from jail.runners.failures import SetupFailure, explain
-from tests.hosts import restricted
+from tests.host import restricted
 from tests.support import PYJAIL, bare
 
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from jail.host import mounts, restrictions, user
-from tests.hosts import restricted
+from tests.host import restricted
 from tests.support import IS_ROOT, PROJECT, PYJAIL, bare, python
 
 MANUAL = (PROJECT / "docs/hosts.md").read_text()

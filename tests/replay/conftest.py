@@ -1,0 +1,3 @@
+from tests.cli.conftest import cli, seeded
+
+__all__ = ["cli", "seeded"]
