@@ -16,10 +16,10 @@ from jail import errors, imports, risk
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.host.platform import fill_closed_streams
-from jail.host.stat_cache import within
 from jail.host.state import home
 from jail.kernel.waiting import GRACE
 from jail.lifecycle.run_context import RunContext
+from jail.paths import within
 from jail.plan.environment import THREAD_POOLS
 from jail.plan.memo import current_folder
 from jail.plan.model import Plan

@@ -14,9 +14,9 @@ from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
 from jail.host.platform import fill_closed_streams
-from jail.host.stat_cache import within
 from jail.lifecycle import recording
 from jail.lifecycle.run_context import checked
+from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.policy import Policy, given, stored
 from jail.receipt import Event

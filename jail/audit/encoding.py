@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from jail.bounded_cache import BoundedCache
 from jail.receipt import Entry, Event, Receipt
 
 TYPE_CHECKING = False
@@ -16,7 +17,7 @@ _SHARED = ("enforced", "policy", "mounts")
 _MAX_REMEMBERED = 96
 
 # Keyed by address. Holding the object keeps that address from passing to another.
-_remembered: dict[int, tuple[object, str]] = {}
+_remembered: BoundedCache[int, tuple[object, str]] = BoundedCache(_MAX_REMEMBERED)
 
 
 def _plain(value: object) -> object:
@@ -63,7 +64,5 @@ def id_mark(prefix: str) -> bytes:
 def _shared_json(value: object) -> str:
     known = _remembered.get(id(value))
     if known is None:
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
         known = _remembered[id(value)] = (value, to_json(value))
     return known[1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jail.audit.encoding import to_json
+from jail.paths import within
 from jail.receipt import Receipt
 
 
@@ -31,10 +32,10 @@ class Query:
             and (not self.reasons or receipt.reason in self.reasons)
             and all(receipt.labels.get(name) == value for name, value in self.labels)
             and (self.sandbox is None or receipt.sandbox == self.sandbox)
-            and (self.cwd is None or _within(receipt.cwd, self.cwd))
+            and (self.cwd is None or within(receipt.cwd, self.cwd))
             and (
                 self.folder is None
-                or _within(receipt.cwd, self.folder)
+                or within(receipt.cwd, self.folder)
                 or workspace_of(receipt) == self.folder
             )
             and not (self.failed and (receipt.reason, receipt.returncode) == ("exited", 0))
@@ -74,10 +75,6 @@ class Query:
 def workspace_of(receipt: Receipt) -> str | None:
     modes = ("overlay", "copy", "empty", "read-only", "direct")
     return next((row["path"] for row in receipt.mounts if row["access"] in modes), None)
-
-
-def _within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
 def _member(name: str, value: str) -> bytes:

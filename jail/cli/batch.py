@@ -23,6 +23,7 @@ from jail.batch.results import Ids, Results
 from jail.cli.options import policy_options
 from jail.cli.output import say
 from jail.lifecycle.run_context import checked
+from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.policy import Policy
 
@@ -143,7 +144,7 @@ def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], Non
 def _start_folder(policy: Policy) -> str:
     """A worker has a current folder of its own, so it has to be told ours."""
     here, top = current_folder(), policy.workspace
-    if top and not f"{here}/".startswith(f"{os.path.realpath(top)}/"):
+    if top and not within(here, os.path.realpath(top)):
         return top
     return here or os.getcwd()
 

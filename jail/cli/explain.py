@@ -15,9 +15,9 @@ from jail.cli import completion
 from jail.cli.forecast import Forecast, forecast
 from jail.cli.options import policy_options
 from jail.cli.output import print_json
-from jail.host.stat_cache import within
 from jail.host.state import home, state_path
 from jail.lifecycle.run_context import absolute
+from jail.paths import within
 from jail.plan.model import Plan, describe
 from jail.policy import Policy, redacted
 from jail.policy.network import Budget, HttpRule, Tool

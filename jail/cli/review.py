@@ -14,7 +14,7 @@ from jail.audit import reader
 from jail.cli import completion, which_run
 from jail.cli.output import print_json, say
 from jail.cli.sandboxes import chosen_sandbox
-from jail.host.stat_cache import within
+from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.receipt import Change
 from jail.workspace import changes as contents

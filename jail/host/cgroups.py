@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 from jail.host import mounts
-from jail.host.stat_cache import within
 from jail.host.user import read
+from jail.paths import within
 
 Places = dict[str, tuple[int, str]]  # limit: cgroup version, parent folder
 

@@ -6,6 +6,8 @@ import errno
 import os
 import stat
 
+from jail.paths import within as within  # until jail/runners imports it from there
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -114,8 +116,3 @@ def names(folder: str) -> list[str]:
         return sorted(os.listdir(folder))
     except OSError:
         return []
-
-
-def within(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or lies beneath it. Both are absolute and normal."""
-    return path.startswith(folder) and (path[len(folder) : len(folder) + 1] in "/" or folder == "/")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from jail.bounded_cache import BoundedCache
+
 _last_path: tuple[tuple[bytes | None, ...], str] = (), ""
 
 
@@ -49,7 +51,7 @@ def state_folder(name: str) -> str:
     return path
 
 
-_resolved: dict[tuple[str, int, int], str] = {}
+_resolved: BoundedCache[tuple[str, int, int], str] = BoundedCache(1)
 
 
 def real_state_path() -> str:
@@ -63,6 +65,5 @@ def real_state_path() -> str:
         return os.path.realpath(path)  # nothing can be stored there either
     key = path, status.st_ino, status.st_ctime_ns
     if (real := _resolved.get(key)) is None:
-        _resolved.clear()
         real = _resolved[key] = os.path.realpath(path)
     return real

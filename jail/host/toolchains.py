@@ -10,7 +10,8 @@ import os
 import stat
 import sys
 
-from jail.host.stat_cache import StatCache, names, within
+from jail.host.stat_cache import StatCache, names
+from jail.paths import within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

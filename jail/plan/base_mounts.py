@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import stat
 
-from jail.host.stat_cache import StatCache, within
+from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES, Toolchains
 from jail.launcher.spec import Mount
+from jail.paths import within
 from jail.plan import credentials
 from jail.plan.grants import Grants
 from jail.plan.masks import Masks

@@ -6,10 +6,11 @@ import os
 import stat
 
 from jail import errors
-from jail.host.stat_cache import StatCache, within
+from jail.host.stat_cache import StatCache
 from jail.host.state import real_state_path
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
+from jail.paths import within
 from jail.plan import credentials, environment, git_masks, masks, workspace
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan

@@ -8,7 +8,8 @@ import stat
 from jail.host import credentials, search, toolchains
 from jail.host.credentials import SECRET, SETTINGS
 from jail.host.redaction import without_credentials
-from jail.host.stat_cache import names, within
+from jail.host.stat_cache import names
+from jail.paths import within
 from jail.text import printable
 
 TYPE_CHECKING = False

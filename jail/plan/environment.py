@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from jail.host import toolchains
-from jail.host.stat_cache import within
+from jail.paths import within
 from jail.plan.system import USER_NAME
 
 TYPE_CHECKING = False

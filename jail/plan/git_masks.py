@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 
 from jail.host import git
-from jail.host.stat_cache import within
 from jail.launcher.spec import Mount
+from jail.paths import within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

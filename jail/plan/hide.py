@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from jail import errors
 from jail.host.search import LOCKED, MAX_ENTRIES, MAX_FOLDERS, UNSEARCHED
-from jail.host.stat_cache import within
+from jail.paths import within
 from jail.text import printable
 
 TYPE_CHECKING = False

@@ -7,7 +7,7 @@ import stat
 
 from jail import errors
 from jail.host.search import Search
-from jail.host.stat_cache import within
+from jail.paths import within
 from jail.plan.grants import SHOWS_THE_HOST, enclosing
 from jail.text import printable
 

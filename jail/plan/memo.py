@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 
+from jail.bounded_cache import BoundedCache
 from jail.host import mounts, toolchains, user
-from jail.host.stat_cache import within
 from jail.host.state import home
+from jail.paths import within
 from jail.plan.base_mounts import find_base_mounts
 from jail.plan.build import Extras, Planner
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, TypeVar
+    from typing import Any
 
     from jail.host.mounts import Table
     from jail.host.stat_cache import StatCache
@@ -20,8 +21,6 @@ if TYPE_CHECKING:
     from jail.plan.masks import Searches
     from jail.plan.model import Plan
     from jail.policy import Policy
-
-    Value = TypeVar("Value")
 
 NO_EXTRAS = Extras()
 _MOST = 32
@@ -34,8 +33,10 @@ class _Memo:
         self.raw_env = dict(_raw_environment())
         self.env = dict(os.environ)
         self.table, self.user = table, who
-        self.plans: dict[tuple[object, ...], tuple[Plan, StatCache, BaseMounts]] = {}
-        self.bases: dict[tuple[object, ...], BaseMounts] = {}
+        self.plans: BoundedCache[tuple[object, ...], tuple[Plan, StatCache, BaseMounts]] = (
+            BoundedCache(_MOST)
+        )
+        self.bases: BoundedCache[tuple[object, ...], BaseMounts] = BoundedCache(_MOST)
         self.searches: Searches = {}
 
     def base(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> BaseMounts:
@@ -55,7 +56,7 @@ class _Memo:
         base = self.bases.get(key)
         if base is None or not base.stats.holds():
             base = find_base_mounts(env, home(), self.user, self.table, untrusted, pythons)
-            _remember(self.bases, key, base)
+            self.bases[key] = base
         return base
 
 
@@ -78,7 +79,7 @@ def make_plan(policy: Policy, cwd: str | None, extras: Extras = NO_EXTRAS) -> Pl
             return plan
     planner = Planner(policy, memo.env, who, table, memo.searches)
     plan = planner.plan(cwd, here, extras, lambda writable: memo.base(policy, extras, writable))
-    _remember(memo.plans, key, (plan, planner.stats, planner.base))
+    memo.plans[key] = plan, planner.stats, planner.base
     return plan
 
 
@@ -97,11 +98,3 @@ def current_folder() -> str:
 def _raw_environment() -> Any:
     """Comparing the undecoded table costs a fiftieth of looking each variable up."""
     return getattr(os.environ, "_data", os.environ)
-
-
-def _remember(
-    table: dict[tuple[object, ...], Value], key: tuple[object, ...], value: Value
-) -> None:
-    if len(table) >= _MOST:
-        table.clear()
-    table[key] = value

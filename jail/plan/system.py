@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host.stat_cache import StatCache, within
+from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
+from jail.paths import within
 
 USER_NAME = "jail"
 HOSTS = b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 pyjail\n"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host.stat_cache import within
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import LAYER
+from jail.paths import within
 from jail.plan.grants import SHOWS_THE_HOST
 
 TYPE_CHECKING = False

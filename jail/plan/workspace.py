@@ -8,8 +8,8 @@ import stat
 
 from jail import errors
 from jail.host import user as host_user
-from jail.host.stat_cache import within
 from jail.launcher.spec import LAYER, Mount
+from jail.paths import within
 from jail.text import printable
 
 TYPE_CHECKING = False

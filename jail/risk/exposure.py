@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from jail.paths import within
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -26,7 +28,7 @@ def findings(policy: Policy, view: View, env: Mapping[str, str]) -> Findings:
     if changes_reach_host(policy):
         key = "workspace_mode" if policy.workspace_mode == "direct" else "changes"
         found["host-write"] = ("the workspace", f"policy: {key}")
-        if _holds(view.workspace, view.home):
+        if within(view.home, view.workspace):
             found["sensitive-write"] = (view.workspace, f"policy: {key}")
     if policy.read or policy.write:
         _weigh_grants(found, policy, view)
@@ -41,17 +43,13 @@ def findings(policy: Policy, view: View, env: Mapping[str, str]) -> Findings:
     return found
 
 
-def _holds(folder: str, path: str) -> bool:
-    return (path + "/").startswith(folder.rstrip("/") + "/")
-
-
 def _weigh_grants(found: Findings, policy: Policy, view: View) -> None:
     from jail.risk import paths
 
     for path in policy.write:
         found.setdefault("host-write", (path, "policy: write"))
         rules = (paths.lookup(table, path, view.home) for table in (paths.WRITES, paths.ANY_ACCESS))
-        if _holds(path, view.home) or any(rules):
+        if within(view.home, path) or any(rules):
             found.setdefault("sensitive-write", (path, "policy: write"))
     for path in policy.read:
         if paths.lookup(paths.ANY_ACCESS, path, view.home) == "credentials":
@@ -89,7 +87,7 @@ def _private_data(policy: Policy, view: View, env: Mapping[str, str]) -> tuple[s
     for key, granted in (("read", policy.read), ("write", policy.write)):
         if granted:
             return granted[0], f"policy: {key}"
-    if _holds(view.workspace, view.home) and policy.workspace_mode != "empty":
+    if within(view.home, view.workspace) and policy.workspace_mode != "empty":
         return view.workspace, "policy: workspace"
     for name in [*(entry.partition("=")[0] for entry in policy.env), *sorted(env)]:
         if name not in policy.secrets and not SECRET_NAME_PARTS.isdisjoint(name.upper().split("_")):

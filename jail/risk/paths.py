@@ -6,6 +6,7 @@ first row that matches decides. No row applies inside the workspace, unless that
 
 from __future__ import annotations
 
+from jail.paths import within
 from jail.risk.scan import (
     BYTES_PER_STEP,
     DOWNLOADED,
@@ -97,10 +98,6 @@ SECRET_WORDS = (
 MAX_GLOB_STARS = 8
 
 
-def is_below(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
 def has_glob(text: str) -> bool:
     return "*" in text or "?" in text or ("[" in text and "]" in text)
 
@@ -127,9 +124,9 @@ def _name_matches(name: str, row: str) -> bool:
 def lookup(table: Table, path: str, home: str) -> str | None:
     """The rule of the first row that covers an absolute path."""
     names = path.split("/")
-    if is_below(path, home) and home != "/":
+    if within(path, home) and home != "/":
         names = ["~", *names[home.count("/") + 1 :]]
-    elif is_below(path, "/root"):
+    elif within(path, "/root"):
         names = ["~", *names[2:]]
     elif path.startswith("/home/"):
         names = ["~", *names[3:]]
@@ -140,12 +137,12 @@ def lookup(table: Table, path: str, home: str) -> str | None:
 
 
 def in_project(scan: Scan, path: str) -> bool:
-    return is_below(path, scan.workspace) and not is_below(scan.home, scan.workspace)
+    return within(path, scan.workspace) and not within(scan.home, scan.workspace)
 
 
 def is_outside(scan: Scan, path: str) -> bool:
     """Whether an absolute path is known to be neither in the workspace nor scratch space."""
-    if path.startswith(HOLE) or (is_below(path, scan.workspace) and path != scan.home):
+    if path.startswith(HOLE) or (within(path, scan.workspace) and path != scan.home):
         return False
     return path == scan.home or not lookup(SCRATCH, path, scan.home)
 
@@ -155,7 +152,7 @@ def is_wide(scan: Scan, path: str) -> bool:
     path = path.removesuffix("*").rstrip("/") or "/"
     homes = path.startswith("/home/") and path.count("/") == 2
     tops = ("/etc", "/home", "/root", "/var", "/opt", "/srv", "/mnt", f"{scan.home}/.config")
-    return not in_project(scan, path) and (is_below(scan.home, path) or homes or path in tops)
+    return not in_project(scan, path) and (within(scan.home, path) or homes or path in tops)
 
 
 def _check(scan: Scan, path: str, *tables: Table) -> str | None:
@@ -214,7 +211,7 @@ def delete(scan: Scan, name: Value) -> None:
     whole = path.removesuffix("/*").removesuffix("/.git")
     if whole == scan.workspace != scan.home:
         scan.flag("workspace-wipe", path)
-    elif name.marks & OUTSIDE or is_outside(scan, path) or is_below(scan.workspace, whole):
+    elif name.marks & OUTSIDE or is_outside(scan, path) or within(scan.workspace, whole):
         scan.flag("destruction", path)
 
 
@@ -223,7 +220,7 @@ def alter(scan: Scan, name: Value, *, recursive: bool) -> None:
     path = scan.absolute(name.text)
     if name.marks & OUTSIDE or (recursive and is_wide(scan, path)):
         scan.flag("destruction", path)
-    elif not is_below(path, scan.home):
+    elif not within(path, scan.home):
         _check(scan, path, WRITES)
 
 

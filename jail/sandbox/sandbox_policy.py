@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jail import errors
-from jail.host.stat_cache import within
 from jail.lifecycle import recording
+from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.plan.workspace import DELETED_FOLDER
 from jail.policy import Policy, restored, stored

@@ -15,6 +15,7 @@ import os
 import stat
 
 from jail import errors
+from jail.bounded_cache import BoundedCache
 from jail.record import Record
 from jail.seccomp import cache
 from jail.text import printable, size
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 BUILTIN = ("default", "strict")
 MAX_PROFILE_BYTES = 1 << 20  # Docker's own profile has under 20 KiB
-_MAX_REMEMBERED = 64
 
 
 class Filter(Record):
@@ -46,7 +46,7 @@ class Filter(Record):
     probed: dict[int, str] | None = None  # the same
 
 
-_loaded: dict[tuple[str, bool, bool, bool], tuple[bytes, Filter]] = {}
+_loaded: BoundedCache[tuple[str, bool, bool, bool], tuple[bytes, Filter]] = BoundedCache(64)
 _names: list[str] = []  # by call number; stored with every filter, so it comes without libseccomp
 
 
@@ -67,8 +67,6 @@ def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = F
     fields, names = _compiled(profile, text, deny_setid, watch, probe)
     _names[:] = names.split(",")
     result = Filter(**fields, builtin=profile in BUILTIN)
-    if len(_loaded) >= _MAX_REMEMBERED:
-        _loaded.clear()
     _loaded[request] = (text, result)
     return result
 

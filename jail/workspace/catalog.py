@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jail import errors, text
-from jail.host.stat_cache import within
+from jail.paths import within
 from jail.receipt import Entry
 from jail.workspace import pack, sandbox_dirs
 

@@ -19,8 +19,8 @@ import time
 from collections.abc import Iterator
 
 from jail import errors, text
-from jail.host.stat_cache import within
 from jail.host.state import state_folder
+from jail.paths import within
 from jail.workspace import pack, steps
 from jail.workspace.git import locks
 from jail.workspace.lock import tree_locked

@@ -5,7 +5,8 @@ import os
 import random
 
 from jail.host import mounts
-from jail.host.stat_cache import StatCache, within
+from jail.host.stat_cache import StatCache
+from jail.paths import within
 from jail.plan import hide, masks
 from jail.plan.grants import Grants
 
