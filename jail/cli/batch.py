@@ -7,7 +7,6 @@ import io
 import os
 import signal
 import stat
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from jail.batch.masks import own_files
 from jail.batch.results import Ids, Results
 from jail.cli.options import policy_options
 from jail.cli.output import say
+from jail.cli.progress import redraw
 from jail.lifecycle.run_context import checked
 from jail.paths import within
 from jail.plan.memo import current_folder
@@ -181,18 +181,12 @@ def _progress_bar(source: io.BufferedReader) -> Iterator[Callable[[Tally], None]
             filled = min(tally.total * _BAR // total, _BAR)
             counts = line.partition(": ")[2]
             line = f"[{'#' * filled:-<{_BAR}}] {tally.total}/{max(total, tally.total)}: {counts}"
-        _draw(line)
+        redraw(line)
 
     try:
         yield show
     finally:
-        _draw("")
-
-
-def _draw(line: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal may have hung up
-        room = (os.get_terminal_size(2).columns or 80) - 1
-        print(f"\r{line[:room]}\x1b[K", end="", file=sys.stderr, flush=True)
+        redraw("")
 
 
 def _count_lines(fd: int) -> int:

@@ -1,4 +1,8 @@
-"""`pyjail exec`, after its options have been parsed. This is the hot path: mind the imports."""
+"""What `pyjail exec` does, once its arguments have been parsed.
+
+Most of its time goes to imports. They are therefore made as late as possible, so that the launcher
+builds the jail while this process is still loading the code that will use it.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +10,25 @@ import _signal
 import errno
 import gc
 import os
+import stat
 
 from jail import errors
+from jail.cli.arguments import last_value, read_policy
 from jail.cli.output import CANNOT_RUN, FAILED, NOT_FOUND, TIME_LIMIT, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import NoReturn
+    from typing import TextIO
 
+    from jail.cli.arguments import Given
     from jail.lifecycle.call import Call
     from jail.lifecycle.run import Run
     from jail.lifecycle.run_context import RunContext
+    from jail.policy import Policy
     from jail.receipt import Receipt
+    from jail.runners.launcher import Launcher
+    from jail.runners.namespace.pool import Pool
 
 # A terminal sends these to a whole process group; the others are meant for one process.
 _FOR_THE_GROUP = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP)
@@ -26,47 +36,104 @@ _FOR_THE_PROGRAM = (_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.S
 
 
 class _ApplyInterrupted(KeyboardInterrupt):
-    """Holds the signal's number. An apply undoes itself on the way out."""
+    """Raised with a signal's number during an apply, which then undoes its writes."""
 
 
-def plain(command: list[str]) -> NoReturn:
-    """With the default policy. The order of the imports lets the jail be built meanwhile."""
-    status = FAILED
-    gc.disable()  # the imports make no garbage, and after the fork a search for it copies pages
-    try:
-        from jail.runners.launcher import Launcher
+def execute(command: list[str], given: Given) -> int:
+    """Return the status to exit with."""
+    sandbox = last_value(given, "sandbox")
+    # A jail is a fork of the launcher, so this must come before a policy file or secret is read.
+    launcher = _fork_launcher() if sandbox is None else None
+    policy = read_policy(given)
+    cwd = last_value(given, "cwd")
+    if cwd and not cwd.startswith("/"):
+        cwd = os.path.join(os.getcwd(), cwd)  # `abspath` would drop a `..` that follows a symlink
+    receipt_file = _open_receipt(path) if (path := last_value(given, "receipt")) else None
+    jails = _start_jail(launcher, policy, cwd) if launcher else None
 
-        launcher = Launcher(fork=True)
-        from jail.plan.memo import make_plan
-        from jail.policy import Policy
+    from jail.lifecycle.call import Call
+    from jail.lifecycle.run_context import RunContext
 
-        launcher.use_system((plan := make_plan(Policy(), None)).system)
-        from jail.runners import choice
-        from jail.runners.namespace import pool
+    tell = (lambda message: None) if "quiet" in given else say
+    approve = (lambda request: True) if "yes" in given else None
+    call = Call(command, cwd=cwd, approve=approve, say=tell)
+    if jails:
+        return _run(RunContext(policy, jails), call, receipt_file)
 
-        jails = pool.Pool(keep_spares=False, launcher=launcher)
+    from jail.api.sandbox import resume_with_flags
+    from jail.cli.progress import copy_progress
+
+    assert sandbox is not None
+    with copy_progress("quiet" in given) as progress:
+        box, context, start = resume_with_flags(sandbox, policy, cwd, progress, say)
+    with box:
+        return _run(context, call._replace(cwd=start), receipt_file)
+
+
+def _fork_launcher() -> Launcher:
+    # Imports make no garbage, and after the fork a search for it would copy pages. `_run` turns
+    # the collector on again.
+    gc.disable()
+    from jail.runners.launcher import Launcher
+
+    return Launcher(fork=True)
+
+
+def _start_jail(launcher: Launcher, policy: Policy | None, cwd: str | None) -> Pool:
+    """Have the launcher start on the run's jail, if its mounts can be known yet."""
+    from jail.plan.memo import make_plan
+    from jail.policy import Policy, needs_gateway
+
+    policy, plan = policy or Policy(), None
+    uses_launcher = policy.runner in ("auto", "jail")
+    if uses_launcher and not needs_gateway(policy):  # a gateway adds files to the plan
+        try:
+            plan = make_plan(policy, cwd)
+            launcher.use_system(plan.system)
+        except (OSError, errors.JailError):
+            plan = None  # the run will meet the same fault, and record it in a receipt
+    from jail.runners import choice
+    from jail.runners.namespace.pool import Pool
+
+    jails = Pool(keep_spares=False, launcher=launcher)
+    if not uses_launcher:
+        jails.stop()
+    elif plan:
         writes_terminal = os.isatty(1) or os.isatty(2)
         kind = choice.kind_of_jail(reads_terminal=os.isatty(0), needs_init=writes_terminal)
-        jails.prepare(plan, kind)
-        from jail.lifecycle.call import Call
-        from jail.lifecycle.run_context import RunContext
-
-        status = execute(RunContext(None, jails), Call(command, say=say))
-        pool.shut_down()
-    except KeyboardInterrupt:
-        status = 128 + _signal.SIGINT
-    except (OSError, errors.JailError) as error:
-        say(str(error))
-    os._exit(status)  # nothing is buffered, and a tidy shutdown would cost a tenth of the time
+        try:
+            jails.prepare(plan, kind)
+        except (OSError, errors.JailError):
+            pass  # as above
+    return jails
 
 
-def execute(context: RunContext, call: Call, keep: Callable[[Receipt], None] | None = None) -> int:
-    """Run it on our own standard streams, and return the status to exit with."""
+def _open_receipt(path: str) -> TextIO:
+    """Open it before the run, so a bad path runs nothing and no symlink can be put in its place."""
+    try:
+        return open(path, "a")
+    except OSError as error:
+        raise errors.PolicyError(
+            f"--receipt {path}: {error.strerror}; choose another file"
+        ) from None
+
+
+def _write_receipt(file: TextIO, receipt: Receipt) -> None:
+    import json
+
+    with file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and not file.name.startswith("/dev/"):
+            file.truncate(0)
+        file.write(json.dumps(receipt.to_dict(), indent=2) + "\n")
+
+
+def _run(context: RunContext, call: Call, receipt_file: TextIO | None) -> int:
+    """Run the call on our own standard streams, and return the status to exit with."""
     from jail.lifecycle.run import Run
     from jail.stdio.streams import Streams
 
     gc.freeze()
-    gc.enable()  # see `plain`
+    gc.enable()
     run = Run(call, context, Streams((0, 1, 2)))
     try:
         run.start(lambda: _forward_signals(run))
@@ -85,8 +152,8 @@ def execute(context: RunContext, call: Call, keep: Callable[[Receipt], None] | N
         say(hints.cannot_run(run, error))
         return NOT_FOUND if error.errno in (errno.ENOENT, errno.ENOTDIR) else CANNOT_RUN
     finally:
-        if keep and run.receipt:
-            keep(run.receipt)
+        if receipt_file and run.receipt:
+            _write_receipt(receipt_file, run.receipt)
     receipt = run.receipt
     assert receipt is not None and receipt.returncode is not None
     if call.say and (receipt.returncode or receipt.changes or receipt.events or run.applied):

@@ -1,20 +1,17 @@
-"""The list of commands, and the one place where an error becomes a line and a status."""
+"""The list of commands, and the dispatch to them through click."""
 
 from __future__ import annotations
 
 import importlib
-import os
-import signal
 import sys
 from typing import NoReturn
 
 import click
 
-from jail import errors
-from jail.cli.output import FAILED, say
+from jail.cli.output import FAILED, exit_status, reader_has_gone, say
 from jail.host import platform
 
-# name: module and attribute. Each is loaded when it is asked for.
+# Each command's module and attribute. A module is imported only when its command is used.
 COMMANDS = {
     "exec": "exec_command.exec_command",
     "explain": "explain.explain",
@@ -45,14 +42,13 @@ class _Commands(click.Group):
             if sys.stdout:
                 sys.stdout.flush()
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
-            return 128 + signal.SIGPIPE
+            return reader_has_gone()
         return status
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if cmd_name != "doctor":  # which reports it
+        if cmd_name != "doctor":  # it reports an unsupported platform itself
             platform.require()
         module, _, name = COMMANDS[cmd_name].partition(".")
         command: click.Command = getattr(importlib.import_module(f"jail.cli.{module}"), name)
@@ -73,7 +69,8 @@ def pyjail(context: click.Context) -> None:
       pyjail discard                     or drop them
       pyjail doctor                      see what works on this host
     """
-    if context.invoked_subcommand not in ("exec", "doctor"):  # one does it, one changes nothing
+    # Mend any apply that a crash cut short. A run does so itself, and doctor changes nothing.
+    if context.invoked_subcommand not in ("exec", "doctor"):
         from jail.workspace.changes import recover
 
         for line in recover():
@@ -81,15 +78,17 @@ def pyjail(context: click.Context) -> None:
 
 
 def run() -> NoReturn:
+    sys.exit(exit_status(_dispatch))
+
+
+def _dispatch() -> object:
     try:
-        status = pyjail.main(sys.argv[1:] or ["--help"], "pyjail", standalone_mode=False)
+        return pyjail.main(sys.argv[1:] or ["--help"], "pyjail", standalone_mode=False)
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "pyjail"
         say(f"{error.format_message().rstrip('.')}; see `{command} --help`")
-        status = FAILED
-    except (click.Abort, KeyboardInterrupt):
-        status = 128 + signal.SIGINT
-    except (errors.JailError, click.ClickException, OSError) as error:
+    except click.ClickException as error:
         say(str(error))
-        status = FAILED
-    sys.exit(status if isinstance(status, int) else 0)
+    except click.Abort:
+        raise KeyboardInterrupt from None
+    return FAILED

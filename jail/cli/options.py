@@ -1,67 +1,97 @@
-"""The policy's flags, made from the declarations of its keys."""
+"""The options that several commands share, as click decorators."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from jail.cli import completion
+from jail.cli import arguments, completion
+from jail.cli.arguments import POLICY_FILE, POLICY_OPTIONS, Option
 from jail.policy import flags
-from jail.policy.model import KEYS, Key
+from jail.policy.model import KEYS
+
+if TYPE_CHECKING:
+    from jail.cli.arguments import Given
 
 T = TypeVar("T")
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-# Not types: the policy checks paths itself, so that all mistakes come in one message.
+# These are not click types, because the policy checks paths itself, so that all mistakes come in
+# one message.
 _COMPLETED = {
     "DIR": completion.folders,
-    **dict.fromkeys(("PATH", "GLOB", "PROFILE"), completion.paths),
+    **dict.fromkeys(("FILE", "PATH", "GLOB", "PROFILE"), completion.paths),
 }
 
 
-def policy_options(command: Callable[..., T]) -> Callable[..., T]:
-    """Add `--policy FILE` and every key's flag, and pass on one argument, `policy`.
+def json_option(help: str = "Print the result as JSON.") -> Decorator:
+    return click.option("--json", "as_json", is_flag=True, help=help)
 
-    It is None when none of them was given. Bad values raise `PolicyError`.
-    """
+
+def sandbox_option(help: str) -> Decorator:
+    return click.option("--sandbox", metavar="NAME", shell_complete=completion.sandboxes, help=help)
+
+
+def declared(*options: Option) -> Decorator:
+    """Add these options to a command, in this order."""
+
+    def decorate(command: Callable[..., T]) -> Callable[..., T]:
+        for option in reversed(options):
+            _click_option(option)(command)
+        return command
+
+    return decorate
+
+
+def take_given(options: Iterable[Option], values: dict[str, Any]) -> Given:
+    """Remove these options from click's `values`, and return them as `parse_exec` would."""
+    given: Given = {}
+    for option in options:
+        value = values.pop(option.name)
+        if value is True:
+            given[option.name] = []
+        elif isinstance(value, str):
+            given[option.name] = [value]
+        elif value:
+            given[option.name] = list(value)
+    if arguments.repeats_policy_file(given):
+        raise click.UsageError("--policy can be given only once; merge the files")
+    return given
+
+
+def policy_options(command: Callable[..., T]) -> Callable[..., T]:
+    """Add `--policy FILE` and every key's flag, and pass on one argument, `policy`."""
 
     @functools.wraps(command)
-    def with_policy(*args: Any, policy_file: tuple[str, ...], **options: Any) -> T:
-        if len(policy_file) > 1:  # keeping the last would silently drop the other's limits
-            raise click.UsageError("--policy can be given only once; merge the files")
-        file = policy_file[0] if policy_file else None
-        words = {name: options.pop(f"policy_{name}") for name in KEYS}
-        words = {name: value for name, value in words.items() if value not in (None, ())}
-        policy = flags.from_flags(words, file) if words or file is not None else None
-        return command(*args, policy=policy, **options)
+    def with_policy(*args: Any, **values: Any) -> T:
+        policy = arguments.read_policy(take_given(POLICY_OPTIONS, values))
+        return command(*args, policy=policy, **values)
 
-    for key in reversed(KEYS.values()):
-        _option(key)(with_policy)
-    return click.option(
-        "--policy",
-        "policy_file",
-        metavar="FILE",
-        shell_complete=completion.paths,
-        multiple=True,
-        help="A TOML policy. Flags override its values and add to its lists.",
-    )(with_policy)
+    return declared(*POLICY_OPTIONS)(with_policy)
 
 
-def _option(key: Key) -> Callable[[Callable[..., Any]], object]:
-    choices = () if isinstance(key.parser, str) else key.parser
-    completed = click.Choice(choices).shell_complete if choices else _COMPLETED.get(key.metavar)
+def _click_option(option: Option) -> Decorator:
+    names = (*option.flags, option.name)
+    if not option.metavar:
+        return click.option(*names, is_flag=True, help=option.help)
+    if option.name == "sandbox":
+        return sandbox_option(option.help)
+    key = KEYS.get(option.name)
+    choices = () if key is None or isinstance(key.parser, str) else key.parser
+    completed = click.Choice(choices).shell_complete if choices else _COMPLETED.get(option.metavar)
+    repeats = key is not None and flags.repeats(key)
     notes = [
         f"One of {', '.join(choices)}." if choices else "",
-        "Repeatable." if flags.repeats(key) else "",
-        f"[default: {default}]" if (default := flags.default_text(key)) else "",
+        "Repeatable." if repeats else "",
+        f"[default: {default}]" if key and (default := flags.default_text(key)) else "",
     ]
     return click.option(
-        key.flag,
-        f"policy_{key.name}",
-        metavar=key.metavar,
-        multiple=flags.repeats(key),
+        *names,
+        metavar=option.metavar,
+        multiple=repeats or option is POLICY_FILE,  # so that a second file can be refused
         shell_complete=completed,
-        help=" ".join(filter(None, (key.help.replace("`", ""), *notes))),
+        help=" ".join(filter(None, (option.help.replace("`", ""), *notes))),
     )

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import jail
-from jail.cli import exec_command
+from jail.cli import execute, progress
 from tests.support import pyjail
 
 
@@ -87,7 +87,7 @@ def test_mistakes_take_one_line(seeded, cli, words):
 
 
 def test_a_slow_copy_shows_progress(seeded, cli, monkeypatch):
-    monkeypatch.setattr(exec_command, "_PROGRESS_AFTER", 0)
-    monkeypatch.setattr(exec_command, "execute", lambda *_: 0)
+    monkeypatch.setattr(progress, "_SHOW_AFTER", 0)
+    monkeypatch.setattr(execute, "_run", lambda *_: 0)
     assert "copying the workspace: 1 file" in cli("exec", "--sandbox", "a", "--", "true")
     assert cli("exec", "--sandbox", "b", "--quiet", "--", "true") == ""
