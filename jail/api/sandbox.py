@@ -22,9 +22,9 @@ from jail.policy import Policy, given, stored
 from jail.receipt import Event
 from jail.sandbox import sandbox_policy, transfer
 from jail.sandbox.context import SandboxContext
-from jail.workspace import catalog
 from jail.workspace.changes import Changes
-from jail.workspace.snapshots import DROPPED
+from jail.workspace.storage import catalog
+from jail.workspace.storage.snapshots import DROPPED
 from jail.workspace.store import Snapshot, Store
 
 if TYPE_CHECKING:

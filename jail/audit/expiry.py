@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from jail.audit import attachments, folders, journal, reader, schedule, slots
+from jail.audit import attachments, folders, reader, receipt_log, schedule, slots
+from jail.host.removal import remove_tree
 
 MAX_AGE = 30 * 24 * 3600
 MAX_BYTES = 1 << 30
@@ -36,7 +36,7 @@ def expire(max_age: float | None = MAX_AGE, max_bytes: int | None = MAX_BYTES) -
 
     None lifts a limit. Live runs keep everything. Raises OSError if a file cannot be deleted.
     """
-    segments = sorted(_items(journal.segments(folders.existing(journal.FOLDER))))
+    segments = sorted(_items(receipt_log.segments(folders.existing(receipt_log.FOLDER))))
     schedule.restart()  # at once, so that other processes do not start the same sweep
     attached = sorted(_items(_attachment_folders()))
     cutoff = float("-inf") if max_age is None else time.time() - max_age
@@ -47,8 +47,7 @@ def expire(max_age: float | None = MAX_AGE, max_bytes: int | None = MAX_BYTES) -
     old_segments = _excess(segments, cutoff, room - _total(attached) + _total(old_attached))
 
     for item in old_attached:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(item.path)
+        remove_tree(item.path)
     receipts = sum(_delete_segment(item.path) for item in old_segments)
     receipts += sum(
         _empty_slot(path, cutoff) for path in slots.paths(folders.existing(slots.FOLDER))

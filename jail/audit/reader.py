@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from jail import errors
-from jail.audit import folders, journal, slots
+from jail.audit import folders, receipt_log, slots
 from jail.audit.decoding import Unreadable, from_line, line_id
 from jail.audit.encoding import id_mark
 from jail.audit.query import Query
@@ -34,7 +34,7 @@ def runs(query: Query = _EVERY_RUN, warn: Warn = _ignore) -> Iterator[Receipt]:
     left = interrupted(warn)
     stored = (
         receipt
-        for path in journal.segments(folders.existing(journal.FOLDER), query.since)
+        for path in receipt_log.segments(folders.existing(receipt_log.FOLDER), query.since)
         for receipt in _receipts(_lines(folders.content(path), query)[::-1], query, warn)
         if receipt.id not in left
     )
@@ -114,11 +114,11 @@ def filled_slots(warn: Warn = _ignore) -> Iterator[tuple[Slot, bool]]:
 
 def interrupted(warn: Warn = _ignore) -> dict[str, bytes]:
     """By id, the lines that dead callers left in slots and that are not in the journal yet."""
-    folder = folders.existing(journal.FOLDER)
+    folder = folders.existing(receipt_log.FOLDER)
     return {
         slot.id: slot.line
         for slot, live in filled_slots(warn)
-        if not live and not journal.holds(folder, slot.id, slot.started)
+        if not live and not receipt_log.holds(folder, slot.id, slot.started)
     }
 
 
@@ -147,7 +147,7 @@ def _receipts(lines: list[bytes], query: Query, warn: Warn) -> Iterator[Receipt]
 def _search_journal(prefix: str) -> dict[str, list[tuple[bytes, bool]]]:
     found: dict[str, list[tuple[bytes, bool]]] = {}
     mark = id_mark(prefix)
-    for path in journal.segments(folders.existing(journal.FOLDER)):
+    for path in receipt_log.segments(folders.existing(receipt_log.FOLDER)):
         data = folders.content(path)
         for line in reversed(data.split(b"\n")) if mark in data else ():
             if (run_id := line_id(line)) and run_id.startswith(prefix):
@@ -184,7 +184,9 @@ def _opened(paths: list[str]) -> Iterator[tuple[str, int]]:
 
 def _open_segments() -> Iterator[tuple[bytes, int]]:
     """Oldest first, each under its first bytes: after expiry, names and inodes are used again."""
-    for path, descriptor in _opened(journal.segments(folders.existing(journal.FOLDER))[::-1]):
+    for path, descriptor in _opened(
+        receipt_log.segments(folders.existing(receipt_log.FOLDER))[::-1]
+    ):
         yield os.fsencode(path) + os.pread(descriptor, _SIGNATURE, 0), descriptor
 
 

@@ -17,7 +17,7 @@ import os
 import sys
 import time
 
-from jail.audit import folders, journal
+from jail.audit import folders, receipt_log
 from jail.host.state import state_folder
 from jail.record import Record
 
@@ -154,8 +154,8 @@ def _vacate(root: str, descriptor: int) -> bool:
     if state == _FILLED:
         slot = read(descriptor)
         # Its caller may have died between writing to the journal and clearing the slot.
-        if slot and not journal.holds(f"{root}/{journal.FOLDER}", slot.id, slot.started):
-            journal.append(root, slot.line)
+        if slot and not receipt_log.holds(f"{root}/{receipt_log.FOLDER}", slot.id, slot.started):
+            receipt_log.append(root, slot.line)
         clear(descriptor)
     return state in _STATES
 

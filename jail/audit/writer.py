@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from jail.audit import journal, slots
+from jail.audit import receipt_log, slots
 from jail.audit.encoding import to_line
 from jail.host.state import state_path
 
@@ -47,7 +47,7 @@ def finish(receipt: Receipt) -> None:
     line = to_line(receipt)
     slot = _begun.pop(receipt.id, None)
     try:
-        journal.append(state_path(), line)
+        receipt_log.append(state_path(), line)
     except BaseException:
         if slot is not None:
             _leave(slot, receipt, line)

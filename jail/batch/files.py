@@ -8,19 +8,20 @@ import time
 from typing import TYPE_CHECKING
 
 from jail import errors, text
+from jail.host.removal import remove_tree
 from jail.lifecycle.run_context import ActiveRun
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
 from jail.runners.jailed_process import JailConnection
-from jail.workspace import content, tree
-from jail.workspace.builder import Builder
 from jail.workspace.changes import Changes
-from jail.workspace.cursor import Cursor, descend, remove
-from jail.workspace.tree import Node
+from jail.workspace.files import content, tree
+from jail.workspace.files.builder import Builder
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Node
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths
 
 _HAS_A_LAYER = ("overlay", "copy", "empty")
 
@@ -61,7 +62,7 @@ class Files:
         layer.make_writable()
         for name, inner in entries.items():
             if "" in inner:
-                yield remove(layer, name)
+                remove_tree(name, dir_fd=layer.fd)
                 self._write_file(layer, name)
                 continue
             original = host.status(name) if host else None

@@ -15,7 +15,7 @@ folders = click.Path(readable=False, file_okay=False).shell_complete
 
 
 def sandboxes(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from jail.workspace import sandbox_dirs
+    from jail.workspace.storage import sandbox_dirs
 
     try:
         return [name for name in sandbox_dirs.names() if name.startswith(start)]

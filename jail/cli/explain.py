@@ -22,7 +22,7 @@ from jail.plan.model import Plan, describe
 from jail.policy import Policy, redacted
 from jail.policy.network import Budget, HttpRule, Tool
 from jail.text import printable
-from jail.workspace import kept
+from jail.workspace.diff import kept
 
 Rows = Iterator[tuple[str, str]]
 

@@ -19,7 +19,7 @@ from jail.receipt import Assessment
 from jail.record import Record
 from jail.runners import choice, container
 from jail.sandbox.context import SandboxContext, plan_policy
-from jail.workspace import catalog
+from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
 

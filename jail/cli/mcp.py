@@ -18,7 +18,7 @@ from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.policy import Policy
 from jail.sandbox.context import SandboxContext
-from jail.workspace import catalog
+from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)

@@ -15,7 +15,7 @@ from jail.policy import Policy
 from jail.receipt import Receipt
 from jail.replay.replay import Difference, Replay
 from jail.text import printable
-from jail.workspace.hunks import hunks
+from jail.workspace.diff.hunks import hunks
 
 DIFFERED = 1
 _MOST_LINES, _LINE_WIDTH = 20, 200

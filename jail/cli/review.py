@@ -18,8 +18,8 @@ from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.receipt import Change
 from jail.workspace import changes as contents
-from jail.workspace import kept
 from jail.workspace.changes import Applied, Changes
+from jail.workspace.diff import kept
 from jail.workspace.store import Store
 
 _MOST_NAMES = 20
@@ -91,7 +91,7 @@ def diff(
     sandbox = _sandbox(run, sandbox, workspace, since)
     if sandbox is None:
         run = which_run.choose(run, "diff")
-        changes = kept.load(run)
+        changes = contents.load(run)
     else:
         with Store.borrow(sandbox) as store:
             changes = store.changes(None, since)
@@ -133,7 +133,7 @@ def apply(
         which_run.check_last_call(sandbox)
     if sandbox is None:
         run = which_run.choose(run, "apply")
-        changes = kept.load(run)
+        changes = contents.load(run)
         done = changes.apply(_locate(changes, paths), force)
     else:
         with Store.open(sandbox) as store:
@@ -180,7 +180,7 @@ def discard(run: str | None, sandbox: str | None, workspace: str | None, as_json
 
 def _listed(run: str) -> list[Change]:
     try:
-        return list(kept.load(run))
+        return list(contents.load(run))
     except errors.JailError:
         if not kept.exists(run):
             raise

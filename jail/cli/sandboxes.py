@@ -15,8 +15,8 @@ from jail.cli.output import print_json, say
 from jail.plan.memo import current_folder
 from jail.sandbox.sandbox_policy import check_folder
 from jail.text import printable
-from jail.workspace import catalog
-from jail.workspace.snapshots import DROPPED
+from jail.workspace.storage import catalog
+from jail.workspace.storage.snapshots import DROPPED
 from jail.workspace.store import Store
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

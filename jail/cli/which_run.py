@@ -17,7 +17,7 @@ from jail.audit.query import Query, workspace_of
 from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.receipt import Receipt
-from jail.workspace import kept, unrecorded
+from jail.workspace.diff import kept, unrecorded
 
 _MOST_LISTED = 5
 _LONGEST_COMMAND = 40

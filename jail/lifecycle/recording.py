@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jail.policy import Policy
     from jail.receipt import Receipt
     from jail.workspace.changes import Changes
-    from jail.workspace.kept import Dropped
+    from jail.workspace.diff.kept import Dropped
 
 _MOST_ANNOUNCED = 10
 _warned: set[str] = set()
@@ -98,7 +98,7 @@ class Recorder:
         except OSError as error:
             self._warn(error)
         if not is_recorded:
-            from jail.workspace import unrecorded
+            from jail.workspace.diff import unrecorded
 
             unrecorded.note(receipt.cwd)
         # A Python caller still holds the changes, so one warning about such a folder is enough.
@@ -111,7 +111,7 @@ class Recorder:
 
     def _tell_of_loss(self, message: str) -> None:
         """Not through the call's `say`, which `--quiet` silences."""
-        from jail.workspace.notice import say_always
+        from jail.workspace.apply.notice import say_always
 
         warn(message, say_always if self._call.say else None)
 
@@ -148,7 +148,8 @@ def sweep(
     `say` hears of each run whose changes went without having been applied.
     """
     from jail.audit import expiry
-    from jail.workspace import kept, sandbox_dirs
+    from jail.workspace.diff import kept
+    from jail.workspace.storage import sandbox_dirs
 
     records = expiry.expire(expiry.MAX_AGE if records_age is None else records_age)
     packs: list[Dropped] = []

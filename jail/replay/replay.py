@@ -21,8 +21,9 @@ from jail.replay.replay_policy import ReplayPolicy
 from jail.runners.namespace.pool import Pool
 from jail.sandbox.context import GIT_CONFIG, SandboxContext
 from jail.stdio.streams import DEVNULL, PIPE, STDOUT, Streams
-from jail.workspace import catalog, kept
 from jail.workspace import changes as contents
+from jail.workspace.diff import kept
+from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
 _MOST_LOOKED_AT = 200_000  # entries of a workspace, in search of later edits
@@ -219,7 +220,7 @@ class Replay:
                 after = self._store.changes(None, self._marks.get("after", ""))
                 paths = [change.path for change in after if change.path in both]
             else:
-                paths = contents.differing(kept.load(was.id), run.changes)
+                paths = contents.differing(contents.load(was.id), run.changes)
         except errors.JailError:
             self.caveats.append("what it wrote was not kept, so only the files' names are compared")
         else:

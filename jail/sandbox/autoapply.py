@@ -11,12 +11,12 @@ import os
 from collections.abc import Iterable, Iterator
 
 from jail import text
-from jail.workspace import tree
-from jail.workspace.capture import has_writer
-from jail.workspace.changes import Applied
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import Cursor
+from jail.workspace.changes import Applied, for_this_process
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.files import tree
+from jail.workspace.files.cursor import Cursor
 from jail.workspace.rewrites import Rewrites
+from jail.workspace.storage.capture import has_writer
 from jail.workspace.store import Store
 
 _NAMED = 5
@@ -65,7 +65,7 @@ class AutoApply:
 
     def apply(self, fd: int, only: str | None) -> tuple[Applied | None, list[str]]:
         """Apply what is finished, or `only` one path of that. Also returns the paths that wait."""
-        changes = self.check(fd).for_this_process()
+        changes = for_this_process(self.check(fd))
         paths = [change.path for change in changes]
         waiting = _bound_to(self._store.unfinished, paths)
         chosen = [path for path in paths if path not in waiting and only in (None, path)]

@@ -12,12 +12,9 @@ from jail.record import Record
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
-    from typing import TypeAlias
 
-    from jail.workspace.changeset import ChangeSet
+    from jail.workspace.diff.changeset import ChangeSet, Path
     from jail.workspace.layer import Layer
-
-    Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 class Applied(Record):
@@ -78,9 +75,10 @@ class Changes:
         """
         if not self and not paths:
             return Applied([], [])
-        from jail.workspace import apply, kept
+        from jail.workspace.apply import planner
+        from jail.workspace.diff import kept
 
-        done = apply.apply(self._contents(), paths, force)
+        done = Applied(*planner.apply(self._contents(), paths, force))
         if self._run_id and not done.held_back and (paths is None or done.applied == list(self)):
             kept.mark_applied(self._run_id)
         return done
@@ -94,8 +92,8 @@ class Changes:
 
 
 def _nothing() -> ChangeSet:
-    from jail.workspace.changeset import ChangeSet
-    from jail.workspace.pack import Packs
+    from jail.workspace.diff.changeset import ChangeSet
+    from jail.workspace.files.pack import Packs
 
     return ChangeSet("/", [], Packs())
 
@@ -112,14 +110,56 @@ def discarded(listed: list[Change]) -> Changes:
 def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
     """Take a run's changes out of its layer, which may then go. `listed` is from `list_changes`.
 
-    They are stored for `kept.load(run_id)`. Without `run_id`, or if the state folder cannot take
+    They are stored for `load(run_id)`. Without `run_id`, or if the state folder cannot take
     them, they last as long as the result does: `is_stored` tells which.
     """
     if not listed:
         return NONE
-    from jail.workspace import kept
+    from jail.workspace.diff import kept
 
-    return kept.keep(layer, listed, run_id)
+    problem = ""
+    try:
+        edits = layer.edits()
+        if run_id is not None:
+            try:
+                return Changes(listed, kept.store(layer, edits, run_id), None, run_id)
+            except OSError as error:
+                problem = error.strerror or str(error)
+        changes = for_this_process(kept.in_memory(layer, edits))
+    except OSError as error:
+        problem = error.strerror or str(error)
+        why = f"the changes could not be kept: {problem}; try `pyjail gc`, and run again"
+        changes = Changes(listed, why)
+    changes._not_stored = problem
+    return changes
+
+
+def load(run_id: str) -> Changes:
+    """The changes kept under this whole id. Raises JailError if there are none."""
+    from jail.workspace.diff import kept
+    from jail.workspace.files import tree
+
+    source = kept.reader(run_id)
+    loaded = source()
+    return Changes(tree.changes_of(loaded.edits), source, loaded, run_id)
+
+
+def for_this_process(contents: ChangeSet) -> Changes:
+    """Changes whose contents another process cannot load."""
+    from jail.workspace.files import tree
+
+    contents.drop_refreshes()
+    why = "these changes can be read only in the process that made them; read them there"
+    return Changes(tree.changes_of(contents.edits), why, contents)
+
+
+def summary(listed: Iterable[Change], noun: str = "file") -> str:
+    """How much a reviewer has to read, such as "2 files". Empty if there is nothing to tell."""
+    if not listed:
+        return ""
+    from jail.workspace.diff import counts
+
+    return counts.summary(listed, noun)
 
 
 def is_stored(changes: Changes) -> bool:
@@ -134,7 +174,7 @@ def why_not_stored(changes: Changes) -> str:
 
 def stored_size(run_id: str) -> int:
     """The bytes that a run's kept changes take in the state folder."""
-    from jail.workspace import kept
+    from jail.workspace.diff import kept
 
     return kept.size(run_id)
 
@@ -149,7 +189,7 @@ def workspace_of(changes: Changes) -> str:
 
 
 def selected(changes: Changes, paths: Iterable[Path] | None) -> list[Change]:
-    from jail.workspace import tree
+    from jail.workspace.files import tree
 
     return tree.changes_of(changes._contents().select(paths))
 
@@ -158,7 +198,7 @@ def render(
     changes: Changes, paths: Iterable[Path] | None = None, *, terminal: bool = False
 ) -> Iterator[str]:
     """The lines of a diff. For a `terminal` they are coloured, with control characters escaped."""
-    from jail.workspace import patch
+    from jail.workspace.diff import patch
 
     lines = patch.lines(changes._contents(), paths)
     return patch.for_terminal(lines) if terminal else (line for _, line in lines)
@@ -172,6 +212,6 @@ def recover() -> list[str]:
             return []
     except OSError:
         return []
-    from jail.workspace import journal
+    from jail.workspace.apply import journal
 
     return journal.recover()

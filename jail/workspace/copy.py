@@ -9,17 +9,17 @@ import stat
 from jail import errors, text
 from jail.host.mounts import KERNEL_FILESYSTEMS
 from jail.record import Record
-from jail.workspace import content, tree
-from jail.workspace.builder import Builder
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.tree import Node
+from jail.workspace.files import content, tree
+from jail.workspace.files.builder import Builder
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths
 
 _KERNEL_FILESYSTEMS = {name.encode() for name in (*KERNEL_FILESYSTEMS, "sysfs")}  # never copied
 

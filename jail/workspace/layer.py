@@ -10,6 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jail.receipt import Change
     from jail.workspace.copy import Manifest
+    from jail.workspace.files.tree import Edit
 
 
 class Layer(Record):
@@ -22,14 +23,22 @@ class Layer(Record):
     # believed, since a program can write `user.overlay.*` itself where the kernel ignores it.
     xattrs: str = "user"
 
+    def edits(self) -> list[Edit]:
+        from jail.workspace.diff import scan
+
+        copied = self.manifest.root if self.manifest else None
+        return scan.find_edits(
+            self.fd, self.workspace, self.masked, self.started_ns, copied, self.xattrs
+        )
+
 
 def list_changes(layer: Layer) -> list[Change]:
     """What the run changed, sorted by path. Call it once the jail's processes have ended."""
     if layer.manifest is None and _is_empty(layer.fd):
         return []
-    from jail.workspace import scan, tree
+    from jail.workspace.files import tree
 
-    return tree.changes_of(scan.find_edits(layer))
+    return tree.changes_of(layer.edits())
 
 
 def _is_empty(fd: int) -> bool:

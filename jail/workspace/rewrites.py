@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jail.workspace.cursor import Cursor
+from jail.workspace.files.cursor import Cursor
 
 MAX_FILES = 64  # each costs a descriptor for as long as the call takes
 _ROOM_SHARE = 8  # an open file keeps its room once deleted, so these may take 1/8 of what is free

@@ -18,26 +18,18 @@ from typing import Any, Self
 from jail import errors, text
 from jail.host.state import state_folder
 from jail.plan.workspace import EMPTY_WORKSPACE
-from jail.workspace import (
-    baseline,
-    catalog,
-    kept,
-    ledger,
-    objects,
-    pack,
-    sandbox_dirs,
-    snapshots,
-    tree,
-)
-from jail.workspace.capture import capture
-from jail.workspace.catalog import STATE, explained
-from jail.workspace.changes import Changes
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import descend
-from jail.workspace.restore import restore
-from jail.workspace.snapshots import Rollback
-from jail.workspace.snapshots import Snapshot as Snapshot
-from jail.workspace.tree import Node
+from jail.workspace.changes import Changes, for_this_process
+from jail.workspace.diff import applied_paths, kept
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.files import pack, tree
+from jail.workspace.files.cursor import descend
+from jail.workspace.files.tree import Node
+from jail.workspace.storage import baseline, catalog, objects, sandbox_dirs, snapshots
+from jail.workspace.storage.capture import capture
+from jail.workspace.storage.catalog import STATE, explained
+from jail.workspace.storage.restore import restore
+from jail.workspace.storage.snapshots import Rollback
+from jail.workspace.storage.snapshots import Snapshot as Snapshot
 
 MAX_MARKS = 1000
 _SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
@@ -48,18 +40,23 @@ class Store:
     """One sandbox, held until `close`. Threads may share it."""
 
     def __init__(
-        self, slot: sandbox_dirs.Slot, state: dict[str, Any], name: str | None, *, durable: bool
+        self,
+        held: sandbox_dirs.LockedFolder,
+        state: dict[str, Any],
+        name: str | None,
+        *,
+        durable: bool,
     ) -> None:
         """`name` is for messages: a borrowed sandbox goes by that of its original."""
         self.known_as = name
-        self._slot = slot
+        self._folder = held
         self._state = state
         self._durable = durable
         self._objects = objects.Objects(
-            slot.fd,
+            held.fd,
             state["packs"],
             durable=durable,
-            place=sandbox_dirs.path(name) if name else slot.path,
+            place=sandbox_dirs.path(name) if name else held.path,
         )
         self._lock = threading.RLock()
         self._masks: tree.Paths = {}
@@ -98,9 +95,9 @@ class Store:
     def open(cls, name: str) -> Self:
         """PolicyError if there is none of that name; ConflictError if it is in use."""
         with explained("open the sandbox"), contextlib.ExitStack() as on_error:
-            on_error.callback((slot := sandbox_dirs.hold(name)).release)
+            on_error.callback((held := sandbox_dirs.hold(name)).release)
             with catalog.needing_files(name):
-                store = cls(slot, catalog.read_state(name), name, durable=True)
+                store = cls(held, catalog.read_state(name), name, durable=True)
             on_error.pop_all()
         return store
 
@@ -133,16 +130,16 @@ class Store:
         if name is not None and catalog.exists(name):
             raise sandbox_dirs.taken(name)
         with contextlib.ExitStack() as on_error:
-            on_error.callback((slot := sandbox_dirs.new(to_be_named=name is not None)).release)
+            on_error.callback((held := sandbox_dirs.new(to_be_named=name is not None)).release)
             if parent:
                 state = state | {"temporary": False}
                 for member in (*state["packs"], _ledger_name(state)):
-                    catalog.share(member, parent, slot.path)
+                    catalog.share(member, parent, held.path)
             known_as = name or (os.path.basename(parent or "") if is_borrowed else None)
-            store = cls(slot, state, known_as, durable=name is not None)
+            store = cls(held, state, known_as, durable=name is not None)
             created = state["created"] if parent and not name else time.time()
             store._commit(created=created, saved=None)
-            slot.rename(name)
+            held.rename(name)
             on_error.pop_all()
         return store
 
@@ -154,7 +151,7 @@ class Store:
 
     @property
     def name(self) -> str | None:
-        return self._slot.name
+        return self._folder.name
 
     @property
     def workspace(self) -> str:
@@ -357,7 +354,7 @@ class Store:
 
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
         """From what the host was given, or from a snapshot, to now. They outlast `close`."""
-        return self.change_set(fd, since).for_this_process()
+        return for_this_process(self.change_set(fd, since))
 
     def change_set(self, fd: int | None, since: Snapshot | str | None = None) -> ChangeSet:
         with self._using("list the sandbox's changes"):
@@ -369,7 +366,7 @@ class Store:
 
     @property
     def _ledger(self) -> str:
-        return f"{self._slot.path}/{_ledger_name(self._state)}"
+        return f"{self._folder.path}/{_ledger_name(self._state)}"
 
     def _base(self, snapshot: dict[str, Any] | None = None) -> Node:
         head = self._head()
@@ -378,7 +375,7 @@ class Store:
         base = Node(*(snapshot["root"] if snapshot else first))
         if snapshot is None or snapshot in self._state["snapshots"]:  # a mark is plain history
             since = snapshot["time"] if snapshot else None
-            baseline.lay_over(self._objects, base, head, ledger.load(self._ledger), since)
+            baseline.lay_over(self._objects, base, head, applied_paths.load(self._ledger), since)
         return base
 
     def _edits(self, base: Node) -> list[tree.Edit]:
@@ -390,27 +387,27 @@ class Store:
         """A new sandbox, held, with this one's files, snapshots and policy."""
         with self._using("fork the sandbox"):
             self._commit(**self._capture(fd))
-            return self._new(name, self._state, self._slot.path)
+            return self._new(name, self._state, self._folder.path)
 
     def remove(self) -> None:
         """Take away the sandbox's name, so that `close` deletes it."""
         with self._using("remove the sandbox"):
-            self._slot.rename(None)
+            self._folder.rename(None)
 
     def close(self) -> None:
         """Let go, without saving. An unnamed sandbox is deleted."""
         with self._lock:
-            if self._slot.fd >= 0 and self._state.get("temporary") and not self.has_unapplied():
+            if self._folder.fd >= 0 and self._state.get("temporary") and not self.has_unapplied():
                 with contextlib.suppress(OSError):
-                    self._slot.rename(None)
-            self._slot.release()
+                    self._folder.rename(None)
+            self._folder.release()
             self._objects.by_name.clear()
             self._live = None
 
     @contextlib.contextmanager
     def _using(self, action: str) -> Iterator[None]:
         with self._lock, explained(action):
-            if self._slot.fd < 0:
+            if self._folder.fd < 0:
                 raise errors.JailError(f"cannot {action}: it is closed; open it again")
             try:
                 yield
@@ -497,14 +494,14 @@ class Store:
             roots += [s["root"] for s in (*self._kept_states(), *state["snapshots"])]
             roots += [self._live.row()] if self._live else []
             with contextlib.suppress(OSError, errors.JailError):  # tidying must not cost the save
-                given = ledger.files(ledger.load(self._ledger))
+                given = applied_paths.files(applied_paths.load(self._ledger))
                 stored.compact([*given, *(Node(*row) for row in roots if row)])
                 state["compacted"] = stored.size
         state["packs"] = [*stored.by_name, *stored.lost]
         if state != self._state or self._is_in_doubt:
             state["saved"] = time.time()
             try:
-                catalog.write_state(self._slot.fd, state, durable=self._durable)
+                catalog.write_state(self._folder.fd, state, durable=self._durable)
                 self._state, self._is_in_doubt = state, False
             except BaseException as error:
                 self._is_in_doubt |= not isinstance(error, OSError)
@@ -515,8 +512,8 @@ class Store:
         in_use = {STATE, *self._state["packs"], *self._objects.by_name}
         in_use |= {_ledger_name(self._state) + ending for ending in ("", ".part")}
         with contextlib.suppress(OSError):
-            for name in set(os.listdir(self._slot.fd)) - in_use:
-                os.unlink(name, dir_fd=self._slot.fd)
+            for name in set(os.listdir(self._folder.fd)) - in_use:
+                os.unlink(name, dir_fd=self._folder.fd)
 
 
 def _ledger_name(state: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from jail.audit import attachments, expiry, journal, reader, schedule, writer
+from jail.audit import attachments, expiry, reader, receipt_log, schedule, writer
 from tests.audit.samples import segment, store, stored_ids, unfinished
 
 DAY = 86400
@@ -11,7 +11,7 @@ DAY = 86400
 
 @pytest.fixture(autouse=True)
 def one_run_a_segment(monkeypatch):
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", 1)
+    monkeypatch.setattr(receipt_log, "SEGMENT_SIZE", 1)
 
 
 def age(path, days):

@@ -9,7 +9,15 @@ from pathlib import Path
 import pytest
 
 from jail import errors
-from jail.audit import attachments, decoding, encoding, expiry, journal, reader, schedule, writer
+from jail.audit import receipt_log, (
+    attachments,
+    decoding,
+    encoding,
+    expiry,
+    reader,
+    schedule,
+    writer,
+)
 from jail.audit.query import Query
 from jail.cli import receipt_text
 from jail.receipt import Change, Event
@@ -39,7 +47,7 @@ def test_find_takes_a_prefix_and_explains_failure():
 
 
 def test_a_prefix_is_ambiguous_across_segments_and_slots(monkeypatch, interrupt):
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", 1)
+    monkeypatch.setattr(receipt_log, "SEGMENT_SIZE", 1)
     store(id="aa1"), store(id="aa2"), interrupt("aa3")
     with pytest.raises(errors.JailError, match="aa1, aa2, aa3"):
         reader.find("aa")
@@ -165,7 +173,7 @@ def test_follow_survives_new_segments_expiry_and_slow_writes(home, monkeypatch, 
     store(id="a"), store(id="b"), store(id="c")
     assert segment(home).name[:8] == name[:8]
     assert take(3) == ["a", "b", "c"]
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", 1)
+    monkeypatch.setattr(receipt_log, "SEGMENT_SIZE", 1)
     interrupt("dead")
     assert take(1) == ["dead"]
     writer.begin(unfinished(id="d"), None)  # moves the dead run to the journal

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jail.audit import attachments, encoding, journal, live, reader, schedule, slots, writer
+from jail.audit import attachments, encoding, live, reader, receipt_log, schedule, slots, writer
 from jail.receipt import Event, Receipt
 from tests.audit.samples import EVENTFUL, sample, segment, store, stored_ids, unfinished
 
@@ -80,7 +80,7 @@ print(*sys.modules)
 
 
 def test_threads_lose_nothing_and_leak_nothing(monkeypatch):
-    monkeypatch.setattr(journal, "SEGMENT_SIZE", 20_000)
+    monkeypatch.setattr(receipt_log, "SEGMENT_SIZE", 20_000)
     before = len(os.listdir("/proc/self/fd"))
     with ThreadPoolExecutor(8) as pool:
         ids = list(pool.map(lambda _: whole_run(), range(800)))
@@ -91,8 +91,8 @@ def test_threads_lose_nothing_and_leak_nothing(monkeypatch):
 
 def test_processes_lose_nothing(spawn):
     code = """
-from jail.audit import journal
-journal.SEGMENT_SIZE = 200_000
+from jail.audit import receipt_log
+receipt_log.SEGMENT_SIZE = 200_000
 for number in range(100):
     receipt = unfinished(argv=["x" * 150 * number])
     writer.begin(receipt, None), writer.finish(receipt), print(receipt.id)

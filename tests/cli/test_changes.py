@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import jail
-from jail.workspace import steps
+from jail.workspace.apply import steps
 from tests.support import IS_ROOT, jailed, pyjail
 from tests.workspace.trees import EDITS, brief, directly, in_child, picture, sh
 

@@ -10,7 +10,7 @@ import pytest
 
 import jail
 from jail.audit import schedule
-from jail.workspace import kept
+from jail.workspace.diff import kept
 from tests.support import PYJAIL, bare, eventually, jailed, python, sleepers, unique_seconds
 from tests.workspace.trees import in_child
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import jail
-from jail.workspace import catalog
+from jail.workspace.storage import catalog
 from tests.sandbox.conftest import output, shell
 from tests.support import bare, python
 from tests.workspace.trees import brief, picture, sh
@@ -220,7 +220,7 @@ def test_no_call_sees_half_of_an_interrupted_rollback(box, monkeypatch):
     made = box.snapshot()
     output(box, "echo newer > data")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jail.workspace.restore._fill", interrupt)
+        patch.setattr("jail.workspace.storage.restore._fill", interrupt)
         box.rollback(made)
     done = box.run(["cat", "data"], capture_output=True, text=True)
     assert done.stdout == "old\n"
@@ -238,7 +238,7 @@ def test_a_rollback_that_cannot_begin_loses_nothing(box, monkeypatch):
     box.snapshot()
     output(box, "echo b > unsaved; echo c > /tmp/c")
     with monkeypatch.context() as patch, pytest.raises(jail.JailError, match="No space"):
-        patch.setattr("jail.workspace.catalog.write_state", full)
+        patch.setattr("jail.workspace.storage.catalog.write_state", full)
         box.rollback(made)
     assert output(box, "cat saved unsaved /tmp/c") == "ab\nc\n"
 

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
+from jail.host.removal import remove_tree
 from jail.workspace import changes
 from jail.workspace.copy import copy_tree
-from jail.workspace.cursor import Cursor, descend, remove
 from jail.workspace.layer import Layer, list_changes
 from tests.workspace.trees import SEED, sh
 
@@ -25,8 +25,7 @@ def state(tmp_path, monkeypatch):
     monkeypatch.setenv("PYJAIL_HOME", str(tmp_path / "state"))
     yield tmp_path / "state"
     # pytest's own clean-up cannot cope with trees this deep.
-    with Cursor(str(tmp_path.parent), unlock=True) as cursor:
-        descend(remove(cursor, tmp_path.name))
+    remove_tree(str(tmp_path))
 
 
 @pytest.fixture

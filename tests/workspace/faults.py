@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 
-from jail.workspace import rename
+from jail.workspace.apply import rename
 
 CALLS = "rename mkdir symlink link unlink rmdir pwrite ftruncate fchmod chmod utime fsync".split()
 

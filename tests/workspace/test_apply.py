@@ -3,7 +3,8 @@ import os
 import pytest
 
 from jail import errors
-from jail.workspace import changes, steps
+from jail.workspace import changes
+from jail.workspace.apply import steps
 from jail.workspace.layer import list_changes
 from tests.workspace.trees import brief, directly, picture, python, sh
 

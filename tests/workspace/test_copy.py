@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from jail import errors
-from jail.workspace import content
 from jail.workspace.copy import copy_tree
-from jail.workspace.cursor import Cursor
+from jail.workspace.files import content
+from jail.workspace.files.cursor import Cursor
 from tests.workspace.trees import picture, sh
 
 

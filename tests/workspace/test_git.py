@@ -8,9 +8,10 @@ import zlib
 import pytest
 
 from jail.workspace import changes
-from jail.workspace.git import history, locks, objects
+from jail.workspace.apply import git_locks
+from jail.workspace.apply.steps import Folder
+from jail.workspace.git import history, objects
 from jail.workspace.layer import list_changes
-from jail.workspace.steps import Folder
 from tests.workspace.trees import sh
 
 GIT = "git -c user.name=a -c user.email=a@example.com"
@@ -70,5 +71,5 @@ def test_a_killed_applys_lock_is_taken_over(host, run):
         (host / f".git/{name}.lock").write_text(f"pyjail {gone.pid}\n")
     (host / ".git/config.lock").write_text("git's own")
     made.apply()
-    locks.release_abandoned(str(host), Folder("", 0, 0, steps=[Folder(".git", 0, 0)]))
+    git_locks.release_abandoned(str(host), Folder("", 0, 0, steps=[Folder(".git", 0, 0)]))
     assert sh(host, "git status -s; ls .git/*.lock") == "A  x\n.git/config.lock\n"

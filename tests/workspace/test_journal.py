@@ -7,8 +7,9 @@ import signal
 import pytest
 
 from jail import errors
-from jail.workspace import changes, journal, steps
-from jail.workspace.lock import tree_locked
+from jail.workspace import changes
+from jail.workspace.apply import journal, steps
+from jail.workspace.files.lock import tree_locked
 from tests.workspace.faults import Fault
 from tests.workspace.trees import directly, in_child, path_of, picture, sh
 

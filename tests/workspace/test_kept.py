@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from jail import errors
-from jail.workspace import changes, kept
+from jail.workspace import changes
+from jail.workspace.diff import kept
 from jail.workspace.layer import list_changes
 from tests.workspace.trees import brief, sh
 
@@ -105,26 +106,26 @@ def test_applied_packs_are_evicted_first_and_then_the_largest(run):
 def test_bad_ids_and_damage_give_one_line_and_apply_nothing(host, run, state):
     run("echo precious > x")
     with pytest.raises(errors.PolicyError):
-        kept.load("../run0")
+        changes.load("../run0")
     whole = (path := state / "changes/run0.pack").read_bytes()
     flipped = [whole[:at] + b"\xff" + whole[at + 1 :] for at in range(len(whole) - 1, 0, -7)]
     for data in (*flipped, *(whole[:end] for end in range(0, len(whole), 7))):
         path.write_bytes(data)
         try:
-            assert kept.load("run0").read_file("x") == b"precious\n"
+            assert changes.load("run0").read_file("x") == b"precious\n"
         except errors.JailError as error:
             assert "\n" not in str(error)
     path.write_bytes(whole.replace(b"precious", b"poisoned"))
     with pytest.raises(errors.JailError, match="damaged"):
-        kept.load("run0").apply()
+        changes.load("run0").apply()
     assert not [name for name in os.listdir(host) if name == "x" or name.startswith(".")]
     path.write_bytes(whole.replace(b'"format":1', b'"format":9'))
     with pytest.raises(errors.JailError, match="upgrade"):
-        kept.load("run0")
+        changes.load("run0")
 
 
 def test_format_1_still_opens(state):
     shutil.copytree(FIXTURES / "format-1/changes", state / "changes")
-    made = kept.load("example")
+    made = changes.load("example")
     assert brief(made) == "~link +new -run.sh ~src/main.py"
     assert "-main\n+mine\n" in made.diff()

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from jail import errors
-from jail.workspace import changes, kept, tree
+from jail.workspace import changes
+from jail.workspace.files import tree
 from jail.workspace.layer import Layer, list_changes
 from tests.workspace.trees import EDITS, brief, directly, in_child, picture, python, sh
 
@@ -23,7 +24,7 @@ def test_edits_are_listed_and_apply_as_if_made_directly(host, run, mode, case):
     assert picture(host) == before
     wanted = directly(host, script)
     for _ in range(2):
-        result = (kept.load("run0") if made else made).apply()
+        result = (changes.load("run0") if made else made).apply()
         assert (brief(result.applied), result.held_back) == (expected, [])
         assert picture(host) == wanted
 
@@ -81,9 +82,9 @@ def test_depth_beyond_every_limit(host, make_layer, run):
     def with_few_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 80,) * 2)
         changes.keep(layer, list_changes(layer), "deep")
-        assert kept.load("deep").read_file(path) == b"x"
-        assert "too long" in kept.load("deep").diff()
-        kept.load("deep").apply()
+        assert changes.load("deep").read_file(path) == b"x"
+        assert "too long" in changes.load("deep").diff()
+        changes.load("deep").apply()
 
     assert in_child(with_few_descriptors) == 0
     removal = run("rm -r deep")

@@ -4,8 +4,9 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import changes, kept
-from jail.workspace.hunks import hunks
+from jail.workspace import changes
+from jail.workspace.diff import kept
+from jail.workspace.diff.hunks import hunks
 from tests.workspace.trees import EDITS, directly, picture, sh
 
 TEXTS = {

@@ -9,10 +9,13 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import catalog, ledger, objects, pack, sandbox_dirs, snapshots, store
+from jail.workspace import store
 from jail.workspace.copy import copy_tree
+from jail.workspace.diff import applied_paths
+from jail.workspace.files import pack
+from jail.workspace.files.tree import let_clock_tick
+from jail.workspace.storage import catalog, objects, sandbox_dirs, snapshots
 from jail.workspace.store import Store
-from jail.workspace.tree import let_clock_tick
 from tests.workspace.faults import Fault
 from tests.workspace.trees import EDITS, brief, directly, in_child, path_of, picture, python, sh
 
@@ -193,7 +196,7 @@ def test_the_ledger_is_right_after_a_kill_during_an_apply(host, box, moment):
     made = box.change_set(box.fd)
 
     def apply_and_die():
-        with ledger.recording(made.ledger, str(host), made.edits):
+        with applied_paths.recording(made.ledger, str(host), made.edits):
             if moment == "after":
                 sh(host, "mkdir d; echo 1 > d/a; rm run.sh")
             os.kill(os.getpid(), signal.SIGKILL)

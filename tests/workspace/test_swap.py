@@ -8,7 +8,8 @@ import os
 import pytest
 
 from jail import errors
-from jail.workspace import rename, writers
+from jail.workspace.apply import rename
+from jail.workspace.files import writers
 from tests.safety.test_apply_host_writes import (
     SCRIPT,
     Host,

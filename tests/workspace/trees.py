@@ -5,7 +5,7 @@ import stat
 import subprocess
 import sys
 
-from jail.workspace.tree import let_clock_tick
+from jail.workspace.files.tree import let_clock_tick
 
 SEED = """
 mkdir -p src/pkg docs empty

@@ -11,6 +11,6 @@ git itself is never run, since a repository's settings can name any command.
     index       reads and writes an index; staging decides which entries the host takes
     refresh     tells an index that was only refreshed
     repository  puts those together; show words the result for the diff
-    locks       takes git's lock files
+    paths       tells git's bookkeeping from refs and the index, by path
     settings    finds the paths that git's settings name
 """

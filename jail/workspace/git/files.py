@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING
 
 from jail import text
-from jail.workspace import content, tree
-from jail.workspace.cursor import FILE
+from jail.workspace.files import content, tree
+from jail.workspace.files.cursor import FILE
+from jail.workspace.files.pack import Packs, Writer
+from jail.workspace.files.tree import Edit, Node
 from jail.workspace.git.folders import GitFolder
-from jail.workspace.pack import Packs, Writer
-from jail.workspace.tree import Edit, Node
 
 if TYPE_CHECKING:
-    from jail.workspace.tree import Stamp
+    from jail.workspace.files.tree import Stamp
 
 MAX_FILE = 256 << 20  # an index, a reflog or packed-refs
 MAX_COPIED = 16 << 30  # packs and LFS objects together; a sparse file costs the jail nothing

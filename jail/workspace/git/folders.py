@@ -6,12 +6,12 @@ import dataclasses
 import stat
 from typing import TYPE_CHECKING
 
-from jail.workspace import tree
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.tree import Edit
+from jail.workspace.files import tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Edit
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 _MARKS = frozenset(("HEAD", "objects", "refs"))  # by which git knows a repository
 

@@ -19,8 +19,8 @@ from dulwich.object_format import ObjectFormat
 from dulwich.objects import RawObjectID
 
 from jail import text
-from jail.workspace import tree
-from jail.workspace.cursor import FILE
+from jail.workspace.files import tree
+from jail.workspace.files.cursor import FILE
 from jail.workspace.git.files import Files, Unreadable, parsing
 
 MAX_OBJECT = 512 << 20

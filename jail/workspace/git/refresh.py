@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from jail.workspace import tree
+from jail.workspace.files import tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.workspace.cursor import Cursor
-    from jail.workspace.tree import Edit, Node
+    from jail.workspace.files.cursor import Cursor
+    from jail.workspace.files.tree import Edit, Node
 
 MAX_INDEX = 64 << 20  # a larger one is listed, and compared when it is applied
 

@@ -9,15 +9,15 @@ import re
 
 from dulwich.object_format import SHA1, SHA256, ObjectFormat
 
-from jail.workspace import tree
+from jail.workspace.files import tree
+from jail.workspace.files.tree import Edit
+from jail.workspace.files.verdicts import Verdict
 from jail.workspace.git import refs, settings
 from jail.workspace.git.files import Files, Unreadable
 from jail.workspace.git.history import History
 from jail.workspace.git.moves import Move, Moves
 from jail.workspace.git.objects import Objects
 from jail.workspace.git.staging import Staging
-from jail.workspace.tree import Edit
-from jail.workspace.verdicts import Verdict
 
 # Each pattern is for a path from the git folder, or from a linked work tree's folder in it.
 _LINKED = re.compile(r"worktrees/[^/]+/")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jail.workspace.cursor import FILE
+from jail.workspace.files.cursor import FILE
 from jail.workspace.git.files import Unreadable, parsing
 
 MAX_CONFIG = 4 << 20

@@ -10,7 +10,7 @@ import stat
 from dulwich.index import SerializedIndexEntry
 from dulwich.objects import S_ISGITLINK
 
-from jail.workspace.cursor import FILE
+from jail.workspace.files.cursor import FILE
 from jail.workspace.git import index, refs
 from jail.workspace.git.files import Files, Unreadable
 from jail.workspace.git.history import History

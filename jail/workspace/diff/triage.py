@@ -12,18 +12,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jail import text
-from jail.workspace import caches, hazards, tree
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import Cursor, descend
+from jail.workspace.diff import caches, hazards
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.files import tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.pack import Pack, Packs, Writer
+from jail.workspace.files.tree import Edit, Node
+from jail.workspace.files.verdicts import Verdict
 from jail.workspace.git import folders
-from jail.workspace.pack import Pack, Packs, Writer
-from jail.workspace.tree import Edit, Node
-from jail.workspace.verdicts import Verdict
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Stamp
     from jail.workspace.git.repository import Repository
-    from jail.workspace.tree import Stamp
 
 _IN_MEMORY = 1 << 20
 _WRITTEN = (Verdict.APPLIED, Verdict.SUMMARISED)

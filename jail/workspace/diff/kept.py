@@ -9,19 +9,18 @@ import functools
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from jail import errors, text
 from jail.host.state import state_folder, state_path
-from jail.receipt import Change
-from jail.workspace import pack, scan, tree, unrecorded
-from jail.workspace.changes import Changes
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import Cursor
+from jail.workspace.diff import unrecorded
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.files import pack, tree
+from jail.workspace.files.cursor import Cursor
+from jail.workspace.files.pack import Pack, Packs
+from jail.workspace.files.tree import Edit, Node
 from jail.workspace.layer import Layer
-from jail.workspace.pack import Pack, Packs
-from jail.workspace.tree import Edit, Node
 
 MAX_AGE = 30 * 24 * 3600
 MAX_BYTES = 2 << 30
@@ -35,30 +34,20 @@ _APPLIED = ".applied"  # after a pack's name, for an empty file beside it
 _RUN_ID = re.compile(r"[\w-][\w.-]{0,127}", re.ASCII)
 
 
-def keep(layer: Layer, listed: list[Change], run_id: str | None) -> Changes:
-    """See `changes.keep`."""
-    problem = ""
-    try:
-        edits = scan.find_edits(layer)
-        if run_id is not None:
-            try:
-                path = _store_making_room(layer, edits, run_id)
-            except OSError as error:
-                problem = error.strerror or str(error)
-            else:
-                unrecorded.watch(layer.workspace)
-                return Changes(listed, functools.partial(_read, path), None, run_id)
-        import tempfile
+def in_memory(layer: Layer, edits: list[Edit]) -> ChangeSet:
+    """Copy the edits' contents out of the layer, for this process only. Raises OSError."""
+    import tempfile
 
-        spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # has no name, so nothing can be left
-        _write(spool, layer, edits)
-        changes = ChangeSet(layer.workspace, edits, Packs(Pack(spool))).for_this_process()
-    except OSError as error:
-        problem = error.strerror or str(error)
-        why = f"the changes could not be kept: {problem}; try `pyjail gc`, and run again"
-        changes = Changes(listed, why)
-    changes._not_stored = problem
-    return changes
+    spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # has no name, so nothing can be left
+    _write(spool, layer, edits)
+    return ChangeSet(layer.workspace, edits, Packs(Pack(spool)))
+
+
+def store(layer: Layer, edits: list[Edit], run_id: str) -> Callable[[], ChangeSet]:
+    """Write the run's pack, and return a function that reads it in any process. Raises OSError."""
+    _store_making_room(layer, edits, run_id)
+    unrecorded.watch(layer.workspace)
+    return reader(run_id)
 
 
 def _store_making_room(layer: Layer, edits: list[Edit], run_id: str) -> str:
@@ -173,11 +162,9 @@ def _path(run_id: str) -> str:
     return f"{state_path()}/changes/{run_id}.pack"
 
 
-def load(run_id: str) -> Changes:
-    """The changes kept under this whole id. Raises JailError if there are none."""
-    source = functools.partial(_read, _path(run_id))
-    loaded = source()
-    return Changes(tree.changes_of(loaded.edits), source, loaded, run_id)
+def reader(run_id: str) -> Callable[[], ChangeSet]:
+    """A function that reads the run's pack. It can be pickled, and holds the pack's whole path."""
+    return functools.partial(_read, _path(run_id))
 
 
 def _files() -> list[tuple[str, os.stat_result]]:

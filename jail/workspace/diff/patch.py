@@ -10,16 +10,17 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from jail import text
-from jail.workspace import caches, content, tree
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import Cursor
-from jail.workspace.hunks import hunks
-from jail.workspace.tree import Edit, Node
-from jail.workspace.triage import triage
-from jail.workspace.verdicts import Verdict
+from jail.workspace.diff import caches
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.diff.hunks import hunks
+from jail.workspace.diff.triage import triage
+from jail.workspace.files import content, tree
+from jail.workspace.files.cursor import Cursor
+from jail.workspace.files.tree import Edit, Node
+from jail.workspace.files.verdicts import Verdict
 
 if TYPE_CHECKING:
-    from jail.workspace.changes import Path
+    from jail.workspace.diff.changeset import Path
     from jail.workspace.git.repository import Repository
     from jail.workspace.git.show import FileChange
 

@@ -14,7 +14,7 @@ from typing import IO, TYPE_CHECKING, Any
 from jail import errors, text
 
 if TYPE_CHECKING:
-    from jail.workspace.content import Piece
+    from jail.workspace.files.content import Piece
 
 FORMAT = 1
 _PIECE = struct.Struct("<QI")  # offset in the file, length

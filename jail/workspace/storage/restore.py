@@ -6,15 +6,16 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
-from jail.workspace import tree
-from jail.workspace.builder import Builder
-from jail.workspace.cursor import descend, remove
-from jail.workspace.pack import Packs
-from jail.workspace.tree import Node
+from jail.host.removal import remove_tree
+from jail.workspace.files import tree
+from jail.workspace.files.builder import Builder
+from jail.workspace.files.cursor import descend
+from jail.workspace.files.pack import Packs
+from jail.workspace.files.tree import Node
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths
 
 
 def restore(fd: int, root: Node, masks: Paths, packs: Packs, owner: tuple[int, int] | None) -> None:
@@ -42,7 +43,7 @@ def _prune(jail: Builder, folder: Node | None, masks: Paths) -> Task:
             jail.leave()
         elif not (node and stat.S_ISLNK(node.mode) and jail.readlink(name) == node.data):
             jail.make_writable()
-            yield remove(jail, name)
+            remove_tree(name, dir_fd=jail.fd)
 
 
 def _fill(jail: Builder, folder: Node, masks: Paths, packs: Packs) -> Task:

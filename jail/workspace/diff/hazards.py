@@ -16,15 +16,15 @@ import stat
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from jail.workspace import content, tree
-from jail.workspace.cursor import Cursor, descend
+from jail.workspace.files import content, tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.pack import Packs
+from jail.workspace.files.tree import Edit
 from jail.workspace.git import settings
 from jail.workspace.git.settings import Named
-from jail.workspace.pack import Packs
-from jail.workspace.tree import Edit
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 _GIT_RUNS = frozenset(("hooks", "config", "config.worktree", "commondir"))
 _MARKS = frozenset(("head", "objects", "refs", "commondir"))  # by which git knows a repository

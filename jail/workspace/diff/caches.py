@@ -6,9 +6,9 @@ import os
 import stat
 from collections.abc import Iterator
 
-from jail.workspace import tree
-from jail.workspace.cursor import Cursor
-from jail.workspace.tree import Edit
+from jail.workspace.files import tree
+from jail.workspace.files.cursor import Cursor
+from jail.workspace.files.tree import Edit
 
 BYTECODE = "__pycache__"
 # The tools make these again. Some hold pickles, and a forged result would hide a failing check.
@@ -21,6 +21,13 @@ SUMMARISED = REBUILT | {BYTECODE, GENERAL}
 def is_bytecode(edit: Edit) -> bool:
     """Python imports a `.pyc` that lies beside the sources too, if no source has its name."""
     return edit.name.casefold().endswith((".pyc", ".pyo")) and not edit.children
+
+
+def is_rebuilt(path: str) -> bool:
+    """Whether the path is bytecode, or lies in a cache that its tool makes again."""
+    path = path.casefold()
+    names = path.split("/")
+    return path.endswith((".pyc", ".pyo")) or BYTECODE in names or not REBUILT.isdisjoint(names)
 
 
 def stale_bytecode(workspace: str, edits: list[Edit]) -> Iterator[tuple[str, Edit]]:

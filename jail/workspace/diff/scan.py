@@ -5,35 +5,45 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.workspace import content, tree
-from jail.workspace.cursor import Cursor, descend
+from jail.workspace.files import content, tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Edit, Node
 from jail.workspace.git.refresh import without_refreshes
-from jail.workspace.tree import Edit, Node
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
-    from jail.workspace.layer import Layer
-    from jail.workspace.tree import Paths, Stamp
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths, Stamp
 
 
-def find_edits(layer: Layer) -> list[Edit]:
-    with Cursor(layer.fd, unlock=True) as jail, Cursor(layer.workspace) as host:
-        scan = _Scan(layer, jail, host)
-        before = layer.manifest.root if layer.manifest else Node(stat.S_IFDIR)
-        after = Node(stat.S_IFDIR)
-        masks = tree.nest_paths(layer.masked)
-        if layer.manifest:
+def find_edits(
+    fd: int,
+    workspace: str,
+    masked: frozenset[str],
+    started_ns: int,
+    copied: Node | None,
+    xattrs: str,
+) -> list[Edit]:
+    """The arguments are a `Layer`'s fields. `copied` is its manifest's tree, if it is a copy."""
+    with Cursor(fd, unlock=True) as jail, Cursor(workspace) as host:
+        scan = _Scan(jail, host, started_ns, xattrs, is_copy=copied is not None)
+        before, after = copied or Node(stat.S_IFDIR), Node(stat.S_IFDIR)
+        masks = tree.nest_paths(masked)
+        if copied:
             descend(scan.copy(before, after, masks))
         else:
             descend(scan.overlay(before, after, masks, opaque=False))
-        edits = tree.compare(before, after, layer.masked, scan.same_bytes, (jail, host))
+        edits = tree.compare(before, after, masked, scan.same_bytes, (jail, host))
         return without_refreshes(edits, scan.both_sides, jail, host)
 
 
 class _Scan:
-    def __init__(self, layer: Layer, jail: Cursor, host: Cursor) -> None:
-        self._layer = layer
+    def __init__(
+        self, jail: Cursor, host: Cursor, started_ns: int, xattrs: str, *, is_copy: bool
+    ) -> None:
+        self._started_ns = started_ns
+        self._xattrs = xattrs
+        self._is_copy = is_copy
         self._jail = jail
         self._host = host
         self._compared: dict[tuple[Stamp, int], bool] = {}  # or each hard link would be read again
@@ -96,7 +106,7 @@ class _Scan:
     def _original(self, name: str, status: os.stat_result | None, now: Node | None) -> Node | None:
         """An overlay has no record of the start, so take the host's file, unless it is newer."""
         if status and (node := Node.of(self._host, name, status)):
-            is_newer = status.st_ctime_ns > self._layer.started_ns
+            is_newer = status.st_ctime_ns > self._started_ns
             node.host = tree.CHANGED_DURING_RUN if is_newer else tree.host_stamp(status)
             return node
         if now and tree.is_file(now) and self._host_deleted(name):
@@ -108,7 +118,7 @@ class _Scan:
     def _is_newer(self) -> bool:
         """Whether the host's current folder has changed since the run began."""
         folder = self._host.status(".")
-        return folder is not None and folder.st_ctime_ns > self._layer.started_ns
+        return folder is not None and folder.st_ctime_ns > self._started_ns
 
     def _host_deleted(self, name: str) -> bool:
         """Whether a file that the host lacks was copied up from a folder that has since changed."""
@@ -123,13 +133,13 @@ class _Scan:
 
     def _attribute(self, fd: int, name: str) -> bytes | None:
         try:
-            return os.getxattr(fd, f"{self._layer.xattrs}.overlay.{name}")
+            return os.getxattr(fd, f"{self._xattrs}.overlay.{name}")
         except OSError:
             return None
 
     def same_bytes(self, name: str, was: Node, now: Node) -> bool:
         status = self._host.status(name)
-        if not status or (self._layer.manifest and tree.host_stamp(status) != was.host):
+        if not status or (self._is_copy and tree.host_stamp(status) != was.host):
             # The original is gone. A file that the jail only read is still no change.
             return was.seen[:-1] == now.seen[:-1]
         key = (tree.host_stamp(status), now.seen[0])

@@ -11,14 +11,14 @@ import time
 
 from jail import errors, text
 from jail.receipt import Change
-from jail.workspace.cursor import Cursor, descend
+from jail.workspace.files.cursor import Cursor, descend
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable, Iterator
     from typing import TypeAlias
 
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
     Stamp: TypeAlias = tuple[int, ...]
     # Paths as nested names. The key "" marks the end of a path.

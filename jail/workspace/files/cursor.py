@@ -10,14 +10,14 @@ import errno
 import os
 import stat
 
-from jail.workspace import content
+from jail.workspace.files import content
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Self, TypeAlias
 
-    from jail.workspace.content import Piece
+    from jail.workspace.files.content import Piece
 
     # A recursive function written as a generator that yields its recursive calls. See `descend`.
     Task: TypeAlias = Iterator["Task"]
@@ -220,17 +220,3 @@ def _open_locked(
         return os.open(pinned, flags), mode
     finally:
         os.close(handle)
-
-
-def remove(cursor: Cursor, name: str) -> Task:
-    """Remove an entry, if it exists, with all that is in it. The cursor must unlock."""
-    status = cursor.status(name)
-    if status and stat.S_ISDIR(status.st_mode):
-        cursor.enter(name)
-        cursor.make_writable()
-        for child in os.listdir(cursor.fd):
-            yield remove(cursor, child)
-        cursor.leave()
-        os.rmdir(name, dir_fd=cursor.fd)
-    elif status:
-        os.unlink(name, dir_fd=cursor.fd)

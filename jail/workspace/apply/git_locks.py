@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jail import errors, text
-from jail.workspace import tree
-from jail.workspace.steps import Folder
+from jail.workspace.apply.steps import Folder
+from jail.workspace.files import tree
 
 if TYPE_CHECKING:
-    from jail.workspace.tree import Stamp
+    from jail.workspace.files.tree import Stamp
 
 
 @contextlib.contextmanager

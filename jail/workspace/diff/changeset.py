@@ -7,30 +7,32 @@ import errno
 import functools
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from jail import errors, text
-from jail.workspace import content, tree
-from jail.workspace.changes import Changes
-from jail.workspace.cursor import descend
+from jail.workspace.files import content, tree
+from jail.workspace.files.cursor import descend
+from jail.workspace.files.pack import Packs
+from jail.workspace.files.tree import Edit, Node
 from jail.workspace.git.refresh import without_refreshes
-from jail.workspace.pack import Packs
-from jail.workspace.tree import Edit, Node
 
 if TYPE_CHECKING:
-    from jail.workspace.changes import Path
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 MAX_READ = 1 << 30  # a sparse file costs the jail nothing, but would cost its reader all its size
 
 
 class ChangeSet:
-    def __init__(self, workspace: str, edits: list[Edit], packs: Packs, ledger: str = "") -> None:
+    def __init__(
+        self, workspace: str, edits: list[Edit], packs: Packs, applied_file: str = ""
+    ) -> None:
         self.workspace = workspace
         self.edits = edits
         self.packs = packs
-        self.ledger = ledger  # the folder of the sandbox that these come from, if any
+        self.applied_file = applied_file  # where a sandbox records its applies; empty for a run
 
     @functools.cached_property
     def _by_path(self) -> dict[str, Edit]:
@@ -40,10 +42,9 @@ class ChangeSet:
     def _paths(self) -> list[str]:
         return list(self._by_path)
 
-    def for_this_process(self) -> Changes:
+    def drop_refreshes(self) -> None:
+        """Leave out each git index that stages the same as before."""
         self.edits = without_refreshes(self.edits, self._both_sides)
-        why = "these changes can be read only in the process that made them; read them there"
-        return Changes(tree.changes_of(self.edits), why, self)
 
     def read_file(self, path: Path) -> bytes:
         name = self._relative(path)

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from jail import errors, text
-from jail.workspace import pack, tree
-from jail.workspace.pack import Pack, Packs
-from jail.workspace.tree import Node
+from jail.workspace.files import pack, tree
+from jail.workspace.files.pack import Pack, Packs
+from jail.workspace.files.tree import Node
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 MAX_PACKS = 24  # each holds a descriptor, and is asked in turn
 _LARGE_PACKS = 8  # how many are spared when packs are merged

@@ -9,7 +9,7 @@ import os
 import signal
 import stat
 
-from jail.workspace.cursor import Cursor
+from jail.workspace.files.cursor import Cursor
 
 # These refuse leases that their server has not granted, or show an owner that the mount made up.
 _NO_LEASES = ("nfs", "cifs", "smb", "9p", "fuse", "virtiofs", "vboxsf", "vfat", "exfat", "ntfs")

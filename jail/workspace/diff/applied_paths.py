@@ -17,12 +17,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jail import errors, text
-from jail.workspace import pack, tree
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.tree import Edit, Node
+from jail.workspace.files import pack, tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Edit, Node
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 FORMAT = 2
 Row = list[Any]  # depth, name, node or None, time

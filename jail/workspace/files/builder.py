@@ -6,16 +6,16 @@ import errno
 import os
 import stat
 
-from jail.workspace import content
-from jail.workspace.cursor import Cursor
-from jail.workspace.tree import Node, jail_stamp
+from jail.workspace.files import content
+from jail.workspace.files.cursor import Cursor
+from jail.workspace.files.tree import Node, jail_stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from jail.workspace.content import Piece
-    from jail.workspace.cursor import Place
+    from jail.workspace.files.content import Piece
+    from jail.workspace.files.cursor import Place
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _CANNOT_LINK = (errno.EXDEV, errno.EMLINK, errno.EPERM, errno.EOPNOTSUPP)

@@ -16,18 +16,19 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from jail import errors, text
-from jail.workspace import attributes, tree
-from jail.workspace.builder import Builder
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.pack import Packs
-from jail.workspace.swap import ANYTHING, Swapper, remove_if_empty
-from jail.workspace.swap import Swap as Swap
-from jail.workspace.swap import fingerprint as fingerprint
-from jail.workspace.tree import Edit, Node
-from jail.workspace.writers import Writers
+from jail.workspace.apply import attributes
+from jail.workspace.apply.swap import ANYTHING, Swapper, remove_if_empty
+from jail.workspace.apply.swap import Swap as Swap
+from jail.workspace.apply.swap import fingerprint as fingerprint
+from jail.workspace.files import tree
+from jail.workspace.files.builder import Builder
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.pack import Packs
+from jail.workspace.files.tree import Edit, Node
+from jail.workspace.files.writers import Writers
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 # Errors that pass, so that what they stopped is worth trying again.
 PASSING = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE))

@@ -6,14 +6,15 @@ import stat
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from jail.workspace import objects, pack, tree
-from jail.workspace.cursor import descend
-from jail.workspace.ledger import Given
-from jail.workspace.objects import Objects
-from jail.workspace.tree import Edit, Node
+from jail.workspace.diff.applied_paths import Given
+from jail.workspace.files import pack, tree
+from jail.workspace.files.cursor import descend
+from jail.workspace.files.tree import Edit, Node
+from jail.workspace.storage import objects
+from jail.workspace.storage.objects import Objects
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 
 def lay_over(stored: Objects, base: Node, head: Node, given: Given, since: float | None) -> None:

@@ -7,8 +7,8 @@ import os
 import stat
 import struct
 
-from jail.workspace.cursor import OUT_OF_REACH, Cursor
-from jail.workspace.tree import Edit
+from jail.workspace.files.cursor import OUT_OF_REACH, Cursor
+from jail.workspace.files.tree import Edit
 
 _ACL = "system.posix_acl_access"
 _DEFAULT_ACL = "system.posix_acl_default"

@@ -16,13 +16,14 @@ import stat
 import zlib
 from typing import TYPE_CHECKING
 
-from jail.workspace import attributes, rename
-from jail.workspace.cursor import Cursor, descend, remove
-from jail.workspace.tree import Edit
-from jail.workspace.writers import Writers
+from jail.host.removal import remove_tree
+from jail.workspace.apply import attributes, rename
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Edit
+from jail.workspace.files.writers import Writers
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
+    from jail.workspace.files.cursor import Task
 
 ANYTHING = "*"  # in place of a fingerprint: the user has given up whatever is there
 _LONGEST_STEM = 200  # bytes of a name that leave room for a suffix
@@ -159,7 +160,7 @@ class Swapper:
                 continue
             host.make_writable()
             if expected == ANYTHING:
-                descend(remove(host, name))
+                remove_tree(name, dir_fd=host.fd)
                 continue
             if " " not in expected and _matches(found := self._fingerprint(name), expected):
                 expected = found

@@ -21,12 +21,12 @@ from collections.abc import Iterator
 from jail import errors, text
 from jail.host.state import state_folder
 from jail.paths import within
-from jail.workspace import pack, steps
-from jail.workspace.git import locks
-from jail.workspace.lock import tree_locked
-from jail.workspace.notice import say_always
-from jail.workspace.pack import Packs
-from jail.workspace.steps import Folder, Passes
+from jail.workspace.apply import git_locks, steps
+from jail.workspace.apply.notice import say_always
+from jail.workspace.apply.steps import Folder, Passes
+from jail.workspace.files import pack
+from jail.workspace.files.lock import tree_locked
+from jail.workspace.files.pack import Packs
 
 FORMAT = 2
 PHASES = ("writing", "staging", "swapping", "finishing")
@@ -228,6 +228,6 @@ def _finish_or_undo(journal: _Journal) -> list[str]:
             raise
         return [f"gave up on {what}: {error.strerror}; look there for .pyjail-{journal.token}-*"]
     finally:
-        locks.release_abandoned(workspace, root)
+        git_locks.release_abandoned(workspace, root)
     but = f", but for {steps.named(left)}, left as the host has it" if left else ""
     return [f"finished {what}{but}", *notes]

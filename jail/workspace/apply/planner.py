@@ -8,34 +8,37 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from jail import errors, text
-from jail.workspace import attributes, journal, ledger, pack, tree
-from jail.workspace.changes import Applied
-from jail.workspace.changeset import ChangeSet
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.git import locks
-from jail.workspace.steps import Folder, Swap, fingerprint
-from jail.workspace.tree import Edit, Node
-from jail.workspace.triage import Triage, triage
+from jail.workspace.apply import attributes, git_locks, journal
+from jail.workspace.apply.steps import Folder, Swap, fingerprint
+from jail.workspace.diff import applied_paths
+from jail.workspace.diff.changeset import ChangeSet
+from jail.workspace.diff.triage import Triage, triage
+from jail.workspace.files import pack, tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Edit, Node
 
 if TYPE_CHECKING:
-    from jail.workspace.changes import Path
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Stamp
+    from jail.receipt import Change
+    from jail.workspace.diff.changeset import Path
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Stamp
 
 _NAMED = 10  # conflicts named in the message
 
 
-def apply(changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool) -> Applied:
-    """See `Changes.apply`."""
+def apply(
+    changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool
+) -> tuple[list[Change], list[Change], tuple[str, ...]]:
+    """Do the work of `Changes.apply`. Returns what was applied, what was held back, and notes."""
     workspace, edits = changes.workspace, changes.select(paths)
     try:
         with (
             journal.exclusive(workspace) as folder,
             triage(changes, edits, force=force, named=paths is not None) as sorted_out,
-            locks.holding(sorted_out.locked()),
+            git_locks.holding(sorted_out.locked()),
         ):
             root, notes = _plan(changes, sorted_out, force), sorted_out.notes()
-            with ledger.recording(changes.ledger, workspace, sorted_out.settled()):
+            with applied_paths.recording(changes.applied_file, workspace, sorted_out.settled()):
                 if root.steps:
                     notes += journal.carry_out(folder, workspace, root, sorted_out.packs, force)
     except OSError as error:
@@ -44,14 +47,16 @@ def apply(changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool) 
             " put that right, and apply again"
         ) from error
     applied, held = tree.changes_of(sorted_out.applied()), tree.changes_of(sorted_out.held())
-    return Applied(applied, held, tuple(notes))
+    return applied, held, tuple(notes)
 
 
 def _plan(changes: ChangeSet, sorted_out: Triage, force: bool) -> Folder:
     with Cursor(changes.workspace) as host:
         mode = os.fstat(host.fd).st_mode
         root = Folder("", mode, mode)
-        planner = _Planner(host, ledger.read(changes.ledger) if changes.ledger else {})
+        planner = _Planner(
+            host, applied_paths.read(changes.applied_file) if changes.applied_file else {}
+        )
         descend(planner.folder(sorted_out.writes(), root))
     if planner.blocked:
         raise errors.ConflictError(

@@ -9,13 +9,14 @@ import stat
 import time
 from typing import TYPE_CHECKING
 
-from jail.workspace import content, objects, pack, tree
-from jail.workspace.cursor import Cursor, descend
-from jail.workspace.tree import Node
+from jail.workspace.files import content, pack, tree
+from jail.workspace.files.cursor import Cursor, descend
+from jail.workspace.files.tree import Node
+from jail.workspace.storage import objects
 
 if TYPE_CHECKING:
-    from jail.workspace.cursor import Task
-    from jail.workspace.tree import Paths, Stamp
+    from jail.workspace.files.cursor import Task
+    from jail.workspace.files.tree import Paths, Stamp
 
 
 def capture(fd: int, last: Node | None, masks: Paths, writer: pack.Writer) -> Node:

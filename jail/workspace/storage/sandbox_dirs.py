@@ -11,17 +11,17 @@ import errno
 import fcntl
 import os
 import re
-import shutil
 import tempfile
 import weakref
 
 from jail import errors
+from jail.host.removal import remove_tree
 from jail.host.state import state_folder, state_path
-from jail.workspace.cursor import FOLDER
-from jail.workspace.lock import locked
+from jail.workspace.files.cursor import FOLDER
+from jail.workspace.files.lock import locked
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
-_held: weakref.WeakSet[Slot] = weakref.WeakSet()
+_held: weakref.WeakSet[LockedFolder] = weakref.WeakSet()
 
 
 def check_name(name: str) -> None:
@@ -53,7 +53,7 @@ def _no_name() -> str:
     return "." + os.urandom(8).hex()
 
 
-class Slot:
+class LockedFolder:
     """A sandbox's folder, held. Raises BlockingIOError if someone else holds it."""
 
     fd = -1
@@ -91,7 +91,7 @@ class Slot:
     def release(self) -> None:
         """Let go, deleting the folder if it has no name."""
         if self.fd >= 0 and self.name is None:
-            shutil.rmtree(self.path, ignore_errors=True)
+            remove_tree(self.path, ignore_errors=True)
         if self.fd >= 0:
             fcntl.flock(self.fd, fcntl.LOCK_UN)  # a child between fork and exec shares the lock
         self.forget()
@@ -104,24 +104,24 @@ class Slot:
 
 def _forget_all() -> None:
     """Or a forked child would keep a sandbox busy after its holder was killed."""
-    for slot in _held:
-        slot.forget()
+    for held in _held:
+        held.forget()
 
 
 os.register_at_fork(after_in_child=_forget_all)
 
 
-def new(*, to_be_named: bool) -> Slot:
+def new(*, to_be_named: bool) -> LockedFolder:
     """An empty, unnamed folder. If it stays so, it can do without a writable state folder."""
     sweep()
     try:
         with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it
             os.mkdir(folder := path(_no_name()), 0o700)
-            return Slot(folder)
+            return LockedFolder(folder)
     except OSError as error:
         if to_be_named or error.errno in (errno.EMFILE, errno.ENFILE):  # no folder would do better
             raise
-        return Slot(tempfile.mkdtemp(prefix=".pyjail-"))
+        return LockedFolder(tempfile.mkdtemp(prefix=".pyjail-"))
 
 
 def unknown(name: str) -> Exception:
@@ -130,11 +130,11 @@ def unknown(name: str) -> Exception:
     )
 
 
-def hold(name: str) -> Slot:
+def hold(name: str) -> LockedFolder:
     check_name(name)
     try:
         state_folder("sandboxes")  # checks that no other user could have written it
-        return Slot(path(name))
+        return LockedFolder(path(name))
     except FileNotFoundError:
         raise unknown(name) from None
     except BlockingIOError:
@@ -150,6 +150,6 @@ def sweep() -> int:
         for name in os.listdir(path("")):
             if name.startswith("."):
                 with contextlib.suppress(OSError):
-                    Slot(path(name)).release()
+                    LockedFolder(path(name)).release()
                     count += 1
     return count

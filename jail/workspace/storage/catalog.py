@@ -11,7 +11,8 @@ from typing import Any
 from jail import errors, text
 from jail.paths import within
 from jail.receipt import Entry
-from jail.workspace import pack, sandbox_dirs
+from jail.workspace.files import pack
+from jail.workspace.storage import sandbox_dirs
 
 STATE = "state.json"
 
@@ -83,8 +84,8 @@ def exists(name: str) -> bool:
 def remove(name: str) -> None:
     """Delete a sandbox that nobody holds, even a damaged one. Its forks lose nothing."""
     with explained("remove the sandbox"), contextlib.ExitStack() as stack:
-        stack.callback((slot := sandbox_dirs.hold(name)).release)
-        slot.rename(None)
+        stack.callback((held := sandbox_dirs.hold(name)).release)
+        held.rename(None)
 
 
 def temporary(folder: str) -> list[tuple[float, str]]:
