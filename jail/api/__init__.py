@@ -1,1 +1,1 @@
-"""The public functions and classes, and the life of one run (run.py) that they all share."""
+"""The public functions and classes: their signatures, and the checking of their arguments."""

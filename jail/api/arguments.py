@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from subprocess import SubprocessError
 from typing import IO, Any, TypeAlias, TypedDict
 
 from jail.host.platform import fill_closed_streams
+from jail.lifecycle.approval import Request
 from jail.lifecycle.call import Call
-from jail.lifecycle.decision import Request
 from jail.lifecycle.run_context import absolute
 from jail.policy import Policy
 from jail.receipt import Event
 from jail.stdio.streams import DEVNULL, PIPE, STDOUT
+from jail.stdio.text_mode import TextMode
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Command: TypeAlias = Path | Sequence[Path]
@@ -144,7 +145,7 @@ def _environment(env: Environment) -> dict[str, str]:
 
 
 def descriptor(stream: File, number: int) -> int:
-    """A descriptor of the caller's, or PIPE, STDOUT or DEVNULL."""
+    """The caller's descriptor for standard stream `number`, or PIPE, STDOUT or DEVNULL."""
     if stream is None:
         return number
     if stream == STDOUT and number != 2:
@@ -162,33 +163,10 @@ def passed_fds(options: Mapping[str, Any]) -> list[int]:
     return fds
 
 
-class TextMode:
-    """How `text`, `encoding`, `errors` and `universal_newlines` translate a program's streams."""
-
-    def __init__(self, encoding: str | None, errors: str | None) -> None:
-        self.encoding = (
-            encoding or io.TextIOWrapper(io.BytesIO(), io.text_encoding(None, 4)).encoding
-        )
-        self.errors = errors or "strict"
-        "".encode(self.encoding)  # an unknown one must fail before anything runs
-
-    @classmethod
-    def take(cls, options: dict[str, Any]) -> TextMode | None:
-        """Remove those four from `options`. None means bytes."""
-        text, newlines = options.pop("text", None), options.pop("universal_newlines", None)
-        encoding, errors = options.pop("encoding", None), options.pop("errors", None)
-        if text is not None and newlines is not None and bool(text) != bool(newlines):
-            from subprocess import SubprocessError
-
-            raise SubprocessError(
-                "Cannot disambiguate when both text and universal_newlines differ"
-            )
-        return cls(encoding, errors) if text or newlines or encoding or errors else None
-
-    def encode(self, text: str) -> bytes:
-        return text.encode(self.encoding, self.errors)
-
-    def decode(self, data: bytes, *, was_cut: bool = False) -> str:
-        """Output that a limit cut short may end in the middle of a character."""
-        errors = "replace" if was_cut and self.errors == "strict" else self.errors
-        return data.decode(self.encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
+def take_text_mode(options: dict[str, Any]) -> TextMode | None:
+    """Remove the four options that choose text mode. The result is None for bytes."""
+    text, newlines = options.pop("text", None), options.pop("universal_newlines", None)
+    encoding, errors = options.pop("encoding", None), options.pop("errors", None)
+    if text is not None and newlines is not None and bool(text) != bool(newlines):
+        raise SubprocessError("Cannot disambiguate when both text and universal_newlines differ")
+    return TextMode(encoding, errors) if text or newlines or encoding or errors else None

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from jail.api import arguments
-from jail.api.arguments import Command, Path, TextMode
-from jail.api.collect import cut_short, was_cut
+from jail.api.arguments import Command, Path
 from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
 from jail.lifecycle import decision
+from jail.lifecycle.collector import cut_short, was_cut
+from jail.lifecycle.foreground import run_to_end
 from jail.lifecycle.run import Run
 from jail.lifecycle.run_context import RunContext
 from jail.plan.memo import make_plan
@@ -20,22 +20,19 @@ from jail.stdio.streams import PIPE, STDOUT, Streams
 
 if TYPE_CHECKING:
     from jail.api.signatures import CallFunction, OutputFunction, RunFunction
-    from jail.lifecycle.decision import Request
+    from jail.lifecycle.approval import Request
     from jail.receipt import Event
 
 
 def run_in(
-    context: RunContext,
-    args: Any,
-    options: dict[str, Any],
-    *,
-    python: bool = False,
-    ours: bool = False,
+    context: RunContext, args: Any, options: dict[str, Any], *, python: bool = False
 ) -> CompletedProcess[Any]:
     """`subprocess.run`, for the module, a `Sandbox` and an `Interpreter` alike."""
     pop = options.pop
     feed, timeout, check = pop("input", None), pop("timeout", None), pop("check", False)
-    started = pop("_started", None)  # for the adapters: it is given a way to kill the run
+    on_start = pop("on_start", None)
+    if not (on_start is None or callable(on_start)):
+        raise TypeError("on_start must be a function that takes one argument")
     stdin, stdout, stderr = pop("stdin", None), pop("stdout", None), pop("stderr", None)
     if feed is not None:
         if stdin is not None:
@@ -45,7 +42,7 @@ def run_in(
         if stdout is not None or stderr is not None:
             raise ValueError("stdout and stderr arguments may not be used with capture_output.")
         stdout = stderr = PIPE
-    text = TextMode.take(options) if options else None
+    text = arguments.take_text_mode(options) if options else None
     if isinstance(feed, str | bytes) and not feed:
         feed = b""  # `subprocess` takes either kind in either mode, and sends no byte-order mark
     elif feed is not None:
@@ -54,8 +51,8 @@ def run_in(
     call = arguments.parse(args, options, attended=True, python=python)
     streams = Streams(standard, feed, arguments.passed_fds(options))
 
-    run = Run(call._replace(ours=True) if ours else call, context, streams)
-    in_time = _see_through(run, timeout, started)
+    run = Run(call, context, streams)
+    in_time = run_to_end(run, timeout, on_start)
     assert run.receipt is not None and run.receipt.returncode is not None
 
     outputs: list[Any] = [
@@ -71,23 +68,6 @@ def run_in(
     if check and run.receipt.returncode:
         raise with_receipt(CalledProcessError(run.receipt.returncode, args, *outputs), run)
     return with_receipt(CompletedProcess(args, run.receipt.returncode, *outputs), run)
-
-
-def _see_through(run: Run, timeout: float | None, started: Callable[[Any], object] | None) -> bool:
-    """Whether it ended in time. However this returns or raises, the run is over."""
-    seconds = None if timeout is None else timeout + 0.0  # a wrong type must fail before the start
-    try:
-        run.start()
-        if started:
-            started(run.jailed.kill)
-        if run.wait(None if seconds is None else time.monotonic() + seconds):
-            return True
-        run.jailed.kill("timeout")
-        run.wait()
-        return False
-    except BaseException:
-        run.abandon()
-        raise
 
 
 def _run(args: Command, *more: Any, **options: Any) -> CompletedProcess[Any]:
@@ -118,11 +98,12 @@ def _check_output(args: Command, *more: Any, **options: Any) -> Any:
 
 
 def _public(function: Callable[..., object]) -> Any:
-    """Its public name. The assignments below give it the exact type from `signatures`."""
+    """Drop the underscore from a function's name, so that tracebacks show the public one."""
     function.__name__ = function.__qualname__ = function.__name__.lstrip("_")
     return function
 
 
+# The annotations give each function its overloads, which a plain `def` could not share.
 run: RunFunction = _public(_run)
 call: CallFunction = _public(_call)
 check_call: CallFunction = _public(_check_call)
@@ -140,8 +121,8 @@ def getstatusoutput(
 ) -> tuple[int, str]:
     """Like `subprocess.getstatusoutput`, in a jail."""
     text = {"text": True, "encoding": encoding, "errors": errors}
-    ours = {"policy": policy, "approve": approve, "on_event": on_event}
-    done = _run(cmd, shell=True, stdout=PIPE, stderr=STDOUT, **text, **ours)
+    jail_options = {"policy": policy, "approve": approve, "on_event": on_event}
+    done = _run(cmd, shell=True, stdout=PIPE, stderr=STDOUT, **text, **jail_options)
     if (reason := done.receipt.reason) not in ("exited", "signaled"):
         raise cut_short(reason, done.receipt, done.changes, done.stdout, None)
     return done.returncode, done.stdout.removesuffix("\n")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import subprocess
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import jail.exceptions  # noqa: F401 (now, since a caller that is out of descriptors cannot)
+import jail.exceptions  # noqa: F401 (a caller that has run out of descriptors could not)
 
 if TYPE_CHECKING:
     from jail.lifecycle.run import Run

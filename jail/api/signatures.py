@@ -3,11 +3,10 @@
 Only type checkers import this file.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, Unpack, overload
 
 from jail.api.arguments import Command, File, Options, Path
-from jail.api.popen import Popen
 from jail.api.results import CompletedProcess
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -25,6 +24,7 @@ class Spawn(Options, total=False):
 
 class Wait(Spawn, total=False):
     timeout: float | None
+    on_start: Callable[[Callable[[], None]], object] | None
 
 
 class Finish(Wait, total=False):
@@ -95,18 +95,3 @@ class OutputFunction(Protocol):
 
 class CallFunction(Protocol):
     def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Wait]) -> int: ...
-
-
-class PopenFunction(Protocol):
-    @overload
-    def __call__(self, args: Command, *, text: Off = ..., universal_newlines: Off = ..., encoding: None = ..., errors: None = ..., **options: Unpack[Spawn]) -> Popen[bytes]: ...
-    @overload
-    def __call__(self, args: Command, *, text: On, universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Spawn]) -> Popen[str]: ...
-    @overload
-    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: On, encoding: Name = ..., errors: Name = ..., **options: Unpack[Spawn]) -> Popen[str]: ...
-    @overload
-    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: str, errors: Name = ..., **options: Unpack[Spawn]) -> Popen[str]: ...
-    @overload
-    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: str, **options: Unpack[Spawn]) -> Popen[str]: ...
-    @overload
-    def __call__(self, args: Command, *, text: Flag = ..., universal_newlines: Flag = ..., encoding: Name = ..., errors: Name = ..., **options: Unpack[Spawn]) -> Popen[Any]: ...

@@ -144,7 +144,7 @@ class _Watch:
             if self.kills and (is_closing or task is None or task.state == "cancelled"):
                 self.has_killed = True
                 with contextlib.suppress(OSError):  # it has just ended
-                    self.kills[-1]("interrupted")
+                    self.kills[-1]()
 
 
 def _as_seen_here(settings: Settings) -> Settings:

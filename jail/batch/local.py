@@ -35,7 +35,7 @@ ALWAYS_PRELOADED = ("math", "typing")
 _GATEWAY_KEYS = (*NETWORK_KEYS, "network", "tools", "budget")
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
-Kill = Callable[[str], None]  # takes the reason for the receipt
+Kill = Callable[[], None]
 
 
 class Settings(Record):
@@ -78,7 +78,7 @@ class Machine:
 
     def _run(self, job: Job, context: RunContext, started: Callable[[Kill], None] | None) -> Any:
         options: dict[str, Any] = {
-            "_started": started,
+            "on_start": started,
             "capture_output": True,
             "cwd": self.settings.cwd,
             "approve": lambda request: self.settings.yes,  # or it would ask on the terminal

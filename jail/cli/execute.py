@@ -60,14 +60,17 @@ def execute(command: list[str], given: Given) -> int:
     if jails:
         return _run(RunContext(policy, jails), call, receipt_file)
 
-    from jail.api.sandbox import resume_with_flags
     from jail.cli.progress import copy_progress
+    from jail.sandbox.opening import resume_with_flags, start_folder
 
     assert sandbox is not None
     with copy_progress("quiet" in given) as progress:
-        box, context, start = resume_with_flags(sandbox, policy, cwd, progress, say)
-    with box:
+        context = resume_with_flags(sandbox, policy, cwd, progress, say)
+    try:
+        start = start_folder(context.store.workspace, cwd)
         return _run(context, call._replace(cwd=start), receipt_file)
+    finally:
+        context.close()
 
 
 def _fork_launcher() -> Launcher:

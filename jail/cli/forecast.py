@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Iterator
 
 from jail import errors
-from jail.api.sandbox import policy_with_flags, start_folder
 from jail.lifecycle import decision
 from jail.lifecycle.call import Call
 from jail.lifecycle.run_context import checked
@@ -19,6 +18,7 @@ from jail.receipt import Assessment
 from jail.record import Record
 from jail.runners import choice, container
 from jail.sandbox.context import SandboxContext, plan_policy
+from jail.sandbox.opening import policy_with_flags, start_folder
 from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 

@@ -11,13 +11,14 @@ from collections.abc import Callable
 import click
 
 from jail import errors
-from jail.api.sandbox import Sandbox, resume_with_flags
+from jail.api.sandbox import Sandbox, sandbox_in
 from jail.cli import completion
 from jail.cli.options import policy_options
 from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.policy import Policy
 from jail.sandbox.context import SandboxContext
+from jail.sandbox.opening import resume_with_flags
 from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
@@ -79,10 +80,10 @@ def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, SandboxCont
         for _, earlier in catalog.temporary((policy and policy.workspace) or current_folder()):
             with contextlib.suppress(errors.JailError):
                 Store.open(earlier).close()  # which deletes it, if it was killed with no work
-    sandbox, context, _ = resume_with_flags(
+    context = resume_with_flags(
         name, policy, None, lambda files, size: None, say, temporary=temporary
     )
-    return sandbox, context
+    return sandbox_in(context), context
 
 
 def _where_to_find(name: str, workspace: str) -> str:

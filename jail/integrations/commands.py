@@ -15,7 +15,7 @@ from jail import PIPE, Receipt, Sandbox, TimeoutExpired, errors
 from jail.text import duration, printable
 
 if TYPE_CHECKING:
-    from jail.lifecycle.decision import Approve
+    from jail.lifecycle.approval import Approve
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Commands:
         """Cancelling it kills the call, even one that has yet to start."""
         switch = _KillSwitch()
         try:
-            return await in_thread(lambda: self.run(argv, input, _started=switch.arm, **options))
+            return await in_thread(lambda: self.run(argv, input, on_start=switch.arm, **options))
         except anyio.get_cancelled_exc_class():
             switch.pull()
             raise
@@ -83,18 +83,18 @@ class _KillSwitch:
     """Each side writes its own field before it reads the other's, so one of them kills."""
 
     _pulled = False
-    _kill: Callable[[str], None] | None = None
+    _kill: Callable[[], None] | None = None
 
-    def arm(self, kill: Callable[[str], None]) -> None:
+    def arm(self, kill: Callable[[], None]) -> None:
         self._kill = kill
         if self._pulled:
-            kill("interrupted")
+            kill()
 
     def pull(self) -> None:
         self._pulled = True
         if self._kill:
             with contextlib.suppress(OSError):  # it has just ended
-                self._kill("interrupted")
+                self._kill()
 
 
 async def in_thread(work: Callable[[], T]) -> T:

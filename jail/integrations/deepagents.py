@@ -28,7 +28,7 @@ with needs("deepagents"):
     from jail.integrations.commands import Commands, Finished, clipped, remarks, shell, with_remarks
 
 if TYPE_CHECKING:
-    from jail.lifecycle.decision import Approve
+    from jail.lifecycle.approval import Approve
 
 __all__ = ["JailBackend"]
 

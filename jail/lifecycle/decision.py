@@ -1,40 +1,25 @@
-"""What a risk score leads to: refusal, a question, a stronger wall, or nothing."""
+"""What a risk score leads to: refusal, a question, a stronger runner, or nothing."""
 
 from __future__ import annotations
 
-import _thread
-import os
 import time
 
 from jail import errors, risk
+from jail.lifecycle.approval import Request as Request
+from jail.lifecycle.approval import ask as ask
 from jail.lifecycle.call import environment
 from jail.receipt import Event
-from jail.record import Record
-from jail.text import RESET_ATTRIBUTES, printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import TypeAlias
 
+    from jail.lifecycle.approval import Approve as Approve
     from jail.lifecycle.call import Call
     from jail.plan.model import Plan
     from jail.plan.view import PlanView
     from jail.policy import Policy
     from jail.receipt import Assessment
-
-    Approve: TypeAlias = Callable[["Request"], bool]
-
-_MAX_SHOWN = 2000  # characters of a command in a question
-_asking = _thread.allocate_lock()
-
-
-class Request(Record):
-    """What `approve` is asked: may this `kind` of thing ("run" or "tool") go ahead?"""
-
-    kind: str
-    target: str
-    reasons: tuple[str, ...]
 
 
 def assess(call: Call, plan: Plan, view: PlanView, stdin: bytes | None) -> Assessment:
@@ -62,7 +47,7 @@ def verdict(policy: Policy, assessment: Assessment) -> str:
 def decide(
     call: Call, policy: Policy, assessment: Assessment, emit: Callable[[Event], None]
 ) -> str:
-    """The runner to use. Raises RefusedError. Each decision is an event."""
+    """Return the runner to use, or raise RefusedError. Each decision is recorded as an event."""
 
     def record(target: str, allowed: bool, **details: object) -> None:
         emit(Event(time.time(), "approval", target, allowed, 1, {"score": score} | details))
@@ -105,36 +90,3 @@ def summary(assessment: Assessment) -> str:
 
 def _reaches(assessment: Assessment, threshold: int | None) -> bool:
     return threshold is not None and assessment.score >= threshold
-
-
-def ask(approve: Approve | None, request: Request) -> bool | None:
-    """The answer, or None if there is nobody to give one. Only a plain True approves."""
-    return approve(request) is True if approve else _ask_on_terminal(request)
-
-
-def _ask_on_terminal(request: Request) -> bool | None:
-    """Never on standard input, which is the program's and may come from the same source."""
-    import termios
-
-    from jail.stdio import terminal
-
-    try:
-        fd = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
-    except OSError:
-        return None
-    try:
-        with _asking, terminal.borrowed():
-            if os.tcgetpgrp(fd) != os.getpgrp():
-                return None
-            target = printable(request.target)
-            if len(target) > _MAX_SHOWN:
-                target = f"{target[:_MAX_SHOWN]} ... and {len(target) - _MAX_SHOWN} more characters"
-            lines = [f"pyjail: {request.kind}: {target}", *map("  - {}".format, request.reasons)]
-            termios.tcflush(fd, termios.TCIFLUSH)  # an answer must come after its question
-            question = "\n".join([*map(printable, lines), "Allow it? [y/N] "])
-            os.write(fd, (RESET_ATTRIBUTES + question).encode())
-            return os.read(fd, 1024).strip().lower() in (b"y", b"yes")
-    except (OSError, termios.error):
-        return None
-    finally:
-        os.close(fd)

@@ -10,8 +10,8 @@ from typing import Any
 from jail import errors
 from jail.audit import attachments
 from jail.audit.reader import SHORT_ID
+from jail.lifecycle.approval import Request
 from jail.lifecycle.call import Call
-from jail.lifecycle.decision import Request
 from jail.lifecycle.run import Run
 from jail.lifecycle.run_context import RunContext
 from jail.plan.workspace import EMPTY_WORKSPACE

@@ -8,9 +8,12 @@ from __future__ import annotations
 import errno
 import os
 
-from jail.api.calls import run_in
+from jail.host.platform import fill_closed_streams
 from jail.lifecycle.call import Call
+from jail.lifecycle.foreground import run_to_end
+from jail.lifecycle.run import Run
 from jail.lifecycle.run_context import RunContext
+from jail.stdio.streams import PIPE, Streams
 
 _PLAIN = (
     f'export PATH=/usr/bin:/bin LC_ALL=C; test -d "$1" && exit {errno.EISDIR};'
@@ -36,15 +39,22 @@ def written_by(call: Call) -> str | None:
 
 
 def _transfer(context: RunContext, script: str, name: str, data: bytes) -> bytes:
-    options = {"input": data, "capture_output": True, "env": {}}
     argv = ["/bin/sh", "-c", script, "sh", "./-" if name == "-" else name]  # not the input
-    done = run_in(context, argv, options, ours=True)
-    if done.returncode == 0:
-        return bytes(done.stdout)
+    if "\0" in name:
+        raise ValueError("embedded null byte")
+    fill_closed_streams()
+    streams = Streams([PIPE] * 3, memoryview(data).tobytes())
+    run_to_end(done := Run(Call(argv, env={}, ours=True), context, streams))
+    if done.error:
+        raise done.error
+    assert done.receipt is not None and done.receipt.returncode is not None
+    stdout, stderr = (streams.captured.pop(number).getvalue() for number in (1, 2))
+    if done.receipt.returncode == 0:
+        return stdout
     if done.receipt.reason == "output":
         raise OSError(errno.EFBIG, "the file is larger than max_output", name)
-    if done.returncode < 0:
+    if done.receipt.returncode < 0:
         raise OSError(errno.EIO, f"the transfer was ended ({done.receipt.reason})", name)
-    said = done.stderr.decode(errors="replace").strip().rpartition(": ")[2]
-    code = _CODES.get(said, errno.EIO) if said else done.returncode
+    said = stderr.decode(errors="replace").strip().rpartition(": ")[2]
+    code = _CODES.get(said, errno.EIO) if said else done.receipt.returncode
     raise OSError(code, os.strerror(code), name)

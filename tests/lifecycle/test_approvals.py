@@ -138,7 +138,7 @@ def test_a_sandbox_scores_its_own_files_and_forgets_an_approver(seeded):
         with pytest.raises(jail.RefusedError, match=r"job\.sh"):
             box.run(["sh", "/tmp/job.sh"], approve=lambda request: False)
         assert box.run(["send"], approve=lambda request: True, capture_output=True).returncode == 0
-        assert box._home._approve is None
+        assert box._context._approve is None
 
 
 def test_the_supervised_preset(seeded):

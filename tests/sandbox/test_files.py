@@ -291,7 +291,7 @@ def test_a_rollback_that_seems_not_to_have_happened_has_not(sandboxes, monkeypat
     made = box.snapshot()
     box.write_file("work", "kept")
     box.snapshot()
-    with box._home.lock, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with box._context.lock, monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(catalog, "write_state", interrupted)
         box.rollback(made)
     assert box.read_file("work") == b"kept"

@@ -11,19 +11,19 @@ from jail.stdio.relay import MAX_LEFTOVER
 
 
 class Collector:
-    """The program may end well before it can be killed. What it wrote then is kept whole."""
+    """Kills the run at the limit. If the program has ended first, its output is kept whole."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
         self._limit = run.plan.policy.max_output if run.plan else None
-        # Not lists of pieces, which a program that writes a byte at a time would blow up.
+        # A list of pieces would take many times the limit if a program wrote a byte at a time.
         self._outputs = {1: io.BytesIO(), 2: io.BytesIO()}
         self._within_limit = {1: 0, 2: 0}
         self._total = 0
         self._gave_up = False
 
     def add(self, number: int, data: bytes) -> bool:
-        """Whether to go on reading."""
+        """Store output of stream `number`, and return whether to go on reading."""
         self._outputs[number].write(data)
         before, self._total = self._total, self._total + len(data)
         if self._limit is None:
@@ -36,7 +36,7 @@ class Collector:
         return not self._gave_up
 
     def check_whole(self, stdout: object, stderr: object) -> None:
-        """Once the run has ended. `communicate` returns no status that could tell of a cut."""
+        """Raise if the finished run's output was cut, since `communicate` returns no status."""
         receipt = self._run.receipt
         if receipt and (stdout, stderr) != (None, None) and (self._gave_up or was_cut(self._run)):
             reason = "output" if self._gave_up else receipt.reason

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from jail.api.results import with_receipt
 from jail.kernel.waiting import GRACE
 from jail.lifecycle.run import Run
 
@@ -19,7 +18,7 @@ _live: set[Background] = set()
 
 class Background:
     def __init__(self, run: Run) -> None:
-        """Starts it, in this thread, so that a failure to start is raised here."""
+        """Start the run in the calling thread, so that a failure to start is raised here."""
         self.run = run
         self.done = False
         self._listeners: set[Callable[[], object]] = set()
@@ -37,7 +36,7 @@ class Background:
             raise
 
     def wait(self, timeout: float | None) -> bool:
-        """Whether it is done. Without a thread, whoever waits serves the run."""
+        """Return whether the run is done. If it has no thread, whoever waits serves it."""
         if not self._has_thread:
             self._serve(None if timeout is None else max(timeout, _ONE_TURN))
         elif not self.done and (timeout is None or timeout > 0):
@@ -45,12 +44,12 @@ class Background:
         return self.done
 
     def _sleep(self, timeout: float | None) -> None:
-        """On a lock of its own: a KeyboardInterrupt can leave that of a shared Event held."""
+        """Each waiter has its own lock, since Ctrl-C can leave a shared Event's lock held."""
         gate = threading.Lock()
         gate.acquire()
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # for the second time
+            with contextlib.suppress(RuntimeError):  # a listener may be called twice
                 gate.release()
 
         try:
@@ -60,21 +59,20 @@ class Background:
             self._listeners.discard(wake)
 
     def when_done(self, listener: Callable[[], object]) -> None:
-        """It is called at least once, from any thread."""
+        """Have `listener` called at least once, from any thread, after the run has ended."""
         self._listeners.add(listener)
         if self.done:
             listener()
 
     def returncode(self) -> int:
-        """Once it is done."""
+        """Valid only once the run is done."""
         receipt = self.run.receipt
         return -9 if receipt is None or receipt.returncode is None else receipt.returncode
 
-    def raise_error(self) -> None:
-        """Raises, one time only, what went wrong after the program's end."""
+    def take_error(self) -> Exception | None:
+        """What went wrong after the program's end. Only the first caller is told."""
         error, self.run.error = self.run.error, None
-        if error:
-            raise with_receipt(error, self.run)
+        return error
 
     def _serve(self, timeout: float | None = None) -> None:
         if self.done or not self._serving.acquire(timeout=timeout or -1):
@@ -96,7 +94,7 @@ class Background:
 
 @atexit.register
 def _end_all() -> None:
-    """A jail never outlives its caller. Ending it here leaves a whole receipt."""
+    """The jails would die with this process anyway. Ending them first completes their receipts."""
     left = list(_live)
     for background in left:
         background.run.jailed.kill("interrupted")
@@ -105,10 +103,11 @@ def _end_all() -> None:
 
 
 def _disown_all() -> None:
+    """In a forked child, let go of the parent's runs without ending them."""
     while _live:
         background = _live.pop()
         background.run.jailed.disown()
-        background.done = True  # the thread that would have set it is not here
+        background.done = True  # the serving thread does not exist in the child
 
 
 os.register_at_fork(after_in_child=_disown_all)
