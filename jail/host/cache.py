@@ -1,7 +1,8 @@
 """Results that are worth keeping from one command to the next, in the state folder.
 
-An entry is MAGIC, a checksum, and the marshalled pair (key, value). It holds its whole key, so a
-clash of file names is only a miss. The folder is private: the checksum is against damage.
+An entry is MAGIC, a checksum, and the marshalled tuple (key, stamps of files, value). It holds its
+whole key, so a clash of file names is only a miss. The folder is private, so the checksum has to
+detect damage but not forgery.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-MAGIC = b"pyjail cache 1\n"
+MAGIC = b"pyjail cache 2\n"
 MAX_ENTRIES = 64  # of each kind
 _PRIME = (1 << 30) - 35  # one digit of Python's integers, which makes the division quick
 
@@ -25,23 +26,25 @@ _CODE = os.stat(_HERE).st_ctime_ns, os.stat(f"{_HERE}/credentials.txt").st_ctime
 
 
 def fetch(kind: str, key: object) -> Any:
-    """The stored value, or None if it is missing or damaged."""
+    """The stored value, or None if it is missing, damaged or outdated."""
     try:
         with open(_path(kind, key), "rb") as file:
             entry = file.read()
         body = entry[len(MAGIC) + 4 :]
         if not entry.startswith(MAGIC + _checksum(body)):
             return None
-        stored_key, value = marshal.loads(body)
+        stored_key, stamps, value = marshal.loads(body)
+        if any(stamp(path) != known for path, known in stamps.items()):
+            return None
     except (OSError, EOFError, ValueError, TypeError):
         return None
     return value if stored_key == (key, _CODE) else None
 
 
-def store(kind: str, key: Any, value: Any) -> None:
-    """Keep a value if that is possible. If it is not, the next command works it out again."""
-    body = marshal.dumps(((key, _CODE), value))
+def store(kind: str, key: Any, value: Any, files: tuple[str, ...] = ()) -> None:
+    """Keep a value until one of `files` changes. A failure only costs the next command time."""
     try:
+        body = marshal.dumps(((key, _CODE), {file: stamp(file) for file in files}, value))
         path = _path(kind, key)
         draft = f"{path}.{os.urandom(8).hex()}"
         with open(draft, "xb") as file:
@@ -55,6 +58,12 @@ def store(kind: str, key: Any, value: Any) -> None:
         _prune(os.path.dirname(path), kind)
     except OSError:
         pass
+
+
+def stamp(path: str) -> tuple[int, int, int]:
+    """A value that changes when the file is edited or replaced."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _prune(folder: str, kind: str) -> None:

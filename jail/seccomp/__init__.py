@@ -1,38 +1,46 @@
 """System call filters: from a profile's name to the BPF that a jail loads.
 
-    profile.py   reads the OCI/Docker JSON format into the values of rules.py
+    source.py    finds and reads a profile
+    profile.py   parses the OCI/Docker JSON format into the values of rules.py
     guard.py     puts the denials that no profile can lift in front of them
     compiler.py  decides what init hears of, and builds the program with bpf.py
     export.py    says the same to a container runtime
     library.py   is all that touches libseccomp
 
-Only this file and cache.py are imported when the filter has been compiled before.
+Only this file and source.py are imported when the filter has been compiled before.
 """
 
 from __future__ import annotations
 
 import os
-import stat
 
-from jail import errors
 from jail.bounded_cache import BoundedCache
+from jail.host import cache as disk_cache
+from jail.host import listener
 from jail.record import Record
-from jail.seccomp import cache
-from jail.text import printable, size
+from jail.seccomp.source import BUILTIN as BUILTIN
+from jail.seccomp.source import read as read
+from jail.seccomp.source import refusal as refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
+    from typing import Any, TypeVar
 
-BUILTIN = ("default", "strict")
-MAX_PROFILE_BYTES = 1 << 20  # Docker's own profile has under 20 KiB
+    Compiled = TypeVar("Compiled")
+
+# Taken at import, or a process that outlives an upgrade would store its old code's work as new.
+_HERE = os.path.dirname(__file__)
+_COMPILER = [
+    disk_cache.stamp(f"{_HERE}/{n}") for n in sorted(os.listdir(_HERE)) if n.endswith(".py")
+]
 
 
 class Filter(Record):
     """A compiled profile. Every field is plain data.
 
     On a notification for call `number`, init records it and lets it continue if `number` is in
-    `watched`, and looks at the limits and lets it continue if `number` is in `probed`.
+    `watched`, and checks the limits and lets it continue if `number` is in `probed`.
     Otherwise it records it and fails it with `errnos.get(number, default_errno)`.
     The arguments never matter: a call that is watched is denied by the kernel, not through init.
     """
@@ -55,7 +63,10 @@ def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = F
 
     `deny_setid` refuses set-uid and set-gid mode bits. `watch` reports exec, open and connect.
     `probe` stops the calls that could hide that a limit was met.
+    On a host that allows no listener, the filter denies the same calls but reports none.
     """
+    if watch:
+        listener.require('audit = "full"', "use --audit receipt")
     request = (profile, deny_setid, watch, probe)
     known = _loaded.get(request)
     if known and profile in BUILTIN:
@@ -64,11 +75,30 @@ def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = F
     text = read(profile)
     if known and known[0] == text:
         return known[1]
-    fields, names = _compiled(profile, text, deny_setid, watch, probe)
+    options = deny_setid, watch, probe, listener.can_listen()
+    fields, names = cached((text, options), lambda: _compile(profile, text, *options))
     _names[:] = names.split(",")
     result = Filter(**fields, builtin=profile in BUILTIN)
     _loaded[request] = (text, result)
     return result
+
+
+def without_listener(filtering: Filter) -> Filter:
+    """The same verdicts, given by the kernel itself wherever `filtering` would ask init.
+
+    `probed` is kept, since it also tells init to check the limits while the program runs.
+    """
+    if not filtering.notify:
+        return filtering
+    from jail.seccomp import bpf
+    from jail.seccomp.rules import ALLOW, ERRNO, USER_NOTIF
+
+    verdicts = {number: ERRNO | errno for number, errno in filtering.errnos.items()}
+    # A watched or probed call reaches init only when the profile allows it.
+    verdicts |= dict.fromkeys([*filtering.watched, *(filtering.probed or ())], ALLOW)
+    otherwise = ERRNO | filtering.default_errno
+    program = bpf.replace_verdict(filtering.program, USER_NOTIF, verdicts, otherwise)
+    return filtering._replace(program=program, notify=False, errnos={}, watched={})
 
 
 def call_name(number: int) -> str:
@@ -86,48 +116,29 @@ def oci(profile: str, *, deny_setid: bool) -> dict[str, Any]:
     return export.to_oci(guard.table(profile, read(profile), os.uname().machine, deny_setid))
 
 
-def read(profile: str) -> bytes:
-    """The text of a profile."""
-    path = _builtin_path(profile) if profile in BUILTIN else profile
-    if not path.startswith("/") or "\0" in path:
-        raise refusal(profile, 'no such profile; use "default", "strict" or an absolute path')
-    try:
-        # O_NONBLOCK, or a FIFO would hang here before it could be refused.
-        with open(path, "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
-            status = os.fstat(file.fileno())
-            if not stat.S_ISREG(status.st_mode):
-                raise refusal(profile, "not a regular file; give the path of a JSON file")
-            if status.st_size > MAX_PROFILE_BYTES:
-                raise refusal(profile, f"larger than {size(MAX_PROFILE_BYTES)}; shorten it")
-            return file.read(status.st_size)
-    except OSError as error:
-        raise refusal(profile, f"{error.strerror}; give the path of a JSON file") from None
-
-
-def refusal(profile: str, why: str) -> Exception:
-    """The error for a profile that cannot be used."""
-    return errors.PolicyError(printable(f"seccomp profile {profile}: {why}"))
-
-
-def _builtin_path(name: str) -> str:
-    package = os.path.abspath(__file__).rsplit("/", 2)[0]
-    installed = f"{package}/seccomp_profiles"
-    in_checkout = f"{os.path.dirname(package)}/seccomp_profiles"
-    return f"{installed if os.path.isdir(installed) else in_checkout}/{name}.json"
-
-
-def _compiled(
-    profile: str, text: bytes, deny_setid: bool, watch: bool, probe: bool
-) -> tuple[dict[str, Any], str]:
-    """A filter's fields and the names of the calls, from the cache if they are there."""
+def cached(inputs: object, compile_it: Callable[[], Compiled]) -> Compiled:
+    """The result of `compile_it`, kept on disk because importing pyseccomp outlasts a whole run."""
     host = os.uname()
-    # The release matters to a profile's minKernel.
-    key = cache.key(text, deny_setid, watch, probe, host.machine, host.release)
-    found: tuple[dict[str, Any], str] | None = cache.fetch(key)
+    key = inputs, _COMPILER, host.machine, host.release  # a profile may name a minKernel
+    found: Compiled | None = disk_cache.fetch("seccomp", key)
     if found is None:
-        from jail.seccomp import compiler, guard, library
+        from jail.seccomp import library
 
-        table = guard.table(profile, text, host.machine, deny_setid)
-        found = compiler.compile_table(table, watch=watch, probe=probe), ",".join(table.names)
-        cache.store(key, found, library.path())
+        found = compile_it()
+        # Asking libseccomp for its version would mean loading it. An upgrade replaces the file.
+        disk_cache.store("seccomp", key, found, (library.path(),))
     return found
+
+
+def _compile(
+    profile: str, text: bytes, deny_setid: bool, watch: bool, probe: bool, listen: bool
+) -> tuple[dict[str, Any], str]:
+    """A filter's fields, except `builtin`, and the names of the calls."""
+    from jail.seccomp import compiler, guard
+
+    table = guard.table(profile, text, os.uname().machine, deny_setid)
+    fields = compiler.compile_table(table, watch=watch, probe=probe)
+    if not listen:
+        fields = dict(vars(without_listener(Filter(**fields, builtin=False))))
+        del fields["builtin"]
+    return fields, ",".join(table.names)

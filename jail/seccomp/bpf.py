@@ -115,3 +115,17 @@ class Graph:
             if number in used and isinstance(node, Decision):
                 used.update((node.yes, node.no))
         return sorted(used)
+
+
+def replace_verdict(program: bytes, old: int, by_call: dict[int, int], otherwise: int) -> bytes:
+    """`program`, but where it returned `old`, it returns the action for that call's number."""
+    body: list[Instruction] = list(struct.iter_unpack("HBBI", program))
+    lookup = [(LOAD, 0, 0, NUMBER)]
+    for number, action in by_call.items():
+        lookup += [(JEQ, 0, 1, number), (RETURN, 0, 0, action)]
+    lookup.append((RETURN, 0, 0, otherwise))
+    # One instruction takes the place of one, so every other jump keeps its distance.
+    for place, (code, _, _, k) in enumerate(body):
+        if code == RETURN and k == old:
+            body[place] = JUMP, 0, 0, len(body) - (place + 1)
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in body + lookup)

@@ -10,7 +10,7 @@ import functools
 from errno import ENOSYS
 from typing import Any
 
-from jail.seccomp import bpf, library, refusal
+from jail.seccomp import bpf, library
 from jail.seccomp.rules import (
     ERRNO,
     KILL_PROCESS,
@@ -21,6 +21,7 @@ from jail.seccomp.rules import (
     Table,
     errno_of,
 )
+from jail.seccomp.source import refusal
 
 WATCHED = ("execve", "execveat", "open", "openat", "openat2", "creat", "connect")
 _WRITES = 0o1003  # O_WRONLY | O_RDWR | O_TRUNC

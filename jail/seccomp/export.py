@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from jail.seccomp import refusal
 from jail.seccomp.rules import ACTIONS, DATA, U64, Condition, Rule, Table, errno_of
+from jail.seccomp.source import refusal
 
 MAX_ENTRIES = 1000  # for one call; each takes several of the kernel's 4096 instructions
 _OPPOSITE = {"EQ": "NE", "NE": "EQ", "LT": "GE", "GE": "LT", "GT": "LE", "LE": "GT"}

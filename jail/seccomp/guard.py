@@ -9,7 +9,7 @@ import os
 from errno import ENOSYS, EPERM
 
 from jail import errors
-from jail.seccomp import library, refusal
+from jail.seccomp import library
 from jail.seccomp.profile import Profile, ProfileError, parse
 from jail.seccomp.rules import (
     ACTIONS,
@@ -25,6 +25,7 @@ from jail.seccomp.rules import (
     Table,
     reachable,
 )
+from jail.seccomp.source import refusal
 
 AF_VSOCK = 40
 CLONE_NAMESPACES = 0x7E02_0000  # CLONE_NEW{NS,CGROUP,UTS,IPC,USER,PID,NET}

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 
 from jail import seccomp
-from jail.seccomp import cache, compiler, library
+from jail.host import cache
+from jail.seccomp import compiler, library
 from tests.seccomp.model import entry, profile
 
 ROOT = Path(__file__).parents[2]
-LOAD = "from jail.plan import seccomp; seccomp.load('default', deny_setid=True)"
+LOAD = "from jail import seccomp; seccomp.load('default', deny_setid=True)"
 
 
 def python(code, cwd=ROOT):
@@ -37,8 +38,8 @@ def test_hit_imports_nothing_heavy():
     code += "; print(*set(sys.modules) - old)"
     assert "pyseccomp" in python(code).stdout.split()
     imported = set(python(code).stdout.split())
-    assert "jail.seccomp.cache" in imported
-    assert {name for name in imported if not name.startswith("jail")} <= {"__future__"}
+    assert "jail.host.cache" in imported
+    assert {name for name in imported if not name.startswith("jail")} <= {"__future__", "errno"}
 
 
 def test_each_option_has_its_entry(compilations):
@@ -70,7 +71,7 @@ def test_damaged_or_foreign_entry_is_replaced(cache_folder, compilations):
     whole = file.read_bytes()
     at = whole.index(good.program) + 20
     flipped = whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]
-    later = whole.replace(cache.MAGIC, b"pyjail seccomp 2\n")
+    later = whole.replace(cache.MAGIC, b"pyjail cache 9\n")
     for damaged in (b"", whole[:20], whole[:-1], whole + b"\0", flipped, later, another):
         file.write_bytes(damaged)
         compilations.clear()
@@ -85,7 +86,7 @@ def test_upgrades_recompile(tmp_path, monkeypatch, compilations):
     assert load_anew() == load_anew()
     stand_in.write_text("newer")
     assert load_anew() == load_anew()
-    monkeypatch.setattr(cache, "_COMPILER", ["another"])
+    monkeypatch.setattr(seccomp, "_COMPILER", ["another"])
     assert load_anew() == load_anew()
     assert len(compilations) == 3
 

@@ -12,6 +12,7 @@ import pytest
 from jail import errors, seccomp
 from jail.seccomp import guard
 from jail.seccomp.rules import ALLOW, ERRNO, KILL_PROCESS, KILL_THREAD, LOG, TRAP
+from jail.seccomp.source import MAX_PROFILE_BYTES
 from tests.seccomp.model import Built, entry, profile
 
 DOCKER_STYLE = profile(
@@ -76,7 +77,7 @@ BROKEN = {
     "not JSON that can": b'"\xff"',
     "top level is a list": b"[]",
     "appears twice": b'{"syscalls": [], "syscalls": []}',
-    "larger than 1M": b" " * (seccomp.MAX_PROFILE_BYTES + 1),
+    "larger than 1M": b" " * (MAX_PROFILE_BYTES + 1),
     "defaultAction is missing": {},
     "SCMP_ACT_NOTIFY": profile("NOTIFY"),
     "SCMP_ACT_TRACE": profile("ALLOW", entry("read", "TRACE")),
