@@ -1,4 +1,4 @@
-"""Rewrite the table of keys in docs/policy.md from their declarations in jail/policy/model.py."""
+"""Rewrite the table of keys in docs/policy.md from their declarations in jail/policy/keys.py."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from jail.policy.flags import default_text
-from jail.policy.model import KEYS, Key
+from jail.policy.keys import KEYS, Key
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "policy.md"
 HEAD = "| key | flag | default | meaning |\n|---|---|---|---|\n"

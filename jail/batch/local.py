@@ -20,7 +20,7 @@ from jail.plan.memo import make_plan
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
 from jail.policy import Policy, needs_gateway
-from jail.policy.model import NETWORK_KEYS
+from jail.policy.keys import NETWORK_KEYS
 from jail.receipt import Event
 from jail.record import Record
 from jail.runners.jailed_process import JailedProcess

@@ -6,7 +6,7 @@ same declarations, and supplies help, completion and the wording of usage errors
 
 from __future__ import annotations
 
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from jail.record import Record
 
 TYPE_CHECKING = False

@@ -11,7 +11,7 @@ import click
 from jail.cli import arguments, completion
 from jail.cli.arguments import POLICY_FILE, POLICY_OPTIONS, Option
 from jail.policy import flags
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 
 if TYPE_CHECKING:
     from jail.cli.arguments import Given

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 
 from jail.host import cache
+from jail.host.git_repository import MAX_FILE_SIZE, MAX_INDEX_SIZE, Repository
 from jail.host.stat_cache import StatCache, names, read_regular
 from jail.record import Record
 
@@ -18,37 +19,6 @@ if TYPE_CHECKING:
     from typing import TypeVar
 
     Result = TypeVar("Result")
-
-MAX_INDEX_SIZE = 256 << 20
-MAX_FILE_SIZE = 16 << 20
-
-
-class Repository(Record):
-    """All three are real paths."""
-
-    top: str
-    own: str  # the folder of this work tree's index
-    common: str  # the folder of the objects, which linked worktrees share
-
-    def relative(self, path: str) -> bytes:
-        return os.fsencode(path[len(self.top) + 1 :])
-
-
-def repository_at(stats: StatCache, folder: str) -> Repository | None:
-    """The repository whose work tree starts at `folder`."""
-    if not stats.lstat(own := f"{folder}/.git"):
-        return None
-    try:
-        if pointer := _line(stats, own).removeprefix("gitdir: "):
-            own = os.path.join(folder, pointer)
-        own = stats.resolve(own)
-        return Repository(folder, own, stats.resolve(f"{own}/{_line(stats, f'{own}/commondir')}"))
-    except (OSError, ValueError):
-        return None
-
-
-def _line(stats: StatCache, path: str) -> str:
-    return os.fsdecode(stats.read(path, 4096)).rstrip("\r\n")
 
 
 def unchanged(stats: StatCache, repository: Repository, stamps: dict[str, int]) -> list[str]:

@@ -13,7 +13,7 @@ from dulwich.objects import Blob, ObjectID, ShaFile
 from dulwich.pack import Pack
 
 from jail import errors
-from jail.host.git import MAX_FILE_SIZE, MAX_INDEX_SIZE, Repository
+from jail.host.git_repository import MAX_FILE_SIZE, MAX_INDEX_SIZE, Repository
 from jail.host.stat_cache import StatCache, names
 from jail.text import printable
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 
 from jail.host import git
+from jail.host.git_repository import Repository, repository_at
 from jail.launcher.spec import Mount
 from jail.paths import within
 
@@ -86,17 +87,15 @@ def _ignore_line(top: str, path: str) -> bytes:
     return os.fsencode("".join(escaped).replace("\n", "?").replace("\r", "?"))
 
 
-def _by_repository(
-    stats: StatCache, paths: Iterable[str]
-) -> dict[git.Repository | None, list[str]]:
-    known: dict[str, git.Repository | None] = {"": None}
-    grouped: dict[git.Repository | None, list[str]] = {}
+def _by_repository(stats: StatCache, paths: Iterable[str]) -> dict[Repository | None, list[str]]:
+    known: dict[str, Repository | None] = {"": None}
+    grouped: dict[Repository | None, list[str]] = {}
     for path in sorted(paths):
         if "/.git/" in f"{path}/":
             continue
         way = [path.rpartition("/")[0]]
         while way[-1] not in known:
-            if repository := git.repository_at(stats, way[-1]):
+            if repository := repository_at(stats, way[-1]):
                 known[way[-1]] = repository
             else:
                 way.append(way[-1].rpartition("/")[0])

@@ -1,6 +1,10 @@
-"""What a run may see, use and reach. `model.py` declares every key; start there."""
+"""What a run may see, use and reach. `keys.py` declares every key; start there.
 
-from jail.policy.model import Policy, given, needs_gateway
-from jail.policy.storage import redacted, restored, stored
+`pyjail exec` loads the parsers of its options on every call, so those of the common keys import no
+`re`, `typing`, `contextlib` or `collections`. `_collections_abc` is already loaded, by `os`.
+"""
+
+from jail.policy.model import Policy, given, needs_gateway, restored
+from jail.policy.storage import redacted, stored
 
 __all__ = ["Policy", "given", "needs_gateway", "redacted", "restored", "stored"]

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 import resource
-from collections.abc import Callable, Mapping
+from _collections_abc import Callable, Mapping
 from numbers import Real
 
 from jail import text
 from jail.policy.checking import Invalid, is_none, known_name, shown, table
 
-_AMOUNT = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)\s*([a-z]*)", re.ASCII)
-_PART = r"\d+ ?[a-z]+ ?"
-_COMPOUND = re.compile(f"(?:{_PART}){{2,}}")  # as in 1h30m
+_LETTERS = "abcdefghijklmnopqrstuvwxyz"
+_MAX_LENGTH = 79
 
 _SIZE_UNITS = dict.fromkeys(("b", "byte", "bytes"), 1) | {
     spelling: 1024**power
@@ -52,10 +50,17 @@ def _quantity(value: object, units: Mapping[str, float], expected: str) -> float
     if isinstance(value, Real) and not isinstance(value, bool):
         # Clamped first, since float() overflows on a long enough integer.
         return float(value) if abs(value) < 1e30 or value != value else 1e30  # type: ignore[operator]
-    found = isinstance(value, str) and len(value) < 80 and _AMOUNT.fullmatch(value.strip().lower())
-    if not found or (found[2] and found[2] not in units):
-        raise Invalid(f"expected {expected}, got {shown(value)}")
-    return float(found[1]) * units.get(found[2], 1)
+    if isinstance(value, str) and len(value) <= _MAX_LENGTH:
+        word = value.strip().lower()
+        digits = word.rstrip(_LETTERS)
+        unit = word[len(digits) :]
+        # float() would also take "inf", "nan" and the digits of other scripts.
+        if word.isascii() and "n" not in digits and (not unit or unit in units):
+            try:
+                return float(digits) * units.get(unit, 1)
+            except ValueError:
+                pass
+    raise Invalid(f"expected {expected}, got {shown(value)}")
 
 
 def _within(
@@ -87,10 +92,20 @@ def size(value: object, low: int = 0) -> int:
 def seconds(value: object) -> float:
     if hasattr(value, "total_seconds"):  # a timedelta
         value = value.total_seconds()
-    compound = isinstance(value, str) and len(value) < 80 and _COMPOUND.fullmatch(value.lower())
-    parts = re.findall(_PART, compound[0]) if compound else [value]
+    parts = _time_parts(value)
     amount = sum(_quantity(part, TIME_UNITS, "a time such as 500ms, 30s or 1h") for part in parts)
     return round(_within(amount, value, 0.001, _MAX_SECONDS, text.duration), 6)
+
+
+def _time_parts(value: object) -> list[object]:
+    """Split "1h30m" into "1h" and "30m". Any other value is one part."""
+    word = value.lower() if isinstance(value, str) and len(value) <= _MAX_LENGTH else ""
+    if not any(map(str.isalpha, word.rstrip(_LETTERS))):
+        return [value]
+    import re
+
+    parts = re.findall(r"\d+ ?[a-z]+ ?", word)
+    return parts if len(parts) > 1 and "".join(parts) == word else [value]
 
 
 def _limit(parser: Callable[[object], float]) -> Callable[[object, str | None], float | None]:

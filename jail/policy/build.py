@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from functools import cache
-from importlib import import_module
-from typing import Any
+from _collections_abc import Mapping
 
 from jail.policy import conflicts, paths
 from jail.policy.checking import Invalid, brief, choice, known_name, suggestion
 from jail.policy.frozen import FrozenMap
-from jail.policy.model import KEYS, Key, Policy, from_state
+from jail.policy.keys import KEYS, Key, Settings, settings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _SEE_DOCS = "see docs/policy.md for the keys"
+_presets: dict[str, dict[str, Any]] = {}
 
 
 def state(given: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes of a policy in which `keys` override the already parsed `given`."""
     mistakes = Invalid()
-    return settle({**given, **parse(keys, mistakes)}, mistakes)
+    return checked_state({**given, **parse(keys, mistakes)}, mistakes)
 
 
 def state_of_file(file: object) -> dict[str, Any]:
     mistakes = Invalid()
-    return settle(parse_file(file, mistakes), mistakes, file)
+    return checked_state(parse_file(file, mistakes), mistakes, file)
 
 
 def parse(keys: Mapping[str, Any], mistakes: Invalid, folder: str | None = None) -> dict[str, Any]:
@@ -44,7 +46,9 @@ def parse(keys: Mapping[str, Any], mistakes: Invalid, folder: str | None = None)
 def parse_value(key: Key, value: object, folder: str | None = None) -> Any:
     if isinstance(key.parser, str):
         module, function = key.parser.split(".")
-        return getattr(import_module(f"jail.policy.{module}"), function)(value, folder)
+        return getattr(__import__(f"jail.policy.{module}", fromlist=[function]), function)(
+            value, folder
+        )
     word = choice("none" if value is None and "none" in key.parser else value, key.parser)
     return None if word == "none" and key.default is None else word
 
@@ -58,13 +62,14 @@ def parse_file(file: object, mistakes: Invalid) -> dict[str, Any]:
     return {}
 
 
-@cache
 def preset(name: str) -> dict[str, Any]:
+    if name in _presets:
+        return _presets[name]
     mistakes = Invalid()
     keys = parse_file(os.path.join(os.path.dirname(__file__), "presets", f"{name}.toml"), mistakes)
     if mistakes.found:
         raise mistakes.error(f"reinstall pyjail, whose preset {name} is damaged")
-    return keys
+    return _presets.setdefault(name, keys)
 
 
 def combine(name: str, old: Any, new: Any) -> Any:
@@ -76,13 +81,15 @@ def combine(name: str, old: Any, new: Any) -> Any:
     return new
 
 
-def settle(given: Mapping[str, Any], mistakes: Invalid, file: object = None) -> dict[str, Any]:
+def checked_state(
+    given: Mapping[str, Any], mistakes: Invalid, file: object = None
+) -> dict[str, Any]:
     """Lay parsed keys over their preset, or raise one `PolicyError` for all that is wrong."""
     name = given.get("preset", "default")
     supplied = {} if name == "default" else preset(name)  # spares most callers the TOML parser
     values = {**supplied, **given, "_given": FrozenMap(given)}
     if "rlimits" in values:
-        values["rlimits"] = combine("rlimits", Policy.rlimits, values["rlimits"])
+        values["rlimits"] = combine("rlimits", Settings.rlimits, values["rlimits"])
     if "budget" in values:
         from jail.policy.network import Budget
 
@@ -94,8 +101,8 @@ def settle(given: Mapping[str, Any], mistakes: Invalid, file: object = None) -> 
         for place, _ in mistakes.found
     )
     if values.get("secrets") and not hosts_lost:
-        values["secrets"] = conflicts.aim_secrets(from_state(values), mistakes)
-    for place, why in conflicts.find(from_state(values), supplied):
+        values["secrets"] = conflicts.aim_secrets(settings(values), mistakes)
+    for place, why in conflicts.find(settings(values), supplied):
         mistakes.add(place, why)
     if mistakes.found:
         named = isinstance(file, str | os.PathLike)

@@ -7,17 +7,20 @@ from one. It returns the normal form, accepts that form again, and otherwise rai
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from _collections_abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, TypeVar
 
 from jail import errors
 from jail.policy.frozen import FrozenMap
 from jail.record import Record
 from jail.text import printable
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Collection
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
 
 MAX_ITEMS = 10_000
 _MAX_REPORTED = 20
@@ -32,14 +35,9 @@ class Invalid(Exception):
     def add(self, place: str, message: str) -> None:
         self.found.append((place, message))
 
-    @contextmanager
-    def at(self, place: str) -> Iterator[None]:
+    def at(self, place: str) -> _MistakesAt:
         """Note the block's mistakes under `place`, and go on."""
-        try:
-            yield
-        except Invalid as inner:
-            for below, message in inner.found:
-                self.add(".".join(filter(None, (place, below))).replace(".[", "["), message)
+        return _MistakesAt(self, place)
 
     def check(self) -> None:
         if self.found:
@@ -50,6 +48,22 @@ class Invalid(Exception):
         if len(parts) > _MAX_REPORTED:
             parts[_MAX_REPORTED:] = [f"and {len(parts) - _MAX_REPORTED} more"]
         return errors.PolicyError(printable(f"{heading}: {'; '.join(parts)}"))
+
+
+class _MistakesAt:
+    def __init__(self, mistakes: Invalid, place: str) -> None:
+        self._mistakes, self._place = mistakes, place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Invalid):
+            return False
+        for below, message in error.found:
+            place = ".".join(filter(None, (self._place, below))).replace(".[", "[")
+            self._mistakes.add(place, message)
+        return True
 
 
 def brief(string: str) -> str:

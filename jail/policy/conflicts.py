@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
-
 from jail.policy.checking import Invalid
 from jail.policy.frozen import FrozenMap
-from jail.policy.model import NETWORK_KEYS, Policy
+from jail.policy.keys import NETWORK_KEYS, Settings
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping
+    from typing import Any
+
     from jail.policy.network import HostPattern
 
 
-def find(policy: Policy, supplied: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def find(policy: Settings, supplied: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each contradiction as (key, why). `supplied` is what the preset gives."""
     if policy.network == "host":
         unguarded = "needs the gateway, which network = 'host' bypasses, so drop one of them"
@@ -34,11 +35,11 @@ def find(policy: Policy, supplied: Mapping[str, Any]) -> Iterator[tuple[str, str
         yield "write", f"{path} is also in read, so drop one of them"
 
 
-def reachable(policy: Policy) -> list[HostPattern]:
+def reachable(policy: Settings) -> list[HostPattern]:
     return [*policy.allow_hosts, *(rule.host for rule in policy.http)]
 
 
-def aim_secrets(policy: Policy, mistakes: Invalid) -> FrozenMap:
+def aim_secrets(policy: Settings, mistakes: Invalid) -> FrozenMap:
     """The secrets, each with hosts that the policy allows."""
     allowed, aimed = reachable(policy), {}
     for name, secret in policy.secrets.items():

@@ -9,7 +9,7 @@ import tomllib
 from typing import Any
 
 from jail.policy.checking import Invalid, shown
-from jail.policy.model import FORMAT
+from jail.policy.keys import FORMAT
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

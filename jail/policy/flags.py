@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from _collections_abc import Callable, Mapping
 
 from jail import text
 from jail.policy import build, conflicts
 from jail.policy.checking import Invalid, is_none
 from jail.policy.frozen import FrozenMap
-from jail.policy.model import KEYS, Key, Policy, from_state
+from jail.policy.keys import KEYS, Key
+from jail.policy.model import Policy, from_state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def repeats(key: Key) -> bool:
@@ -40,7 +44,7 @@ def from_flags(words: Mapping[str, Any], file: str | None = None) -> Policy:
     for word in words.get("secrets", ()):  # last, since it depends on the hosts allowed above
         with mistakes.at(KEYS["secrets"].flag):
             _add_secret(given, word)
-    return from_state(build.settle(given, mistakes, file_at_fault))
+    return from_state(build.checked_state(given, mistakes, file_at_fault))
 
 
 def _value(key: Key, words: Any) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jail import errors
-from jail.policy.model import FORMAT, KEYS, Policy, from_state
+from jail.policy.keys import FORMAT, KEYS, Settings, settings
 from jail.record import Record
 from jail.text import printable
 
@@ -30,7 +30,7 @@ def _plain(value: object) -> Any:
     return {name: _plain(item) for name, item in vars(value).items() if item not in (None, ())}
 
 
-def _keys(policy: Policy) -> dict[str, Any]:
+def _keys(policy: Settings) -> dict[str, Any]:
     keys = {name: _plain(getattr(policy, name)) for name in KEYS}
     if policy.budget:  # a cap that was lifted must say so, or the preset would supply it again
         keys["budget"] = dict(vars(policy.budget))
@@ -41,7 +41,7 @@ def _keys(policy: Policy) -> dict[str, Any]:
     return keys
 
 
-def redacted(policy: Policy) -> dict[str, Any]:
+def redacted(policy: Settings) -> dict[str, Any]:
     """Every key, for the receipt. Variables and secrets lose their values, and mocks their text."""
     keys = _keys(policy)
     keys["env"] = [f"{e.partition('=')[0]}={REMOVED}" if "=" in e else e for e in policy.env]
@@ -54,7 +54,7 @@ def redacted(policy: Policy) -> dict[str, Any]:
     return keys
 
 
-def stored(policy: Policy) -> dict[str, Any]:
+def stored(policy: Settings) -> dict[str, Any]:
     """All that `restored` needs, except a secret's literal value and a tool's function.
 
     Defaults are written out too, so that a release with other defaults restores the same policy.
@@ -62,8 +62,8 @@ def stored(policy: Policy) -> dict[str, Any]:
     return {"format": FORMAT, "keys": _keys(policy), "given": sorted(policy._given)}
 
 
-def restored(data: Mapping[str, Any], spare: Policy | None = None) -> Policy:
-    """The policy that was stored. Secrets and tools that could not be are taken from `spare`."""
+def restored_state(data: Mapping[str, Any], spare: Settings) -> dict[str, Any]:
+    """The attributes of a stored policy, with its secret values and functions from `spare`."""
     from jail.policy import build, files
     from jail.policy.checking import Invalid
 
@@ -71,19 +71,19 @@ def restored(data: Mapping[str, Any], spare: Policy | None = None) -> Policy:
     try:
         with mistakes.at(""):
             files.check_format(data["format"])
-            keys, asked = _filled(data["keys"], spare or Policy()), {*data["given"]}
+            keys, asked = _filled(data["keys"], spare), {*data["given"]}
             parsed = build.parse(keys, mistakes)
     except (AttributeError, KeyError, TypeError, ValueError):
         mistakes.add("", "is damaged, so give the policy again")
     if mistakes.found:
         raise mistakes.error("bad stored policy")
-    whole = from_state(build.settle(parsed, mistakes))
-    bare = Policy(preset=whole.preset)
-    asked |= {name for name in KEYS if getattr(whole, name) != getattr(bare, name)}
-    return from_state(build.settle({k: v for k, v in parsed.items() if k in asked}, mistakes))
+    whole = settings(build.checked_state(parsed, mistakes))
+    supplied = settings(build.state({}, {"preset": whole.preset}))
+    asked |= {name for name in KEYS if getattr(whole, name) != getattr(supplied, name)}
+    return build.checked_state({k: v for k, v in parsed.items() if k in asked}, mistakes)
 
 
-def _filled(keys: Mapping[str, Any], spare: Policy) -> dict[str, Any]:
+def _filled(keys: Mapping[str, Any], spare: Settings) -> dict[str, Any]:
     filled, missing = dict(keys), []
     for key, field in _NEVER_STORED:
         entries = filled[key] = dict(keys.get(key, {}))

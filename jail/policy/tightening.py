@@ -13,7 +13,8 @@ from typing import Any
 from jail.policy import build
 from jail.policy.checking import Invalid
 from jail.policy.conflicts import reachable
-from jail.policy.model import KEYS, Policy, from_state
+from jail.policy.keys import KEYS
+from jail.policy.model import Policy, from_state
 
 # (the base's value, the new value, the new policy) -> whether the change is no looser
 Rule = Callable[[Any, Any, Policy], bool]
@@ -30,7 +31,7 @@ def tighten(base: Policy, keys: Mapping[str, Any]) -> Policy:
     given = dict(base._given)
     for name, value in build.parse(keys, mistakes).items():
         given[name] = build.combine(name, given.get(name), value) if name in _ADDED else value
-    policy = from_state(build.settle(given, mistakes))
+    policy = from_state(build.checked_state(given, mistakes))
     for name in KEYS:
         old, new = getattr(base, name), getattr(policy, name)
         if old != new and not (name in _RULES and _RULES[name](old, new, policy)):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Mapping
+from _collections_abc import Mapping
 
 from jail.policy.checking import Invalid, is_none, listed, shown, table, text
 
@@ -55,6 +54,8 @@ def _label(name: str, value: object) -> str:
 
 
 def image(value: object, folder: str | None) -> str | None:
+    import re
+
     if is_none(value):
         return None
     name = text(value, "an image name").strip()

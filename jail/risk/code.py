@@ -1,4 +1,4 @@
-"""Code about to be run: ask where it came from, then load the reader for its language."""
+"""Code about to be run: ask where it came from, then call the reader for its language."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def inline(
     scan: Scan, language: str, label: str, code: Value, args: list[Value], stdin: Value
 ) -> Value:
     """Follow code that is given as text. For a shell, `args` starts at `$0`."""
-    return _follow(scan, language, scan.within(label), scan.load(code), args, stdin, None)
+    return _follow(scan, language, scan.inline_label(label), scan.load(code), args, stdin, None)
 
 
 def script(scan: Scan, language: str, name: Value, args: list[Value], stdin: Value) -> Value:
@@ -73,13 +73,11 @@ def script(scan: Scan, language: str, name: Value, args: list[Value], stdin: Val
 
 def module(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
     """Follow `python -m name`, as far as that is code in the workspace."""
-    from jail.risk.python import modules
-
     if name in PYTHON_RUNNERS:
         for index, arg in enumerate(args):
             if arg.text.endswith(".py"):
                 return script(scan, "python", arg, args[index + 1 :], stdin)
-    modules.run_module(scan, name, stdin)
+    scan.readers.python_module(scan, name, stdin)
     return Value(HOLE, DECODED if name in ("base64", "gzip") else 0)
 
 
@@ -107,29 +105,7 @@ def _follow(
         raise LimitError(f"it nests over {MAX_DEPTH} scripts")
     place = scan.place
     scan.depth += 1
-    output = _read(scan, language, label, code, args, stdin, path)
+    output = scan.readers.source(scan, language, label, code, args, stdin, path)
     scan.depth -= 1
     scan.place = place
     return output
-
-
-def _read(
-    scan: Scan,
-    language: str,
-    label: str,
-    code: Value,
-    args: list[Value],
-    stdin: Value,
-    path: str | None,
-) -> Value:
-    if language == "shell":
-        from jail.risk.shell import plain
-
-        return plain.follow(scan, label, code, args, stdin)
-    if language == "python":
-        from jail.risk.python import modules
-
-        return modules.follow(scan, label, code, stdin, path)
-    from jail.risk import foreign
-
-    return foreign.follow(scan, label, code.text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jail.risk import code, printing, programs, tools
 from jail.risk.arguments import Arguments
 from jail.risk.paths import has_glob
-from jail.risk.rules import INERT
+from jail.risk.rules import INERT, PRELOADS
 from jail.risk.scan import (
     EMPTY,
     HOLE,
@@ -18,7 +18,6 @@ from jail.risk.scan import (
     join,
     marks_of,
 )
-from jail.risk.score import PRELOADS
 
 HEAD = 256  # as much of a file as the kernel reads to find its interpreter
 
@@ -188,18 +187,7 @@ def _xargs(scan: Scan, parsed: Arguments, stdin: Value) -> Value:
     items = [stdin.with_text(text) for text in texts] or [UNKNOWN]
     if not slots or not slots[0].text:
         return run(scan, [*parsed.operands, *items], EMPTY)
-    return join([run_for(scan, parsed.operands, slots[0].text, item) for item in items])
-
-
-def run_for(scan: Scan, words: list[Value], slot: str, item: Value) -> Value:
-    """Follow a command in which `slot` stands for an item, as with xargs and find."""
-    filled = []
-    for word in words:
-        pieces = word.text.split(slot)
-        scan.step(len(pieces))
-        parts = [part for piece in pieces for part in (word.with_text(piece), item)]
-        filled.append(join(parts[:-1]))
-    return run(scan, filled, EMPTY)
+    return join([tools.run_for(scan, parsed.operands, slots[0].text, item) for item in items])
 
 
 def _shell(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:

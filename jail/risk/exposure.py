@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from jail.policy import Policy
     from jail.policy.network import HostPattern
-    from jail.risk.score import Findings
+    from jail.risk.rules import Findings
     from jail.risk.view import View
 
 # A variable with one of these between the underscores of its name is taken to be a credential.

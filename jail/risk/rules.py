@@ -49,3 +49,9 @@ INERT = frozenset(
     "true false : echo printf sleep pwd id whoami uname nproc seq yes basename dirname expr test [ "
     "which type tty exit return".split()
 )
+
+# A dynamic loader or a shell acts on these before the program's own code starts.
+PRELOADS = ("LD_PRELOAD", "LD_AUDIT", "BASH_ENV")
+
+# For each rule that was met: what met it, and where.
+Findings = dict[str, tuple[str, str]]

@@ -7,13 +7,32 @@ import os
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
-    from typing import Any
+    from typing import Any, Protocol
 
-    from jail.risk.score import Findings
+    from jail.risk.rules import Findings
     from jail.risk.view import View
 
     # Each question put to the view or the environment, with its answer.
     Facts = dict[tuple[Any, ...], Any]
+
+    class Readers(Protocol):
+        """What readers.py provides."""
+
+        def command(self, scan: Scan, words: list[Value], stdin: Value) -> Value: ...
+
+        def python_module(self, scan: Scan, name: str, stdin: Value) -> None: ...
+
+        def source(
+            self,
+            scan: Scan,
+            language: str,
+            label: str,
+            code: Value,
+            args: list[Value],
+            stdin: Value,
+            path: str | None,
+        ) -> Value: ...
+
 
 MAX_SOURCE = 256 << 10  # one script
 MAX_TOTAL = 1 << 20  # all the code of one assessment
@@ -117,8 +136,9 @@ def _normal(path: str) -> str:
 class Scan:
     """All that lies outside the command is learnt through `_ask`, so a cache can check it."""
 
-    def __init__(self, view: View, env: Mapping[str, str], cwd: str) -> None:
+    def __init__(self, view: View, env: Mapping[str, str], cwd: str, readers: Readers) -> None:
         self._view, self._env = view, env
+        self.readers = readers
         self.home = view.home
         # A run from `/` has an empty workspace, and the system's files are no part of that.
         self.workspace = "/." if view.workspace == "/" else view.workspace
@@ -207,7 +227,7 @@ class Scan:
         whole = join([UNKNOWN if data is None else from_bytes(data) for data in found], "\n")
         return Value(whole.text, whole.marks | value.marks)
 
-    def within(self, label: str) -> str:
+    def inline_label(self, label: str) -> str:
         """A name for inline code, which says where that code was written."""
         return label if self.place == "command" else f"{self.place} > {label}"
 

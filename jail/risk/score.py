@@ -5,7 +5,7 @@ from __future__ import annotations
 from jail.receipt import Assessment, Reason
 from jail.risk import exposure
 from jail.risk.cache import Cache
-from jail.risk.rules import INERT, RULES
+from jail.risk.rules import INERT, PRELOADS, RULES, Findings
 from jail.text import printable
 
 TYPE_CHECKING = False
@@ -15,13 +15,8 @@ if TYPE_CHECKING:
     from jail.policy import Policy
     from jail.risk.view import View
 
-    # For each rule that was met: what met it, and where.
-    Findings = dict[str, tuple[str, str]]
-
 MAX_SCORE = 100
 MAX_QUOTED = 120
-# A dynamic loader or a shell acts on these before the program's own code starts.
-PRELOADS = ("LD_PRELOAD", "LD_AUDIT", "BASH_ENV")
 
 _NO_RISK = Assessment()
 _scans = Cache(32 << 20)
@@ -76,9 +71,9 @@ def _scan(
     if earlier and scan.still_true(earlier[0], view, env):
         return earlier[1]
 
-    from jail.risk import commands
+    from jail.risk import commands, readers
 
-    fresh = scan.Scan(view, env, cwd)
+    fresh = scan.Scan(view, env, cwd, readers)
     commands.start(fresh, job, scan.from_bytes(stdin))
     size = len(job) if isinstance(job, str) else sum(len(word) + 64 for word in job)
     _scans.put(key, (fresh.facts, fresh.findings), size + len(stdin) + scan.size(fresh.facts))

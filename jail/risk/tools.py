@@ -188,9 +188,18 @@ def _edit(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
     return Value(HOLE, marks)
 
 
-def _find(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
-    from jail.risk.commands import run_for
+def run_for(scan: Scan, words: list[Value], slot: str, item: Value) -> Value:
+    """Follow a command in which `slot` stands for an item, as with xargs and find."""
+    filled = []
+    for word in words:
+        pieces = word.text.split(slot)
+        scan.step(len(pieces))
+        parts = [part for piece in pieces for part in (word.with_text(piece), item)]
+        filled.append(join(parts[:-1]))
+    return scan.readers.command(scan, filled, EMPTY)
 
+
+def _find(scan: Scan, name: str, args: list[Value], stdin: Value) -> Value:
     while args and args[0].text in ("-H", "-L", "-P"):
         args = args[1:]
     texts = [arg.text for arg in args]

@@ -4,7 +4,7 @@ import runpy
 import pytest
 
 from jail.policy import Policy
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from tests.policy.samples import ROOT, complaint
 
 PAGE = (ROOT / "docs/policy.md").read_text()

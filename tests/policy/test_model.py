@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jail.policy import Policy, given, needs_gateway
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from jail.policy.network import Budget
 from tests.policy.samples import EVERY_KEY, ROOT, complaint
 

@@ -6,7 +6,7 @@ from click.shell_completion import ShellComplete
 
 from jail.cli.options import policy_options
 from jail.policy import Policy
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from tests.policy.samples import FIXTURES, complaint
 
 FILE = f"--policy {shlex.quote(str(FIXTURES / 'format1.toml'))}"

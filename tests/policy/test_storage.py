@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jail.policy import Policy, given, redacted, restored, stored
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from tests.policy.samples import EVERY_KEY, FIXTURES, complaint
 
 PRIVATE = Policy(

@@ -8,7 +8,7 @@ import pytest
 
 from jail import errors
 from jail.policy import Policy, restored, stored
-from jail.policy.model import KEYS
+from jail.policy.keys import KEYS
 from jail.policy.network import HostPattern, HttpRule, Mock, Publish, Rate
 from tests.policy.samples import EVERY_KEY, complaint
 
