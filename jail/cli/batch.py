@@ -19,7 +19,8 @@ from jail.batch.jobs import read_lines
 from jail.batch.local import Machine, Settings
 from jail.batch.masks import own_files
 from jail.batch.results import Ids, Results
-from jail.cli.options import policy_options
+from jail.cli.arguments import YES
+from jail.cli.options import declared, policy_options
 from jail.cli.output import say
 from jail.cli.progress import redraw
 from jail.lifecycle.run_context import checked
@@ -54,7 +55,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     help="Import it once, outside the jail, for all python jobs. Repeatable.",
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
-@click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")
+@declared(YES)
 @click.option("--quiet", "-q", is_flag=True, help="No progress bar and no summary.")
 @policy_options
 def batch(
@@ -96,12 +97,12 @@ def batch(
         stack.callback(results.close)
         work = Batch(read_lines(source, file), policy, ids, results)
         caught = _stop_on_signals(work)
-        # Rows that scroll past on the same terminal are progress enough, and would tear the bar.
+        # Results printed to the same terminal show progress themselves, and would garble the bar.
         shown = not quiet and os.isatty(2) and (output is not None or not os.isatty(1))
         progress = stack.enter_context(_progress_bar(source)) if shown else lambda tally: None
         try:
             work.run(runner, jobs or runner.width, progress)
-        except BrokenPipeError:  # click would make it 1, which here means a row with an error
+        except BrokenPipeError:  # click would exit with 1, which here means that a job had an error
             return 128 + signal.SIGPIPE
     tell(f"{_summary(work.tally)}, in {text.duration(time.monotonic() - started)}")
     if changed := work.tally.changed:
@@ -115,7 +116,7 @@ def batch(
 
 
 def _open_input(file: str, output: str | None) -> io.BufferedReader:
-    """Never closed, since a thread may still be waiting in it when the batch is interrupted."""
+    """The file is never closed, as a thread may be blocked reading it when the batch stops."""
     try:
         source = open(0 if file == "-" else file, "rb", closefd=file != "-")
     except OSError as error:
@@ -142,7 +143,7 @@ def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], Non
 
 
 def _start_folder(policy: Policy) -> str:
-    """A worker has a current folder of its own, so it has to be told ours."""
+    """The folder for jobs on a cluster, whose workers have current folders of their own."""
     here, top = current_folder(), policy.workspace
     if top and not within(here, os.path.realpath(top)):
         return top
@@ -150,7 +151,10 @@ def _start_folder(policy: Policy) -> str:
 
 
 def _stop_on_signals(work: Batch) -> list[int]:
-    """No exception is raised, so no row is torn. A second signal ends us at once."""
+    """Return a list that gathers the signals caught. A second signal ends the process at once.
+
+    The handler raises no exception, since that could leave a result half-written.
+    """
     caught: list[int] = []
 
     def stop(number: int, frame: object) -> None:
@@ -190,7 +194,7 @@ def _progress_bar(source: io.BufferedReader) -> Iterator[Callable[[Tally], None]
 
 
 def _count_lines(fd: int) -> int:
-    """Zero for a pipe, which can be read only once."""
+    """Return 0 for a pipe, because counting its lines would consume them."""
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         return 0
     with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "rb") as again:

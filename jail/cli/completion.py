@@ -1,4 +1,4 @@
-"""What the shell offers for a value. None of it checks the value: each command does that itself."""
+"""Shell completion of option values. Checking a value is left to the command that takes it."""
 
 from __future__ import annotations
 
@@ -30,5 +30,5 @@ def runs(context: click.Context, parameter: click.Parameter, start: str) -> list
         recent = [receipt.id for receipt in islice(reader.runs(), _RECENT_RUNS)]
     except (OSError, errors.JailError):
         return []
-    # An id is read from a file, and the shell would show it as it is.
+    # Ids come from files, and the shell would print any control characters in one.
     return [name for name in recent if name.startswith(start) and name.isalnum()]

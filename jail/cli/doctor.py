@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from jail.cli.options import json_option
 from jail.cli.output import print_json
 from jail.doctor import checks
 from jail.text import printable
@@ -13,7 +14,7 @@ _FORMAT = 1
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
+@json_option("Print the checks as JSON.")
 def doctor(as_json: bool) -> int:
     """Try each feature on this host, and give the fix for what fails.
 

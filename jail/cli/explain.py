@@ -1,4 +1,4 @@
-"""`pyjail explain`: a plan in words."""
+"""`pyjail explain`, which describes the plan for a run."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import click
 from jail import text
 from jail.audit import expiry
 from jail.cli import completion
-from jail.cli.forecast import Forecast, forecast
-from jail.cli.options import policy_options
+from jail.cli.arguments import CWD
+from jail.cli.options import declared, json_option, policy_options, sandbox_option
 from jail.cli.output import print_json
+from jail.explain.dry_run import DryRun, dry_run
 from jail.host.state import home, state_path
 from jail.lifecycle.run_context import absolute
 from jail.paths import within
@@ -35,7 +36,7 @@ _MODES = {
     "read-only": "read-only",
     "direct": "writable: writes reach the host at once",
 }
-_WALLS = {
+_RUNNERS = {
     "jail": "namespaces of its own and no privileges, on the host's kernel",
     "container": "a container",
     "landlock": "Landlock without namespaces, which is weaker",
@@ -58,14 +59,9 @@ _VERDICTS = {"run": "would run", "confirm": "would ask for approval", "refuse": 
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--cwd", metavar="DIR", shell_complete=completion.folders, help="Folder to start in.")
-@click.option(
-    "--sandbox",
-    metavar="NAME",
-    shell_complete=completion.sandboxes,
-    help="Explain a call in this sandbox.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with no list cut short.")
+@declared(CWD)
+@sandbox_option("Explain a call in this sandbox.")
+@json_option("Print JSON, with no list cut short.")
 @policy_options
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.paths)
 def explain(
@@ -85,7 +81,7 @@ def explain(
       pyjail explain --preset unattended -- python script.py
       pyjail explain --sandbox task --json
     """
-    found = forecast(list(command), policy, None if cwd is None else absolute(cwd), sandbox)
+    found = dry_run(list(command), policy, None if cwd is None else absolute(cwd), sandbox)
     if as_json:
         print_json(_fields(found))
         return
@@ -113,7 +109,7 @@ def _wrapped(label: str, value: str, width: int) -> str:
     )
 
 
-def _fields(found: Forecast) -> dict[str, object]:
+def _fields(found: DryRun) -> dict[str, object]:
     plan = found.plan
     return {
         "cwd": plan.cwd,
@@ -131,11 +127,11 @@ def _fields(found: Forecast) -> dict[str, object]:
     }
 
 
-def _containment(found: Forecast) -> Rows:
+def _containment(found: DryRun) -> Rows:
     plan = found.plan
     runtime = f" ({found.runtime})" if found.runtime else ""
     image = f" of the image {plan.policy.image}" if plan.policy.image else ""
-    yield "wall", f"{_WALLS[found.runner]}{image}{runtime}; seccomp profile {plan.policy.seccomp}"
+    yield "wall", f"{_RUNNERS[found.runner]}{image}{runtime}; seccomp profile {plan.policy.seccomp}"
     yield "workspace", f"{_short(plan.workspace)}, {_MODES[plan.workspace_mode]}"
     yield "reads", _listed(["the system's programs", *_paths(plan, "read")])
     yield "private", _listed(_paths(plan, "private"))
@@ -162,7 +158,7 @@ def _access(plan: Plan) -> Rows:
     yield "variables", " ".join(sorted(plan.env))
 
 
-def _governance(found: Forecast) -> Rows:
+def _governance(found: DryRun) -> Rows:
     policy = found.plan.policy
     limits = {name: getattr(policy, name) for name in _LIMITS}
     held = [f"{name} {_LIMITS[name](value)}" for name, value in limits.items() if value is not None]
@@ -181,7 +177,7 @@ def _governance(found: Forecast) -> Rows:
     yield "records", _AUDITS[policy.audit]
 
 
-def _ephemerality(found: Forecast) -> Rows:
+def _ephemerality(found: DryRun) -> Rows:
     policy = found.plan.policy
     yield "changes", _fate_of_changes(found)
     if policy.audit != "off":
@@ -191,7 +187,7 @@ def _ephemerality(found: Forecast) -> Rows:
     yield "the rest", f"processes, HOME, /tmp and {rest} end {ends}"
 
 
-def _fate_of_changes(found: Forecast) -> str:
+def _fate_of_changes(found: DryRun) -> str:
     policy, mode = found.plan.policy, found.plan.workspace_mode
     if mode in ("direct", "read-only"):
         return "stay on the host, with no review" if mode == "direct" else "none can be made"
@@ -204,7 +200,7 @@ def _fate_of_changes(found: Forecast) -> str:
     return f"kept off the host for {_days(kept.MAX_AGE)}, for `pyjail diff` and `pyjail apply`"
 
 
-def _command(found: Forecast) -> Rows:
+def _command(found: DryRun) -> Rows:
     if found.risk is None:
         return
     yield "score", f"{found.risk.score} of 100"
@@ -217,7 +213,7 @@ def _command(found: Forecast) -> Rows:
 
 
 def _paths(plan: Plan, *accesses: str) -> list[str]:
-    """What was asked for comes before the toolchains."""
+    """The paths that the user granted are listed before those of the toolchains."""
     rows = [row for row in describe(plan) if row["access"] in accesses]
     rows.sort(key=lambda row: row["path"] in plan.toolchains)
     return [

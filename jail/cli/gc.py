@@ -5,8 +5,9 @@ from __future__ import annotations
 import click
 
 from jail import text
-from jail.cli import records
+from jail.cli.options import json_option, parse_age
 from jail.cli.output import print_json, say
+from jail.cli.state_errors import state_errors
 from jail.lifecycle import recording
 
 _NOUNS = {
@@ -20,7 +21,7 @@ _NOUNS = {
 def _parse_age(_context: click.Context, _option: object, value: str | None) -> float | None:
     if value is None:
         return None
-    if (seconds := 0 if value == "0" else records.parse_age(value)) is None:
+    if (seconds := 0 if value == "0" else parse_age(value)) is None:
         raise click.BadParameter(f"'{value}' is not an age; try 12h, 7d, 2w, or 0 for everything")
     return seconds
 
@@ -35,7 +36,7 @@ def _parse_age(_context: click.Context, _option: object, value: str | None) -> f
 @click.option(
     "--changes-older-than", metavar="AGE", callback=_parse_age, help="For kept changes alone."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the counts as JSON.")
+@json_option("Print the counts as JSON.")
 def gc(older_than: float | None, changes_older_than: float | None, as_json: bool) -> None:
     """Remove old records and kept changes now.
 
@@ -49,7 +50,7 @@ def gc(older_than: float | None, changes_older_than: float | None, as_json: bool
       pyjail gc --changes-older-than 0
     """
     changes_age = older_than if changes_older_than is None else changes_older_than
-    with records.state_errors():
+    with state_errors():
         removed = recording.sweep(say, older_than, changes_age)
     if as_json:
         print_json(removed)

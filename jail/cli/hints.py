@@ -6,6 +6,7 @@ import errno
 import os
 
 from jail import text
+from jail.cli.output import shell_quote
 from jail.lifecycle import unapplied
 from jail.plan.view import PlanView
 from jail.workspace.changes import is_stored
@@ -26,10 +27,10 @@ def cannot_run(run: Run, error: OSError) -> str:
     program = run.call.argv[0]
     if error.errno != errno.ENOENT or run.plan is None:
         return f"cannot run {program}: {error.strerror}"
-    if hidden := _out_of_sight(run.plan, [program]):
+    if hidden := _not_in_jail(run.plan, [program]):
         prefix = os.path.dirname(os.path.dirname(hidden))
-        grant = prefix if os.path.exists(f"{prefix}/pyvenv.cfg") else hidden
-        return f"{program}: not found in the jail, which cannot see it; add --read {_quote(grant)}"
+        grant = shell_quote(prefix if os.path.exists(f"{prefix}/pyvenv.cfg") else hidden)
+        return f"{program}: not found in the jail, which cannot see it; add --read {grant}"
     if PlanView(run.plan).which(program, run.plan.cwd):
         return f"{program}: its interpreter is not found in the jail; grant it with --read"
     return f"{program}: command not found"
@@ -65,7 +66,7 @@ def not_applied(run: Run) -> Iterator[str]:
 
 
 def _is_cut_stream(event: Event) -> bool:
-    """Such an event brings its own sentence."""
+    """Whether a stream was cut at the file size limit. That event holds its own message."""
     return (event.kind, event.target) == ("limit", "fsize") and bool(event.details)
 
 
@@ -88,8 +89,8 @@ def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
 
 def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
     words = receipt.argv[1:_MOST_ARGUMENTS]
-    if hidden := _out_of_sight(plan, words):
-        yield f"the jail cannot see {hidden}; if it should, add --read {_quote(hidden)}"
+    if hidden := _not_in_jail(plan, words):
+        yield f"the jail cannot see {hidden}; if it should, add --read {shell_quote(hidden)}"
     from jail.cli import mask_hints
 
     if line := mask_hints.hint(plan, receipt.argv[:_MOST_ARGUMENTS]):
@@ -107,10 +108,10 @@ def _renames(argv: list[str]) -> bool:
     return "rename" in command or "git mv" in command or "os.replace" in command
 
 
-def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
-    """The first argument that names a host file which is simply not in the jail."""
+def _not_in_jail(plan: Plan, words: list[str]) -> str | None:
+    """The first host path among `words` that the jail does not mount. Masks are handled apart."""
     view = PlanView(plan)
-    made_up = (
+    jails_own = (
         "/dev/",
         "/proc/",
         "/sys/",
@@ -122,7 +123,7 @@ def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
         path = os.path.normpath(os.path.join(plan.cwd, word.rpartition("=")[2]))
         if "/" in word and "\0" not in path and os.path.exists(path) and not view.shows(path):
             real = os.path.realpath(path)
-            if real not in (*private, "/", "/etc") and not real.startswith(made_up):
+            if real not in (*private, "/", "/etc") and not real.startswith(jails_own):
                 return real
     return None
 
@@ -130,7 +131,7 @@ def _out_of_sight(plan: Plan, words: list[str]) -> str | None:
 def _discarded(receipt: Receipt) -> Iterator[str]:
     if paths := [event.target for event in receipt.events if event.kind == "discarded"]:
         names = ", ".join(paths[:_MOST_NAMES]) + (" and more" if paths[_MOST_NAMES:] else "")
-        folder = _quote(os.path.dirname(paths[0]))
+        folder = shell_quote(os.path.dirname(paths[0]))
         yield text.printable(
             f"discarded {names}, written outside the workspace; to keep such a file, write it in"
             f" the workspace, or grant a folder, as in --write {folder}"
@@ -153,9 +154,3 @@ def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
         yield f"{count} changed, and the changes were not kept"
     elif run.changes:
         yield f"{count} changed, and the changes were not kept, {unapplied.why_not_kept(receipt)}"
-
-
-def _quote(path: str) -> str:
-    import shlex
-
-    return shlex.quote(path)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from jail import text
+from jail.cli.output import shell_quote
 from jail.host.state import real_state_path
 from jail.plan.masks import NEVER_SHOWN
 
@@ -37,21 +37,15 @@ def hint(plan: Plan, argv: list[str]) -> str | None:
         # Git's own files are masked too, and `git clean` leaves those alone.
         held = [mask for mask in masks if f"{mask}/".startswith(starts) and "/.git/" not in mask]
         if held:
-            name = _quoted(min(held))
+            name = shell_quote(min(held))
             return f"{name} is masked, so the jail cannot remove or move it; do that on the host"
     for path in paths:
         while path not in masks and path != os.path.dirname(path):
             path = os.path.dirname(path)
         if path in masks:
-            name = _quoted(path)
+            name = shell_quote(path)
             unhide = ", and take it out of --hide if it is there" if plan.policy.hide else ""
             return (
                 f"{name} is masked and read-only in the jail; to show it, add --read {name}{unhide}"
             )
     return None
-
-
-def _quoted(path: str) -> str:
-    import shlex
-
-    return text.printable(shlex.quote(path))

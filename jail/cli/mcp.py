@@ -1,4 +1,4 @@
-"""`pyjail mcp`: one sandbox, served to a model."""
+"""`pyjail mcp`, which serves one sandbox to a model."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ import click
 
 from jail import errors
 from jail.api.sandbox import Sandbox, sandbox_in
-from jail.cli import completion
-from jail.cli.options import policy_options
+from jail.cli.options import policy_options, sandbox_option
 from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.policy import Policy
@@ -26,16 +25,10 @@ _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @click.command("mcp")
-@click.option(
-    "--sandbox",
-    "name",
-    metavar="NAME",
-    shell_complete=completion.sandboxes,
-    help="Serve this lasting sandbox, making it if need be.",
-)
+@sandbox_option("Serve this named sandbox, making it if need be.")
 @click.option("--yes", "-y", is_flag=True, help="Approve what needs approval, instead of refusing.")
 @policy_options
-def mcp(policy: Policy | None, name: str | None, yes: bool) -> None:
+def mcp(policy: Policy | None, sandbox: str | None, yes: bool) -> None:
     """Serve a sandbox over MCP, on standard input and output.
 
     \b
@@ -52,25 +45,25 @@ def mcp(policy: Policy | None, name: str | None, yes: bool) -> None:
         from jail.integrations.mcp.server import serve
     except ImportError as error:
         raise errors.UnavailableError(str(error)) from None
-    sandbox, context = _open(name, policy)
-    kept_as = None if name else sandbox.name
+    box, context = _open(sandbox, policy)
+    kept_as = None if sandbox else box.name
 
     def close() -> None:
         _ignore_signals()
-        sandbox.close()
+        box.close()
         if kept_as and catalog.exists(kept_as):
             say(_where_to_find(kept_as, context.store.workspace))
 
     try:
         _close_on_signals(close)
         context.expect_more_calls()
-        serve(sandbox, yes)
+        serve(box, yes)
     finally:
         close()
 
 
 def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, SandboxContext]:
-    """Without a name it gets one from the start, so that even SIGKILL leaves its work behind.
+    """An unnamed sandbox is given a name at once, so that its work survives even SIGKILL.
 
     Listing a call's changes stores them, so nothing is reported to the client before it is stored.
     """
@@ -79,7 +72,7 @@ def _open(name: str | None, policy: Policy | None) -> tuple[Sandbox, SandboxCont
         name = f"mcp-{os.urandom(4).hex()}"
         for _, earlier in catalog.temporary((policy and policy.workspace) or current_folder()):
             with contextlib.suppress(errors.JailError):
-                Store.open(earlier).close()  # which deletes it, if it was killed with no work
+                Store.open(earlier).close()  # this deletes a killed server's sandbox if it is empty
     context = resume_with_flags(
         name, policy, None, lambda files, size: None, say, temporary=temporary
     )
@@ -102,7 +95,7 @@ def _refuse_applying(policy: Policy | None) -> None:
 
 
 def _close_on_signals(close: Callable[[], None]) -> None:
-    """Unwinding would hang: one of the SDK's threads is blocked in a read of standard input."""
+    """Exit from the handler. An exception would hang, as an SDK thread is blocked reading stdin."""
 
     def end(number: int, frame: object) -> None:
         try:

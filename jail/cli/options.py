@@ -1,8 +1,9 @@
-"""The options that several commands share, as click decorators."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +26,13 @@ _COMPLETED = {
     "DIR": completion.folders,
     **dict.fromkeys(("FILE", "PATH", "GLOB", "PROFILE"), completion.paths),
 }
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def parse_age(value: str) -> float | None:
+    """The seconds in `10m` or `3d`."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", value)
+    return float(found[1]) * _SECONDS[found[2]] if found else None
 
 
 def json_option(help: str = "Print the result as JSON.") -> Decorator:

@@ -46,6 +46,12 @@ def reader_has_gone() -> int:
     return 128 + int(_signal.SIGPIPE)
 
 
+def shell_quote(path: str) -> str:
+    import shlex  # it imports re, which most runs do without
+
+    return printable(shlex.quote(path))
+
+
 def print_json(value: object) -> None:
     import json
 

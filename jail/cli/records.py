@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -19,7 +17,9 @@ from jail import errors, text
 from jail.audit import attachments, reader
 from jail.audit.query import Query
 from jail.cli import completion, receipt_text
-from jail.host.state import state_path
+from jail.cli.options import json_option, parse_age, sandbox_option
+from jail.cli.output import print_json, say
+from jail.cli.state_errors import state_errors
 from jail.receipt import Receipt
 from jail.text import printable
 
@@ -30,13 +30,6 @@ _REASONS = (
     *("exited", "signaled", "timeout", "cpu_time", "memory", "output"),
     *("refused", "error", "interrupted"),
 )
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
-
-def parse_age(value: str) -> float | None:
-    """The seconds in `10m` or `3d`."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", value)
-    return float(found[1]) * _SECONDS[found[2]] if found else None
 
 
 def _parse_since(_context: click.Context, _option: object, value: str | None) -> float | None:
@@ -85,9 +78,7 @@ def _parse_labels(
     callback=_parse_labels,
     help="Has this label. Repeats.",
 )
-@click.option(
-    "--sandbox", metavar="NAME", shell_complete=completion.sandboxes, help="Ran in this sandbox."
-)
+@sandbox_option("Ran in this sandbox.")
 @click.option(
     "--cwd",
     metavar="FOLDER",
@@ -98,7 +89,7 @@ def _parse_labels(
 @click.option("--failed", is_flag=True, help="Ended in any way but exit 0.")
 @click.option("--changed", is_flag=True, help="Changed files.")
 @click.option("-f", "--follow", is_flag=True, help="List oldest first, then each run as it ends.")
-@click.option("--json", "as_json", is_flag=True, help="Print one whole receipt on each line.")
+@json_option("Print one whole receipt on each line.")
 def log(
     limit: int,
     unlimited: bool,
@@ -139,7 +130,7 @@ def log(
 @click.option("--stdin", is_flag=True, help='Print its input, kept by audit = "full".')
 @click.option("--stdout", is_flag=True, help="Print its output, likewise.")
 @click.option("--stderr", is_flag=True, help="Print its error output, likewise.")
-@click.option("--json", "as_json", is_flag=True, help="Print the whole receipt as JSON.")
+@json_option("Print the whole receipt as JSON.")
 def show(run: str | None, whole: bool, as_json: bool, **streams: bool) -> None:
     """Show the receipt of one run.
 
@@ -160,15 +151,15 @@ def show(run: str | None, whole: bool, as_json: bool, **streams: bool) -> None:
             _print_stream(receipt, chosen[0])
         elif as_json:
             if running:
-                _warner()("this run is still live; its receipt says `interrupted` until it ends")
-            click.echo(json.dumps(receipt.to_dict(), indent=2))
+                say("this run is still live; its receipt says `interrupted` until it ends")
+            print_json(receipt.to_dict())
         else:
             _print(receipt_text.describe(receipt, running=running, whole=whole))
             _print(_stream_hints(receipt))
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
+@json_option("Print a JSON array.")
 def ps(as_json: bool) -> None:
     """List live runs, with their CPU time and memory.
 
@@ -182,12 +173,12 @@ def ps(as_json: bool) -> None:
     with state_errors():
         runs = live.live_runs(_warner())
     if as_json:
-        click.echo(json.dumps([_live_fields(run) for run in runs], indent=2))
+        print_json([_live_fields(run) for run in runs])
     elif runs:
         heading = ("RUN", "PID", "AGE", "CPU", "MEMORY", "PROCESSES", "SANDBOX", "COMMAND")
         _print(receipt_text.table([heading, *map(_live_row, runs)]))
     else:
-        _warner()("no run is live")
+        say("no run is live")
 
 
 @click.command()
@@ -205,38 +196,23 @@ def kill(run: str) -> None:
 
     with state_errors():
         receipt = live.kill(run)
-    _warner()(f"killed run {receipt.id[: reader.SHORT_ID]}")
-
-
-@contextmanager
-def state_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.filename is None:  # from printing, such as a closed pipe
-            raise
-        raise errors.UnavailableError(
-            printable(
-                f"cannot read {error.filename}: {error.strerror}; "
-                f"check the state folder {state_path()}, or set PYJAIL_HOME"
-            )
-        ) from error
+    say(f"killed run {receipt.id[: reader.SHORT_ID]}")
 
 
 def _warner() -> Callable[[str], None]:
-    """Says each thing once, however many records it is true of."""
+    """Return a function that prints each distinct message only once."""
     said = set()
 
     def warn(message: str) -> None:
         if message not in said:
             said.add(message)
-            click.echo(f"pyjail: {message}", err=True)
+            say(message)
 
     return warn
 
 
 def _print(lines: Iterable[str]) -> bool:
-    """False if there was nothing to print."""
+    """Return whether there was any line to print."""
     line = None
     for line in lines:
         click.echo(line)
@@ -251,7 +227,7 @@ def _log_lines(receipts: Iterable[Receipt]) -> Iterator[str]:
 
 
 def _recent_then_new(query: Query, count: int | None, warn: reader.Warn) -> Iterator[Receipt]:
-    new = reader.follow(query, warn)  # first, so that no run can end unseen between the two
+    new = reader.follow(query, warn)  # before the listing, or a run that ends meanwhile is missed
     recent = list(islice(reader.runs(query, warn), count))
     listed = {receipt.id for receipt in recent}
     yield from reversed(recent)

@@ -9,8 +9,11 @@ import click
 
 from jail import errors
 from jail.audit import reader
-from jail.cli import completion, receipt_text, records
+from jail.cli import completion, receipt_text
+from jail.cli.arguments import YES
+from jail.cli.options import declared, json_option
 from jail.cli.output import print_json, say
+from jail.cli.state_errors import state_errors
 from jail.policy import Policy
 from jail.receipt import Receipt
 from jail.replay.replay import Difference, Replay
@@ -37,8 +40,8 @@ _MOST_LINES, _LINE_WIDTH = 20, 200
     "--online/--offline",
     help="Give it the run's network, so that requests are sent again. [default: offline]",
 )
-@click.option("--yes", "-y", is_flag=True, help="Approve whatever would be asked.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with nothing cut short.")
+@declared(YES)
+@json_option("Print JSON, with nothing cut short.")
 def replay(
     run: str | None,
     variables: tuple[str, ...],
@@ -63,9 +66,12 @@ def replay(
     """
     if not all("=" in entry for entry in variables):
         raise click.UsageError("--env takes NAME=VALUE")
-    spare = [Policy() if policy_file is None else Policy.load(policy_file), Policy(env=variables)]
-    with records.state_errors():
-        again = Replay(_last() if run is None else reader.find(run), spare, online=online)
+    supplied = [
+        Policy() if policy_file is None else Policy.load(policy_file),
+        Policy(env=variables),
+    ]
+    with state_errors():
+        again = Replay(_last() if run is None else reader.find(run), supplied, online=online)
     again.run((lambda request: True) if yes else None, say)
     if as_json:
         ids = {"run": again.original.id, "replay": again.receipt.id}

@@ -12,8 +12,8 @@ import click
 from jail import errors, text
 from jail.audit import reader
 from jail.cli import completion, which_run
+from jail.cli.options import json_option, sandbox_option
 from jail.cli.output import print_json, say
-from jail.cli.sandboxes import chosen_sandbox
 from jail.paths import within
 from jail.plan.memo import current_folder
 from jail.receipt import Change
@@ -26,7 +26,7 @@ _MOST_NAMES = 20
 
 
 class _WithPaths(click.Command):
-    """click forgets where `--` stood, and a path must never be taken for a run."""
+    """Takes the words after `--` as paths. click alone could read the first of them as a run."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -38,22 +38,17 @@ class _WithPaths(click.Command):
         return [*super().collect_usage_pieces(ctx), "[-- PATH...]"]
 
 
-def _choosing(function: Callable[..., Any]) -> Callable[..., Any]:
+def _source_options(function: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the arguments that say whose changes are meant, and `--json`."""
     for decorate in (
-        click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+        json_option(),
         click.option(
             "--workspace",
             metavar="DIR",
             shell_complete=completion.folders,
             help="With --sandbox: the folder that it belongs to, if you are not in it.",
         ),
-        click.option(
-            "--sandbox",
-            metavar="NAME",
-            shell_complete=completion.sandboxes,
-            help="This sandbox's changes, in place of RUN.",
-        ),
+        sandbox_option("This sandbox's changes, in place of RUN."),
         click.argument("run", required=False, shell_complete=completion.runs),
     ):
         function = decorate(function)
@@ -66,7 +61,7 @@ def _review_command(function: Callable[..., Any]) -> click.Command:
         metavar="SNAPSHOT",
         help="With --sandbox: from this snapshot, and not from what the host was given.",
     )
-    return click.command(cls=_WithPaths)(_choosing(since(function)))
+    return click.command(cls=_WithPaths)(_source_options(since(function)))
 
 
 @_review_command
@@ -147,7 +142,7 @@ def apply(
 
 
 @click.command()
-@_choosing
+@_source_options
 def discard(run: str | None, sandbox: str | None, workspace: str | None, as_json: bool) -> None:
     """Drop a run's kept changes. The host's files and the run's receipt stay as they are.
 
@@ -199,7 +194,7 @@ def _sandbox(
         raise click.UsageError("give RUN or --sandbox, not both; paths go after `--`")
     if since is not None and sandbox is None:
         raise click.UsageError("--since names a snapshot, so it needs --sandbox")
-    return chosen_sandbox(run, sandbox, workspace)
+    return which_run.chosen_sandbox(run, sandbox, workspace)
 
 
 def _locate(changes: Changes, paths: list[str]) -> list[str] | None:

@@ -8,18 +8,13 @@ import sys
 import click
 
 from jail import errors, text
-from jail.audit import reader
-from jail.audit.query import Query
 from jail.cli import completion, receipt_text
+from jail.cli.options import json_option
 from jail.cli.output import print_json, say
-from jail.plan.memo import current_folder
-from jail.sandbox.sandbox_policy import check_folder
 from jail.text import printable
 from jail.workspace.storage import catalog
 from jail.workspace.storage.snapshots import DROPPED
 from jail.workspace.store import Store
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 @click.group(no_args_is_help=False)
@@ -37,7 +32,7 @@ def sandbox() -> None:
 
 @sandbox.command("list")
 @click.argument("name", required=False, shell_complete=completion.sandboxes)
-@_json_option
+@json_option()
 def list_command(name: str | None, as_json: bool) -> None:
     """List the sandboxes, or with NAME that one's snapshots.
 
@@ -81,7 +76,7 @@ def _row(found: catalog.Summary) -> tuple[str, ...]:
 @sandbox.command()
 @click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("label", required=False)
-@_json_option
+@json_option()
 def snapshot(name: str, label: str | None, as_json: bool) -> None:
     """Store a sandbox's files as they are now, and print the snapshot's id.
 
@@ -97,7 +92,7 @@ def snapshot(name: str, label: str | None, as_json: bool) -> None:
 @sandbox.command()
 @click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("label", required=False)
-@_json_option
+@json_option()
 def rollback(name: str, label: str | None, as_json: bool) -> None:
     """Put a sandbox's files back as they were at a snapshot.
 
@@ -128,7 +123,7 @@ def rollback(name: str, label: str | None, as_json: bool) -> None:
 @sandbox.command()
 @click.argument("name", shell_complete=completion.sandboxes)
 @click.argument("new")
-@_json_option
+@json_option()
 def fork(name: str, new: str, as_json: bool) -> None:
     """Make the sandbox NEW, with the files, snapshots and policy of NAME.
 
@@ -144,7 +139,7 @@ def fork(name: str, new: str, as_json: bool) -> None:
 @sandbox.command()
 @click.argument("name", shell_complete=completion.sandboxes)
 @click.option("--force", "-f", is_flag=True, help="Delete it even if it has unapplied work.")
-@_json_option
+@json_option()
 def rm(name: str, force: bool, as_json: bool) -> None:
     """Delete a sandbox, with its files and snapshots. Its forks lose nothing.
 
@@ -171,7 +166,7 @@ def _remove_with_care(name: str) -> None:
         _confirm(name, "cannot be read, and may have unapplied work", "")
         catalog.remove(name)
         return
-    with store:  # held while the user thinks, so that the answer is about what is deleted
+    with store:  # locked during the question, so that no work is added before the deletion
         if store.has_unapplied():
             look = f"`pyjail diff --sandbox {name}` and `pyjail sandbox list {name}` show it, and "
             _confirm(name, "has unapplied work, in its files or in a snapshot", look)
@@ -187,28 +182,3 @@ def _confirm(name: str, problem: str, look: str) -> None:
         f"nothing was removed: the sandbox {name} {problem}; {look}"
         f"`pyjail sandbox rm --force {name}` deletes it"
     )
-
-
-def chosen_sandbox(run: str | None, name: str | None, workspace: str | None) -> str | None:
-    """The sandbox that a command of review is about, or None if it is about a run."""
-    if name is None and workspace is not None:
-        raise click.UsageError("--workspace says where a sandbox belongs, so it needs --sandbox")
-    if name is None:
-        return _left_here() if run is None else None
-    if catalog.exists(name):
-        with catalog.explained("read the sandbox"), catalog.needing_files(name):
-            belongs_to = catalog.read_state(name)["workspace"]
-        check_folder(name, belongs_to, workspace)
-    return name
-
-
-def _left_here() -> str | None:
-    """The sandbox in which an unnamed `pyjail mcp` left work, unless a run here has come since."""
-    here = current_folder()
-    for saved, name in catalog.temporary(here) if here else ():
-        if reader.latest(lambda receipt: not receipt.sandbox, Query(since=saved, cwd=here)):
-            return None
-        with Store.borrow(name) as store:
-            if store.has_files and store.changes():
-                return name
-    return None

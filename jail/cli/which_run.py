@@ -1,4 +1,7 @@
-"""Which run `diff`, `apply` and `discard` mean. In doubt they list the ids, and do not guess."""
+"""Choosing the run or sandbox that `diff`, `apply` and `discard` act on.
+
+When more than one could be meant, the candidates are listed and nothing is chosen.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +20,14 @@ from jail.audit.query import Query, workspace_of
 from jail.cli.output import say
 from jail.plan.memo import current_folder
 from jail.receipt import Receipt
+from jail.sandbox.sandbox_policy import check_folder
+from jail.workspace import catalog
 from jail.workspace.diff import kept, unrecorded
+from jail.workspace.store import Store
 
 _MOST_LISTED = 5
 _LONGEST_COMMAND = 40
-# What a shell exits with when one of these has killed its command.
+# The statuses with which a shell reports that a signal killed its command.
 _KILLED = {
     128 + signal.Signals[f"SIG{name}"] for name in "HUP INT QUIT KILL TERM XCPU XFSZ".split()
 }
@@ -44,7 +50,7 @@ def choose(prefix: str | None, command: str) -> str:
 
 
 def check_last_call(sandbox: str) -> None:
-    """Before a bare apply takes a sandbox, whose calls were the last runs here."""
+    """Refuse `pyjail apply` without arguments if the last call in the sandbox was cut short."""
     last = reader.latest(query=Query(folder=current_folder()))
     if last and (how := _cut_short(last)):
         raise errors.JailError(
@@ -53,8 +59,33 @@ def check_last_call(sandbox: str) -> None:
         )
 
 
+def chosen_sandbox(run: str | None, name: str | None, workspace: str | None) -> str | None:
+    """The sandbox that the command acts on, or None if it acts on a run."""
+    if name is None and workspace is not None:
+        raise click.UsageError("--workspace says where a sandbox belongs, so it needs --sandbox")
+    if name is None:
+        return _left_by_mcp() if run is None else None
+    if catalog.exists(name):
+        with catalog.explained("read the sandbox"), catalog.needing_files(name):
+            belongs_to = catalog.read_state(name)["workspace"]
+        check_folder(name, belongs_to, workspace)
+    return name
+
+
+def _left_by_mcp() -> str | None:
+    """The sandbox in which an unnamed `pyjail mcp` left work, unless a run here has come since."""
+    here = current_folder()
+    for saved, name in catalog.temporary(here) if here else ():
+        if reader.latest(lambda receipt: not receipt.sandbox, Query(since=saved, cwd=here)):
+            return None
+        with Store.borrow(name) as store:
+            if store.has_files and store.changes():
+                return name
+    return None
+
+
 def _named(prefix: str) -> Receipt | str:
-    """Gives only the id if the changes have outlived their receipt."""
+    """The run's receipt, or just its id if the receipt has gone and the changes are still kept."""
     try:
         receipt = reader.find(prefix)
     except errors.JailError as error:
@@ -74,6 +105,7 @@ def _named(prefix: str) -> Receipt | str:
 
 
 def _cut_short(receipt: Receipt) -> str:
+    """How the run was stopped early, or "" if it finished by itself."""
     if receipt.reason == "interrupted":
         return "was interrupted"
     if receipt.reason == "error":
@@ -110,7 +142,7 @@ def _last_here(command: str) -> Receipt:
         for other in ended:
             if other.started + other.duration <= last.started:
                 break
-            if _is_waiting(other.id) or other.started > last.started:
+            if _is_unapplied(other.id) or other.started > last.started:
                 doubt = f"runs {_described(last)} and {_described(other)} ran here at the same time"
                 raise _refusal(doubt, here, command)
         return last
@@ -130,9 +162,9 @@ def _refusal(doubt: str, here: str, command: str) -> Exception:
     waiting: dict[str, str] = {}
     if here:
         recorded = reader.runs(Query(folder=here, changed=True))
-        for run in islice((run for run in recorded if _is_waiting(run.id)), _MOST_LISTED):
+        for run in islice((run for run in recorded if _is_unapplied(run.id)), _MOST_LISTED):
             waiting[run.id] = _described(run)
-        for run_id in islice(filter(_is_waiting, kept.runs(here)), _MOST_LISTED - len(waiting)):
+        for run_id in islice(filter(_is_unapplied, kept.runs(here)), _MOST_LISTED - len(waiting)):
             waiting.setdefault(run_id, run_id[: reader.SHORT_ID])
     if not waiting:
         return errors.JailError(
@@ -146,7 +178,7 @@ def _refusal(doubt: str, here: str, command: str) -> Exception:
     )
 
 
-def _is_waiting(run_id: str) -> bool:
+def _is_unapplied(run_id: str) -> bool:
     return kept.exists(run_id) and not kept.is_applied(run_id)
 
 

@@ -1,4 +1,4 @@
-"""What a run would be given, found the way a run finds it. Nothing is run or recorded."""
+"""The plan, risk score and runner that a run would get. Nothing is run or recorded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
 
-class Forecast(Record):
+class DryRun(Record):
     plan: Plan
     sandbox: str | None
     risk: Assessment | None  # None without a command
@@ -33,9 +33,9 @@ class Forecast(Record):
     obstacle: str | None  # why that runner would turn the plan down
 
 
-def forecast(
+def dry_run(
     command: list[str], flags: Policy | None, cwd: str | None, sandbox: str | None
-) -> Forecast:
+) -> DryRun:
     with contextlib.ExitStack() as stack:
         store = None
         if sandbox is None:
@@ -57,7 +57,7 @@ def forecast(
     except errors.JailError as error:
         obstacle = str(error)
     verdict = decision.verdict(policy, risk or Assessment())
-    return Forecast(plan, sandbox, risk, verdict, runner, runtime, obstacle)
+    return DryRun(plan, sandbox, risk, verdict, runner, runtime, obstacle)
 
 
 def _sandbox_plan(store: Store | None, flags: Policy | None, cwd: str | None) -> Plan:
@@ -70,11 +70,11 @@ def _sandbox_plan(store: Store | None, flags: Policy | None, cwd: str | None) ->
 
 @contextlib.contextmanager
 def _view(plan: Plan, store: Store | None) -> Iterator[PlanView]:
-    """A sandbox's scripts are scored as it has them, so its files are laid out in an idle jail."""
+    """The score must read a sandbox's own copy of a script, so an idle jail mounts its files."""
     if store is None or not store.has_files or plan.workspace_mode not in ("copy", "empty"):
         yield PlanView(plan)
         return
     policy = Policy(workspace=store.workspace, disk=plan.policy.disk)
-    with contextlib.closing(SandboxContext(store, policy, single=True)) as home:
-        home.open()
-        yield PlanView(plan, home.jail.disk)
+    with contextlib.closing(SandboxContext(store, policy, single=True)) as context:
+        context.open()
+        yield PlanView(plan, context.jail.disk)

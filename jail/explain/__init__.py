@@ -1,0 +1,1 @@
+"""Working out what a run would be given, without running it."""
