@@ -1,5 +1,6 @@
 """The product as a whole: its installation, its public names, its help and its manual."""
 
+import ast
 import os
 import re
 import shutil
@@ -116,12 +117,36 @@ def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
 
 
-def test_troubleshooting_headings_are_real_messages():
-    source = " ".join(path.read_text() for path in (PROJECT / "jail").rglob("*.py"))
-    source = source.replace("killed at", "killed at the").replace("ran into", "ran into the")
+def source_strings():
+    """Each string in the source, as a list of its literal parts, with None for a field."""
+    for path in (PROJECT / "jail").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.JoinedStr):
+                yield [p.value if isinstance(p, ast.Constant) else None for p in node.values]
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield [node.value]
+
+
+def is_message(heading, strings):
+    """Whether one string spells all of it, with a placeholder or another string in each field."""
+    for parts in strings:
+        if not all(part in heading for part in parts if part):
+            continue
+        pattern = "".join("(.+?)" if part is None else re.escape(part) for part in parts)
+        if (found := re.fullmatch(pattern, heading)) and all(
+            field.isupper() or [field] in strings for field in found.groups()
+        ):
+            return True
+    return False
+
+
+def test_troubleshooting_headings_are_whole_real_messages():
+    strings = list(source_strings())
     headings = re.findall(r"^### (.*)", (PROJECT / "docs/troubleshooting.md").read_text(), re.M)
     assert headings
-    assert [heading for heading in headings if heading not in source] == []
+    assert [heading for heading in headings if not is_message(heading, strings)] == []
+    for wrong in ("ran into the", "fell over the LIMIT limit of AMOUNT; raise it with --LIMIT"):
+        assert not is_message(wrong, strings)
 
 
 @pytest.fixture(scope="module")
