@@ -21,7 +21,7 @@ _REPLAY_FORMAT = 1
 
 
 class _Counted(io.FileIO):
-    """Counts towards the next sweep, once its size is known."""
+    """A file whose size counts towards the next sweep when it is closed."""
 
     def close(self) -> None:
         if not self.closed:
@@ -76,6 +76,6 @@ def read_replay(run_id: str) -> dict[str, Any] | None:
 
 
 def _check(run_id: str, name: str) -> None:
-    """Both become parts of a path."""
+    """Refuse an id or a name that could lead out of the folder, since both go into a path."""
     if not run_id.isalnum() or name not in (*STREAMS, _REPLAY):
         raise ValueError(f"no attachment can be called {run_id!r}/{name!r}")

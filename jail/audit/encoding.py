@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # However a receipt was built, its line starts with `format` and `id`: every release looks there.
 _FIELD_ORDER: dict[str, object] = dict.fromkeys(Receipt._fields)
-# The same objects from run to run, and most of a line.
+# These fields are most of a line, and the same objects from run to run, so their JSON is cached.
 _SHARED = ("enforced", "policy", "mounts")
 _MAX_REMEMBERED = 96
 

@@ -1,4 +1,4 @@
-"""Deleting old records. Only age and size decide: content is never judged."""
+"""Deleting old records. Only their age and size decide which go."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def expire(max_age: float | None = MAX_AGE, max_bytes: int | None = MAX_BYTES) -
     attached = sorted(_items(_attachment_folders()))
     cutoff = float("-inf") if max_age is None else time.time() - max_age
     room = float("inf") if max_bytes is None else max_bytes
-    # Either kind may use what the other leaves, but a flood of output cannot evict the receipts.
+    # Receipts and attachments each get half of the room, and whatever the other leaves unused.
+    # A flood of output therefore cannot evict the receipts.
     receipts_size = _total([item for item in segments if item.written > cutoff])
     old_attached = _excess(attached, cutoff, max(room - receipts_size, room / 2))
     old_segments = _excess(segments, cutoff, room - _total(attached) + _total(old_attached))

@@ -1,4 +1,4 @@
-"""The store's folders, for those who only look: nothing is made here."""
+"""Finding and reading the store's folders, without creating anything."""
 
 from __future__ import annotations
 

@@ -101,7 +101,7 @@ def _is_visible(slot: Slot) -> bool:
 
 
 def _is_original(slot: Slot) -> bool:
-    """The process existed when the run began, so any later owner of its pid is younger."""
+    """Whether the pid is still the run's. A later owner would have started after the run did."""
     try:
         fields = folders.content(f"/proc/{slot.pid}/stat").rpartition(b")")[2].split()
     except ProcessLookupError:

@@ -30,7 +30,7 @@ def _ignore(_message: str) -> None:
 
 def runs(query: Query = _EVERY_RUN, warn: Warn = _ignore) -> Iterator[Receipt]:
     """Ended runs, the last to end first. `warn` hears of each record that had to be skipped."""
-    # Slots come first: a receipt on its way from a slot to the journal is then seen at least once.
+    # Slots come first: a receipt on its way from a slot to the log is then seen at least once.
     left = interrupted(warn)
     stored = (
         receipt
@@ -68,7 +68,7 @@ def lookup(prefix: str) -> tuple[Receipt, bool]:
             f"'{printable(prefix[:40])}' is not the start of a run's id; `pyjail log` lists the ids"
         )
     unfinished = [(slot, live) for slot, live in filled_slots() if slot.id.startswith(prefix)]
-    found = _search_journal(prefix)
+    found = _search_log(prefix)
     for slot, live in unfinished:
         found.setdefault(slot.id, []).append((slot.line, live))
     run_id = _only(prefix, sorted(found))
@@ -113,7 +113,7 @@ def filled_slots(warn: Warn = _ignore) -> Iterator[tuple[Slot, bool]]:
 
 
 def interrupted(warn: Warn = _ignore) -> dict[str, bytes]:
-    """By id, the lines that dead callers left in slots and that are not in the journal yet."""
+    """By id, the lines that dead callers left in slots and that are not in the log yet."""
     folder = folders.existing(receipt_log.FOLDER)
     return {
         slot.id: slot.line
@@ -144,7 +144,7 @@ def _receipts(lines: list[bytes], query: Query, warn: Warn) -> Iterator[Receipt]
                 yield receipt
 
 
-def _search_journal(prefix: str) -> dict[str, list[tuple[bytes, bool]]]:
+def _search_log(prefix: str) -> dict[str, list[tuple[bytes, bool]]]:
     found: dict[str, list[tuple[bytes, bool]]] = {}
     mark = id_mark(prefix)
     for path in receipt_log.segments(folders.existing(receipt_log.FOLDER)):

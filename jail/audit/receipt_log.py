@@ -24,7 +24,7 @@ _current = ("", 0, "")
 
 
 def append(root: str, line: bytes) -> None:
-    """Add a record to the journal of `root`, the current state folder."""
+    """Add a record to the log of `root`, the current state folder."""
     # The first newline ends whatever a torn write left, which would otherwise spoil this record.
     record = b"\n%b\n" % line
     day = int(time.time() // 86400)
@@ -67,7 +67,7 @@ def _is_whole(line: bytes, run_id: str) -> bool:
 
 
 def _reopen(root: str, day: int) -> int | None:
-    """Opening by name each time is what notices a segment that was expired, moved or deleted."""
+    """Open the last segment again by name, which notices if it was expired, moved or deleted."""
     known_root, known_day, path = _current
     if known_root != root or known_day != day:
         return None

@@ -2,7 +2,7 @@
 
 The kernel drops the lock when the caller dies, so a slot that is filled and locked is a live run,
 and one that is filled and unlocked is an interrupted run, whatever became of the pids. The next
-run to take such a slot moves its receipt to the journal first.
+run to take such a slot moves its receipt to the log first.
 
 A slot is a state byte, a header line and a receipt line; what follows is left from earlier runs.
 The state byte is written last, so that nobody reads half a record. Slots are never unlinked,
@@ -153,7 +153,7 @@ def _vacate(root: str, descriptor: int) -> bool:
     state = os.pread(descriptor, 1, 0)
     if state == _FILLED:
         slot = read(descriptor)
-        # Its caller may have died between writing to the journal and clearing the slot.
+        # Its caller may have died between writing to the log and clearing the slot.
         if slot and not receipt_log.holds(f"{root}/{receipt_log.FOLDER}", slot.id, slot.started):
             receipt_log.append(root, slot.line)
         clear(descriptor)
@@ -161,7 +161,7 @@ def _vacate(root: str, descriptor: int) -> bool:
 
 
 def _forget() -> None:
-    """A forked child shares the locks, and would make its parent's runs outlive the parent."""
+    """Close a forked child's copies of the locks, or a dead parent's runs would look live."""
     global _place
     _place = ""
     while _held:

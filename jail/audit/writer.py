@@ -56,7 +56,7 @@ def finish(receipt: Receipt) -> None:
 
 
 def abandon(run_id: str) -> None:
-    """If it is still live, leave it as this process's death would."""
+    """If the run is still live, leave it recorded as interrupted."""
     if (slot := _begun.pop(run_id, None)) is not None:
         slots.release(slot)
 
@@ -70,7 +70,7 @@ def _drop(slot: int | None) -> None:
 
 
 def _leave(slot: int, receipt: Receipt, line: bytes) -> None:
-    """The slot has its disk blocks already, so it can often take what the journal could not."""
+    """Put the final receipt in the slot, whose disk blocks exist even if the disk is full."""
     try:
         os.posix_fallocate(slot, 0, len(line) + 256)  # or else the first receipt stays whole
         slots.clear(slot)

@@ -73,7 +73,7 @@ def from_store(store: Store, spare: Policy | None = None) -> Policy:
 
 
 def warn_of_ignored(store: Store, policy: Policy, say: Callable[[str], None] | None) -> None:
-    """An earlier release stored what writes to the host. `policy` is the one now in force."""
+    """Warn of stored keys that write to the host and that `policy`, the one in force, lacks."""
     keys = set(_host_writes(restored(store.policy, policy))) - set(_host_writes(policy))
     if keys:
         recording.warn(
@@ -88,9 +88,9 @@ def resumed(store: Store, policy: Policy | None) -> Policy:
 
 
 def to_store(store: Store, policy: Policy) -> dict[str, Any]:
-    """What writes to the host holds only for the command or the object that asked for it."""
-    lasting = without_host_writes(policy)
+    """The policy to store. Keys that write to the host are left out, so each use must ask."""
+    storable = without_host_writes(policy)
     earlier = store.policy.get("keys", {}).get("workspace_mode")
     if policy.workspace_mode == "direct" and earlier not in (None, "direct"):
-        lasting = lasting.replace(workspace_mode=earlier)
-    return stored(lasting)
+        storable = storable.replace(workspace_mode=earlier)
+    return stored(storable)

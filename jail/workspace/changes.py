@@ -1,4 +1,4 @@
-"""`Changes`, as a caller sees them. This is on the hot path, so the work is imported on use."""
+"""The public `Changes`. Every run imports this module, so it imports the rest only on use."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Applied(Record):
 
     applied: list[Change]
     held_back: list[Change]
-    notes: tuple[str, ...] = ()  # what else the user must hear, a sentence each
+    notes: tuple[str, ...] = ()  # what else the user must be told, a sentence each
 
 
 class Changes:
@@ -168,7 +168,7 @@ def is_stored(changes: Changes) -> bool:
 
 
 def why_not_stored(changes: Changes) -> str:
-    """Empty unless they were to be stored, and that failed."""
+    """Why storing the changes failed. Empty if it did not, or if it was never tried."""
     return changes._not_stored
 
 

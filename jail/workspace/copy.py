@@ -86,7 +86,7 @@ class _Copier:
         replaced: Mapping[str, bytes],
     ) -> None:
         self._replaced = replaced
-        self._names = {path.rpartition("/")[2] for path in replaced}  # spares joining paths
+        self._names = {path.rpartition("/")[2] for path in replaced}  # a quick test by name
         self._host = host
         self._copy = copy
         self._progress = progress

@@ -1,4 +1,4 @@
-"""Where a run's writes went, and the list of what they changed. This is on the hot path."""
+"""Where a run's writes went, and the list of what they changed. Every run imports this."""
 
 from __future__ import annotations
 

@@ -1,8 +1,7 @@
-"""What lasts of a sandbox: its settings, its files and its snapshots.
+"""A sandbox on disk: its settings, its files and its snapshots.
 
-An open sandbox works on a copy, given here as the descriptor `fd`. Where `fd` may be None, the
-stored head stands in for it, so a sandbox can be managed without a jail. One small file names all
-that counts, and is replaced in one step: a kill leaves the state before a call or the one after.
+An open sandbox works on a copy, given here as the descriptor `fd`. The head is the copy as it was
+last saved. Where `fd` is None the head is used, so a sandbox can be managed without a jail.
 """
 
 from __future__ import annotations
@@ -16,55 +15,40 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from jail import errors, text
-from jail.host.state import state_folder
 from jail.plan.workspace import EMPTY_WORKSPACE
 from jail.workspace.changes import Changes, for_this_process
-from jail.workspace.diff import applied_paths, kept
+from jail.workspace.diff import applied_paths, counts, kept
 from jail.workspace.diff.changeset import ChangeSet
-from jail.workspace.files import pack, tree
+from jail.workspace.files import tree
 from jail.workspace.files.cursor import descend
 from jail.workspace.files.tree import Node
-from jail.workspace.storage import baseline, catalog, objects, sandbox_dirs, snapshots
+from jail.workspace.storage import baseline, snapshots
 from jail.workspace.storage.capture import capture
-from jail.workspace.storage.catalog import STATE, explained
+from jail.workspace.storage.catalog import explained
 from jail.workspace.storage.restore import restore
 from jail.workspace.storage.snapshots import Rollback
 from jail.workspace.storage.snapshots import Snapshot as Snapshot
+from jail.workspace.storage.state import StateFile
 
 MAX_MARKS = 1000
-_SLACK = 16 << 20  # growth that is not worth a search for unneeded contents
 _ATTEMPTS = 3
 
 
 class Store:
     """One sandbox, held until `close`. Threads may share it."""
 
-    def __init__(
-        self,
-        held: sandbox_dirs.LockedFolder,
-        state: dict[str, Any],
-        name: str | None,
-        *,
-        durable: bool,
-    ) -> None:
-        """`name` is for messages: a borrowed sandbox goes by that of its original."""
-        self.known_as = name
-        self._folder = held
-        self._state = state
-        self._durable = durable
-        self._objects = objects.Objects(
-            held.fd,
-            state["packs"],
-            durable=durable,
-            place=sandbox_dirs.path(name) if name else held.path,
-        )
+    def __init__(self, file: StateFile) -> None:
+        self.known_as = file.known_as
+        self._file = file
+        self._folder = file.folder
+        self._objects = file.objects
+        state = file.fields
         self._lock = threading.RLock()
         self._masks: tree.Paths = {}
         self._live: Node | None = None  # the copy as last seen, with the stamps of its files
         self._brief_marks: list[dict[str, Any]] = []
         self._is_whole = state["head"] is None  # whether the copy may become the head
-        self._way_back: dict[str, Any] = {}  # where it stood before the `restore` under way
-        self._is_in_doubt = False  # an interrupt has left it open which state the file has
+        self._way_back: dict[str, Any] = {}  # the fields to put back if a `restore` fails
         # `checked` is the last state in which no file is half written, other than the `unfinished`.
         # It follows the head until a call fails, and waits while one is under way.
         self._is_trusted = state.get("checked") == state["head"]
@@ -84,64 +68,17 @@ class Store:
 
         One that is `temporary` is deleted whenever it is closed with no unapplied work.
         """
-        state = {"format": pack.FORMAT, "workspace": workspace, "policy": policy, "masked": []}
-        state |= {"first": None, "head": None, "snapshot": None, "snapshots": []}
-        state |= {"ledger": f"applied-{os.urandom(6).hex()}.json", "temporary": temporary}
-        state["implied_workspace"] = implied_workspace
-        with explained("create a sandbox"):
-            return cls._new(name, state | {"packs": [], "compacted": 0}, None)
+        return cls(StateFile.create(name, workspace, policy, temporary, implied_workspace))
 
     @classmethod
     def open(cls, name: str) -> Self:
         """PolicyError if there is none of that name; ConflictError if it is in use."""
-        with explained("open the sandbox"), contextlib.ExitStack() as on_error:
-            on_error.callback((held := sandbox_dirs.hold(name)).release)
-            with catalog.needing_files(name):
-                store = cls(held, catalog.read_state(name), name, durable=True)
-            on_error.pop_all()
-        return store
+        return cls(StateFile.open(name))
 
     @classmethod
     def borrow(cls, name: str) -> Self:
         """An unnamed fork of a sandbox as it was last saved, even while someone holds it."""
-        if not catalog.exists(name):
-            raise sandbox_dirs.unknown(name)
-        with explained("read the sandbox"):
-            state_folder("sandboxes")  # checks that no other user could have written it
-            for attempts_left in reversed(range(_ATTEMPTS)):
-                with catalog.needing_files(name):
-                    store = cls._new(
-                        None, catalog.read_state(name), sandbox_dirs.path(name), is_borrowed=True
-                    )
-                if not (store._objects.lost and attempts_left):
-                    break
-                store.close()  # its holder may just have merged packs
-        return store
-
-    @classmethod
-    def _new(
-        cls,
-        name: str | None,
-        state: dict[str, Any],
-        parent: str | None,
-        *,
-        is_borrowed: bool = False,
-    ) -> Self:
-        if name is not None and catalog.exists(name):
-            raise sandbox_dirs.taken(name)
-        with contextlib.ExitStack() as on_error:
-            on_error.callback((held := sandbox_dirs.new(to_be_named=name is not None)).release)
-            if parent:
-                state = state | {"temporary": False}
-                for member in (*state["packs"], _ledger_name(state)):
-                    catalog.share(member, parent, held.path)
-            known_as = name or (os.path.basename(parent or "") if is_borrowed else None)
-            store = cls(held, state, known_as, durable=name is not None)
-            created = state["created"] if parent and not name else time.time()
-            store._commit(created=created, saved=None)
-            held.rename(name)
-            on_error.pop_all()
-        return store
+        return cls(StateFile.borrow(name))
 
     def __enter__(self) -> Self:
         return self
@@ -173,7 +110,7 @@ class Store:
 
     @property
     def has_files(self) -> bool:
-        """If not, fill the copy from the host and `save` it. If so, `restore` into it."""
+        """False until the first `save`. After that, a new copy is filled with `restore`."""
         return self._state["head"] is not None
 
     @property
@@ -197,7 +134,7 @@ class Store:
         return not self._is_trusted or bool(self._state.get("unfinished"))
 
     def distrust(self) -> None:
-        """Whatever changes from the last checked state to the next may be half written."""
+        """Treat every file that changes before the next `set_checked` as possibly half written."""
         self._is_trusted = False
 
     def unchecked(self) -> set[str]:
@@ -242,7 +179,7 @@ class Store:
     def mark(self, fd: int, *, lasting: bool) -> str:
         """Save, and return an id for this state that serves as a snapshot's but is not listed.
 
-        It is good until `close`, or if `lasting`, until it expires as kept changes do.
+        The id works until `close`. If `lasting`, it is stored, and expires as kept changes do.
         """
         with self._using("save the sandbox"):
             saved, now = self._capture(fd), time.time()
@@ -268,15 +205,15 @@ class Store:
         return snapshots.public(asked[-1]) if asked else None
 
     def keep_unapplied(self, fd: int | None, leaving_for: Snapshot | str | None) -> Rollback:
-        """Before a rollback: see to it that some snapshot holds the work that is not applied."""
+        """Before a rollback, make sure that a snapshot holds the work that is not applied."""
         with self._using("keep the sandbox's work before the rollback"):
             target = None if leaving_for is None else self.find_whole(leaving_for)
             self._commit(**self._capture(fd))
             head = snapshots.of_head(self._state, snapshots.AUTOMATIC_LABEL)
             is_target = target and snapshots.digest(target) == snapshots.digest(head)
-            if is_target or not self._has_pending():
+            if is_target or not self._has_pending(by_products=True):
                 return Rollback()
-            rows, done = snapshots.keeping(self._state["snapshots"], head, target)
+            rows, done = snapshots.with_unapplied(self._state["snapshots"], head, target)
             self._commit(snapshots=rows)
         return done
 
@@ -284,16 +221,18 @@ class Store:
         """Whether the head, or a snapshot that a rollback has left, holds work of its own."""
         with self._using("list the sandbox's changes"):
             left = any(snapshot.get("unapplied") for snapshot in self._state["snapshots"])
-            return left or self._has_pending()
+            return left or self._has_pending(by_products=False)
 
-    def _has_pending(self) -> bool:
+    def _has_pending(self, *, by_products: bool) -> bool:
+        """`by_products` says whether bytecode, caches and git's bookkeeping count."""
         try:
-            return self.has_files and bool(self.changes())
+            changes = self.changes() if self.has_files else ()
+            return any(by_products or not counts.is_by_product(c.path) for c in changes)
         except errors.JailError:  # what cannot be listed may still be work
             return True
 
     def discard(self) -> Snapshot | None:
-        """Make the head what the host was given. Returns the snapshot that keeps the work."""
+        """Drop the unapplied work from the head. Returns the snapshot that keeps the work."""
         with self._using("discard the sandbox's changes"):
             if self._state.get("temporary"):
                 self.remove()
@@ -302,7 +241,7 @@ class Store:
             with self._objects.adding(self._objects.packs) as writer:
                 descend(baseline.store_folders(writer, base))
             if not self._objects.is_complete(base):
-                raise self._incomplete("what the sandbox last applied")
+                raise self._file.incomplete("what the sandbox last applied")
             self._commit(head=base.row(), checked=base.row(), unfinished={}, snapshot=None)
         return kept
 
@@ -320,15 +259,15 @@ class Store:
         """Make the copy, empty or not, match a snapshot (which becomes the head) or the head.
 
         A snapshot is given as itself, its id or its label. No program may be at work in the copy.
-        If it fails half-way, restore the head into a new copy. Should that fail too, the head is
-        again what it was, or a snapshot that is damaged or too large would end the sandbox.
+        After a failure half-way, the caller restores the head into a new copy. If that fails too,
+        the earlier head comes back, so that a damaged or oversized snapshot cannot end the sandbox.
         """
         with self._using("restore the sandbox"):
             found = None if snapshot is None else self.find_whole(snapshot)
             root = Node(*found["root"]) if found else self._head()
             if not found and self._objects.lost and not self._objects.is_complete(root):
-                raise self._incomplete("the sandbox's latest state")
-            if fd is not None:  # first, since up to here a failure costs nothing
+                raise self._file.incomplete("the sandbox's latest state")
+            if fd is not None:  # before the commit, so that a damaged pack changes nothing
                 descend(self._objects.load(root, self._live))
             if self._is_whole:
                 self._way_back = {field: self._state[field] for field in ("head", "snapshot")}
@@ -353,7 +292,7 @@ class Store:
             self._is_whole, self._way_back = True, {}
 
     def changes(self, fd: int | None = None, since: Snapshot | str | None = None) -> Changes:
-        """From what the host was given, or from a snapshot, to now. They outlast `close`."""
+        """The unapplied changes, or those since a snapshot. They stay usable after `close`."""
         return for_this_process(self.change_set(fd, since))
 
     def change_set(self, fd: int | None, since: Snapshot | str | None = None) -> ChangeSet:
@@ -362,20 +301,22 @@ class Store:
             self._commit(**self._capture(fd))
             place = EMPTY_WORKSPACE if self.workspace == "/" else self.workspace
             edits = self._edits(self._base(found))
-            return ChangeSet(place, edits, self._objects.packs, self._ledger)
+            return ChangeSet(place, edits, self._objects.packs, self._file.applied_file)
 
     @property
-    def _ledger(self) -> str:
-        return f"{self._folder.path}/{_ledger_name(self._state)}"
+    def _state(self) -> dict[str, Any]:
+        return self._file.fields
 
     def _base(self, snapshot: dict[str, Any] | None = None) -> Node:
         head = self._head()
-        # Before there was a ledger of every path, `applied` was the head at the last whole apply.
+        # An earlier release kept `applied`, the head at the last whole apply, and no paths.
         first = self._state.get("applied") or self._state["first"]
         base = Node(*(snapshot["root"] if snapshot else first))
-        if snapshot is None or snapshot in self._state["snapshots"]:  # a mark is plain history
+        if snapshot is None or snapshot in self._state["snapshots"]:  # marks ignore applies
             since = snapshot["time"] if snapshot else None
-            baseline.lay_over(self._objects, base, head, applied_paths.load(self._ledger), since)
+            baseline.lay_over(
+                self._objects, base, head, applied_paths.load(self._file.applied_file), since
+            )
         return base
 
     def _edits(self, base: Node) -> list[tree.Edit]:
@@ -387,7 +328,7 @@ class Store:
         """A new sandbox, held, with this one's files, snapshots and policy."""
         with self._using("fork the sandbox"):
             self._commit(**self._capture(fd))
-            return self._new(name, self._state, self._folder.path)
+            return type(self)(self._file.fork(name))
 
     def remove(self) -> None:
         """Take away the sandbox's name, so that `close` deletes it."""
@@ -395,7 +336,7 @@ class Store:
             self._folder.rename(None)
 
     def close(self) -> None:
-        """Let go, without saving. An unnamed sandbox is deleted."""
+        """Release the lock, without saving. An unnamed sandbox is deleted."""
         with self._lock:
             if self._folder.fd >= 0 and self._state.get("temporary") and not self.has_unapplied():
                 with contextlib.suppress(OSError):
@@ -412,7 +353,7 @@ class Store:
             try:
                 yield
             finally:
-                self._remove_strays()
+                self._file.remove_strays()
 
     def _head(self) -> Node:
         if not self.has_files:
@@ -427,31 +368,10 @@ class Store:
         found = self.find(snapshot)
         # A pack that is cut short can still look like one, so this asks even if none seems lost.
         if not self._objects.is_complete(Node(*found["root"])):
-            raise self._incomplete(f"the snapshot {text.printable(found['label'] or found['id'])}")
+            raise self._file.incomplete(
+                f"the snapshot {text.printable(found['label'] or found['id'])}"
+            )
         return found
-
-    def _incomplete(self, what: str) -> Exception:
-        whole = (
-            snapshot["id"]
-            for snapshot in reversed(self._state["snapshots"])
-            if self._objects.is_complete(Node(*snapshot["root"]))
-        )
-        name = self.known_as or "NAME"
-        advice = f"give up the sandbox with `pyjail sandbox rm --force {name}`"
-        if self._objects.is_complete(self._head()):
-            advice = "choose another snapshot"
-        elif latest := next(whole, None):
-            advice = f"go back to a whole snapshot with `pyjail sandbox rollback {name} {latest}`"
-        packs = (
-            self._objects.losses
-            or f"a pack in {text.printable(sandbox_dirs.path(name))} is damaged"
-        )
-        return errors.JailError(
-            f"cannot restore {what}: {packs}; put it back from a backup, or {advice}"
-        )
-
-    def _kept_states(self) -> list[dict[str, Any]]:
-        return [*self._brief_marks, *self._state.get("marks", []), *self._state["snapshots"]]
 
     def _capture(self, fd: int | None) -> dict[str, Any]:
         """Store the copy's contents, and return the fields that make them the head."""
@@ -486,36 +406,7 @@ class Store:
             ) from error
 
     def _commit(self, **fields: Any) -> None:
-        state = self._state | fields
-        stored = self._objects
-        if len(stored.by_name) > objects.MAX_PACKS or stored.size > 2 * state["compacted"] + _SLACK:
-            roots = [state["first"], state["head"], state.get("applied")]
-            roots += [self._way_back.get("head"), state.get("checked")]
-            roots += [s["root"] for s in (*self._kept_states(), *state["snapshots"])]
-            roots += [self._live.row()] if self._live else []
-            with contextlib.suppress(OSError, errors.JailError):  # tidying must not cost the save
-                given = applied_paths.files(applied_paths.load(self._ledger))
-                stored.compact([*given, *(Node(*row) for row in roots if row)])
-                state["compacted"] = stored.size
-        state["packs"] = [*stored.by_name, *stored.lost]
-        if state != self._state or self._is_in_doubt:
-            state["saved"] = time.time()
-            try:
-                catalog.write_state(self._folder.fd, state, durable=self._durable)
-                self._state, self._is_in_doubt = state, False
-            except BaseException as error:
-                self._is_in_doubt |= not isinstance(error, OSError)
-                raise
-
-    def _remove_strays(self) -> None:
-        """Packs that were merged away, and whatever a failure or a kill left half written."""
-        in_use = {STATE, *self._state["packs"], *self._objects.by_name}
-        in_use |= {_ledger_name(self._state) + ending for ending in ("", ".part")}
-        with contextlib.suppress(OSError):
-            for name in set(os.listdir(self._folder.fd)) - in_use:
-                os.unlink(name, dir_fd=self._folder.fd)
-
-
-def _ledger_name(state: dict[str, Any]) -> str:
-    """Each sandbox has its own, or changes from one that was removed could reach its namesake's."""
-    return str(state.get("ledger", "applied.json"))
+        """Store new values of fields. The trees that only this process knows of stay readable."""
+        roots = [mark["root"] for mark in self._brief_marks]
+        roots += [self._way_back.get("head"), self._live and self._live.row()]
+        self._file.commit(fields, roots)

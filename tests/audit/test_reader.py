@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 from jail import errors
-from jail.audit import receipt_log, (
+from jail.audit import (
     attachments,
     decoding,
     encoding,
     expiry,
     reader,
+    receipt_log,
     schedule,
     writer,
 )
@@ -176,7 +177,7 @@ def test_follow_survives_new_segments_expiry_and_slow_writes(home, monkeypatch, 
     monkeypatch.setattr(receipt_log, "SEGMENT_SIZE", 1)
     interrupt("dead")
     assert take(1) == ["dead"]
-    writer.begin(unfinished(id="d"), None)  # moves the dead run to the journal
+    writer.begin(unfinished(id="d"), None)  # moves the dead run to the receipt log
     store(id="d"), store(id="e")
     assert take(2) == ["d", "e"]
 

@@ -128,7 +128,7 @@ def test_a_dead_callers_run_is_listed_once_before_and_after_its_slot_is_reused(h
     assert os.listdir(home / "live") == ["0"]
 
 
-def test_death_between_the_journal_and_the_slot_leaves_only_the_final_receipt(spawn):
+def test_death_between_the_log_and_the_slot_leaves_only_the_final_receipt(spawn):
     code = """
 import os
 from jail.audit import slots
@@ -221,7 +221,7 @@ def test_an_unusable_state_folder_raises_oserror(home):
     assert not schedule.due()
 
 
-def test_a_full_journal_raises_and_the_slot_keeps_the_final_receipt(home, spawn):
+def test_a_full_log_raises_and_the_slot_keeps_the_final_receipt(home, spawn):
     first = store(argv=["x" * 5000])
     code = f"""
 import resource

@@ -9,7 +9,6 @@ import subprocess
 import pytest
 
 from jail import errors
-from jail.workspace import store
 from jail.workspace.copy import copy_tree
 from jail.workspace.diff import applied_paths
 from jail.workspace.files import pack
@@ -102,7 +101,7 @@ def test_only_what_is_new_is_read_stored_or_rewritten(box, state, monkeypatch):
 
 
 def test_old_heads_are_reclaimed_and_snapshots_are_not(box, state, tmpfs, monkeypatch):
-    monkeypatch.setattr(store, "_SLACK", 0)
+    monkeypatch.setattr("jail.workspace.storage.state._SLACK", 0)
     wanted = {}
     for number in range(objects.MAX_PACKS + 6):
         pathlib.Path(path_of(box.fd), "n").write_text(str(number))
@@ -191,12 +190,12 @@ def test_a_sandbox_can_apply_over_its_own_earlier_work(host, box):
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
-def test_the_ledger_is_right_after_a_kill_during_an_apply(host, box, moment):
+def test_the_record_is_right_after_a_kill_during_an_apply(host, box, moment):
     sh(box.fd, "mkdir d; echo 1 > d/a; rm run.sh")
     made = box.change_set(box.fd)
 
     def apply_and_die():
-        with applied_paths.recording(made.ledger, str(host), made.edits):
+        with applied_paths.recording(made.applied_file, str(host), made.edits, {}):
             if moment == "after":
                 sh(host, "mkdir d; echo 1 > d/a; rm run.sh")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -14,11 +14,11 @@ _ACL = "system.posix_acl_access"
 _DEFAULT_ACL = "system.posix_acl_default"
 _ACL_ENTRY = struct.Struct("<HHI")  # tag, permissions, id; after a version of 4 bytes
 _USER_OBJ, _GROUP_OBJ, _MASK, _OTHER = 0x01, 0x04, 0x10, 0x20
-# These vouch for the old content, or give it privileges. A write in place would void them too.
+# These sign the old content or give it privileges, so the new content must not inherit them.
 _TIED_TO_CONTENT = ("security.capability", "security.ima", "security.evm")
 _UNREADABLE = OUT_OF_REACH | {errno.ENODATA, errno.EOPNOTSUPP}
 _REFUSED = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.EOPNOTSUPP)
-# What a program asked for, judged by what the usual umasks left of it.
+# The mode that a program probably asked for, by the mode that a usual umask left.
 _BEFORE_UMASK = {0o644: 0o666, 0o664: 0o666, 0o755: 0o777, 0o775: 0o777}
 
 
@@ -78,7 +78,7 @@ def carry_over(host: Cursor, name: str, was: os.stat_result, new: str, fd: int) 
     wanted, present = read(host, name), read(host, new)
     if _ACL in present and _ACL not in wanted:  # from the folder's default ACL
         os.removexattr(fd, _ACL)
-    for key in sorted(wanted, key=_ACL.__eq__):  # the ACL last, as it may take that right away
+    for key in sorted(wanted, key=_ACL.__eq__):  # the ACL goes last, as it may forbid writing
         value = wanted[key]
         try:
             if value is None:

@@ -40,7 +40,7 @@ class _Journal:
 
     @property
     def phase(self) -> str | None:
-        """Asked of the disk, since an interrupt can come between a rename and a note of it."""
+        """Read from the disk, since an interrupt could leave a variable out of step with it."""
         return next((phase for phase in PHASES[::-1] if os.path.exists(self._base + phase)), None)
 
     def write(self, workspace: str, root: Folder) -> None:
@@ -95,7 +95,8 @@ def exclusive(workspace: str) -> Iterator[str]:
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            # An error can still be undone, though a kill cannot: no later command looks here.
+            # A temporary journal still lets an error be undone. It cannot help after a kill,
+            # because no later command looks there.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pyjail-")) + "/journal"
             os.mkdir(folder)
         waiting = f"waiting for another apply in {workspace} to end; Ctrl-C gives up"
@@ -173,11 +174,11 @@ def _left_to_recovery(workspace: str) -> Iterator[None]:
 
 
 def recover() -> list[str]:
-    """See `changes.recover`."""
+    """Finish or undo each apply that was cut short. Returns lines to tell the user."""
     messages: list[str] = []
     with contextlib.suppress(OSError):
         for journal, top in _journals(folder := state_folder("journal"), messages):
-            # If the lock is busy, the journal's own apply is at work, or one that will finish it.
+            # A busy lock means that the apply is still running, or that another will recover it.
             with contextlib.suppress(BlockingIOError), tree_locked(folder + ".lock", top, None):
                 messages += _recover(journal)
     return messages
@@ -191,7 +192,7 @@ def _journals(folder: str, problems: list[str]) -> list[tuple[_Journal, str]]:
         is_whole = journal.phase in PHASES[1:]
         try:
             found.append((journal, os.path.realpath(journal.read()[0])))
-        except FileNotFoundError:  # its apply is alive, and has moved on
+        except FileNotFoundError:  # a running apply has just renamed its journal
             pass
         except (OSError, errors.JailError) as error:
             if is_whole:
@@ -219,12 +220,12 @@ def _finish_or_undo(journal: _Journal) -> list[str]:
         if journal.phase == "staging":
             return [f"undid {what}; apply again", *passes.discard()]
         if journal.phase == "swapping":
-            # Onwards, since the user may have built on the files that are already in.
+            # Finish and do not undo, since the user may have built on the swapped files.
             left = passes.resume()
             journal.enter("finishing")
         notes = passes.finish()
     except OSError as error:
-        if error.errno in steps.PASSING:
+        if error.errno in steps.TRANSIENT:
             raise
         return [f"gave up on {what}: {error.strerror}; look there for .pyjail-{journal.token}-*"]
     finally:

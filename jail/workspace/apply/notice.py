@@ -1,4 +1,4 @@
-"""Lines that the user must hear at once, whatever the caller does with results and warnings."""
+"""Lines that the user must see at once, whatever the caller does with results and warnings."""
 
 from __future__ import annotations
 

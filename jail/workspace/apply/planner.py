@@ -34,36 +34,38 @@ def apply(
     try:
         with (
             journal.exclusive(workspace) as folder,
-            triage(changes, edits, force=force, named=paths is not None) as sorted_out,
-            git_locks.holding(sorted_out.locked()),
+            triage(changes, edits, force=force, named=paths is not None) as triaged,
+            git_locks.holding(triaged.locked()),
         ):
-            root, notes = _plan(changes, sorted_out, force), sorted_out.notes()
-            with applied_paths.recording(changes.applied_file, workspace, sorted_out.settled()):
+            root, notes = _plan(changes, triaged, force), triaged.notes()
+            with applied_paths.recording(
+                changes.applied_file, workspace, triaged.settled(), triaged.refs()
+            ):
                 if root.steps:
-                    notes += journal.carry_out(folder, workspace, root, sorted_out.packs, force)
+                    notes += journal.carry_out(folder, workspace, root, triaged.packs, force)
     except OSError as error:
         raise errors.JailError(
             f"nothing was applied to {text.printable(workspace)}: {error.strerror};"
             " put that right, and apply again"
         ) from error
-    applied, held = tree.changes_of(sorted_out.applied()), tree.changes_of(sorted_out.held())
+    applied, held = tree.changes_of(triaged.applied()), tree.changes_of(triaged.held())
     return applied, held, tuple(notes)
 
 
-def _plan(changes: ChangeSet, sorted_out: Triage, force: bool) -> Folder:
+def _plan(changes: ChangeSet, triaged: Triage, force: bool) -> Folder:
     with Cursor(changes.workspace) as host:
         mode = os.fstat(host.fd).st_mode
         root = Folder("", mode, mode)
         planner = _Planner(
             host, applied_paths.read(changes.applied_file) if changes.applied_file else {}
         )
-        descend(planner.folder(sorted_out.writes(), root))
+        descend(planner.folder(triaged.writes(), root))
     if planner.blocked:
         raise errors.ConflictError(
             f"nothing was applied: the folder {planner.blocked} is in the way, and holds a"
             " repository or files that the jail did not see; move it, and apply again"
         )
-    in_git = [name for plan in sorted_out.repositories for name in plan.conflicts]
+    in_git = [name for plan in triaged.repositories for name in plan.conflicts]
     for name in in_git:
         planner.conflicts.add_path(name)
     if planner.conflicts and not force:
@@ -169,7 +171,7 @@ class _Planner:
         return Swap(edit.name, fingerprint(self._host, edit.name, status), bool(edit.after), edit)
 
     def _is_ours(self, name: str, status: os.stat_result | None) -> bool:
-        """Whether the host has what an earlier apply from the same sandbox left there."""
+        """Whether the host's entry is what an earlier apply from the same sandbox left."""
         path = self._host.path(name)
         return path in self._applied and self._matches(name, status, self._applied[path])
 
@@ -188,6 +190,6 @@ class _Planner:
         if node.data and stamp not in self._digests:
             try:
                 self._digests[stamp] = pack.digest(self._host.pieces(name, node.size))
-            except PermissionError:  # an earlier apply may have left it so, with the jail's time
+            except PermissionError:  # an earlier apply made it unreadable; compare the time
                 return now.mtime == node.mtime and not node.host
         return self._digests.get(stamp) == node.data

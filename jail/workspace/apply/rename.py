@@ -46,7 +46,7 @@ def move(folder: int, source: str, target: str) -> bool:
 
 
 def _move_without_flags(folder: int, source: str, target: str) -> None:
-    """As on NFS. Making the target first is what fails if the name is taken."""
+    """For filesystems such as NFS. The target is made first, which fails if its name is taken."""
     if stat.S_ISDIR(os.lstat(source, dir_fd=folder).st_mode):
         os.mkdir(target, 0o700, dir_fd=folder)  # a rename replaces only an empty folder
     else:

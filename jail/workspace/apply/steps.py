@@ -30,8 +30,8 @@ from jail.workspace.files.writers import Writers
 if TYPE_CHECKING:
     from jail.workspace.files.cursor import Task
 
-# Errors that pass, so that what they stopped is worth trying again.
-PASSING = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE))
+# Errors that may go away, so that a later command should try the step again.
+TRANSIENT = frozenset((errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE))
 _NAMED = 10  # paths in one message
 
 
@@ -43,7 +43,7 @@ class Folder:
     mode: int
     final: int
     remove: bool = False  # if it ends up empty
-    emptied: bool = False  # whether it will; needed only for planning
+    emptied: bool = False  # whether it will end up empty; needed only for planning
     steps: list[Swap | Folder] = dataclasses.field(default_factory=list)
 
 
@@ -53,7 +53,7 @@ class HostChanged(Exception):
 
 _Act: TypeAlias = Callable[[Builder, Swapper], None]
 # Gives the mode to leave a folder with, and whether to remove it if it is empty.
-_Settle: TypeAlias = Callable[[Folder], tuple[int, bool]]
+_Outcome: TypeAlias = Callable[[Folder], tuple[int, bool]]
 
 
 def to_rows(root: Folder) -> list[list[object]]:
@@ -146,7 +146,7 @@ class Passes:
             host.make_writable()
             descend(_build(host, step.new, edit, packs))
             if was and edited and (missing := _take_over(host, step, edit, was)):
-                # A group that may do what everyone may do decides nothing.
+                # Losing the group changes nothing if its permissions are those of everyone.
                 harmless = missing == ["group"] and (was.st_mode >> 3 ^ was.st_mode) & 0o7 == 0
                 what = f"the {' and '.join(missing)} of {step.path}"
                 (lost if force or harmless else refused).append(what)
@@ -193,7 +193,7 @@ class Passes:
                 if step.swap_in() and step.old_is_untouched():
                     return
             except OSError as error:
-                if error.errno in PASSING:
+                if error.errno in TRANSIENT:
                     raise
             step.swap_back()
             left.append(step.path)
@@ -218,17 +218,17 @@ class Passes:
     def finish(self) -> list[str]:
         return self._clean_up(lambda folder: (folder.final, folder.remove))
 
-    def _clean_up(self, settle: _Settle) -> list[str]:
+    def _clean_up(self, outcome: _Outcome) -> list[str]:
         """Returns a note if the host wrote to something that was to be removed."""
         saved: list[str] = []
-        self._each(lambda _, step: saved.extend(step.clean_up()), settle)
+        self._each(lambda _, step: saved.extend(step.clean_up()), outcome)
         note = f"what the host wrote during the apply is saved as {named(saved)}"
         return [note] if saved else []
 
-    def _each(self, act: _Act, settle: _Settle | None = None) -> None:
+    def _each(self, act: _Act, outcome: _Outcome | None = None) -> None:
         bases = (f".pyjail-{self._token}-{number}" for number in itertools.count())
         with Builder(self._workspace, None, tree.PERMISSIONS) as host:
-            descend(_visit(host, self._root, bases, Writers(), act, settle))
+            descend(_visit(host, self._root, bases, Writers(), act, outcome))
 
 
 def _visit(
@@ -237,19 +237,19 @@ def _visit(
     bases: Iterator[str],
     writers: Writers,
     act: _Act,
-    settle: _Settle | None,
+    outcome: _Outcome | None,
 ) -> Task:
     for step in folder.steps:
         if isinstance(step, Swap):
             act(host, Swapper(host, step, next(bases), writers))
             continue
         host.enter(step.name)
-        yield _visit(host, step, bases, writers, act, settle)
+        yield _visit(host, step, bases, writers, act, outcome)
         host.leave()
-        if settle and settle(step)[1]:
+        if outcome and outcome(step)[1]:
             remove_if_empty(host, step.name)
-    if settle:
-        _settle_mode(host, folder, settle(folder)[0])
+    if outcome:
+        _set_final_mode(host, folder, outcome(folder)[0])
 
 
 def _build(host: Builder, name: str, edit: Edit, packs: Packs) -> Task:
@@ -286,8 +286,8 @@ def _take_over(host: Builder, step: Swapper, edit: Edit, was: os.stat_result) ->
     return missing
 
 
-def _settle_mode(host: Cursor, folder: Folder, mode: int) -> None:
-    # Even an unchanged mode is set if permissions were lent, since a crash may have left them on.
+def _set_final_mode(host: Cursor, folder: Folder, mode: int) -> None:
+    # Even an unchanged mode is set if we had to widen it, since a crash may have left it wide.
     if (mode != folder.mode or mode & 0o700 != 0o700) and (status := host.status(".")):
         host_changed_it = status.st_mode | 0o700 not in (folder.mode | 0o700, mode | 0o700)
         if os.geteuid() in (0, status.st_uid) and not host_changed_it:

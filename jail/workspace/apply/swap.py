@@ -1,6 +1,6 @@
 """Swapping one entry of the host's for another, while the host's programs may be writing to it.
 
-Three names are in play: the entry's own, `new` for staged content that is not in place, and `old`
+A swap uses three names: the entry's own, `new` for staged content that is not in place, and `old`
 for what was set aside. No rename overwrites an entry, and nothing is unlinked unless it is exactly
 what was planned for or staged. Each step reads its progress from the names that exist, so it can be
 taken again after a crash.
@@ -57,7 +57,7 @@ def fingerprint(host: Cursor, name: str, status: os.stat_result | None) -> str:
 
 
 def _stamp(host: Cursor, name: str, status: os.stat_result) -> str:
-    """Leaves out the change time, which our renames move, and a folder's mode, which we lend."""
+    """Leaves out the change time and a folder's mode, since the apply itself changes both."""
     rights = 0
     if stat.S_ISREG(status.st_mode):
         described = status.st_mode, status.st_uid, status.st_gid, attributes.read(host, name)
@@ -120,7 +120,7 @@ class Swapper:
         return not swap.has_new or self._move(self.new, swap.name)
 
     def old_is_untouched(self) -> bool:
-        """A program that opened the entry before the swap still writes to what was set aside."""
+        """False if a program that opened the entry before the swap has written to it since."""
         return not self.host.status(self.old) or self._is_untouched(self.old, self.swap.fingerprint)
 
     def swap_back(self) -> bool:
@@ -184,13 +184,13 @@ class Swapper:
                 os.unlink(name, dir_fd=host.fd)
 
     def _complete_exchange(self) -> None:
-        """Just after an exchange, the host's entry is under the name for new content."""
+        """After a crash just past an exchange, move the host's entry from `new` to `old`."""
         status = self.host.status(self.new) if self.swap.staged and self.swap.fingerprint else None
         if status and not self.swap.staged.startswith(f"{status.st_ino} "):
             self._move(self.new, self.old)
 
     def _is_untouched(self, name: str, expected: str) -> bool:
-        # In this order, a writer that closes in between has left its mark on the fingerprint.
+        # Writers are checked first, so that one which closes meanwhile shows in the fingerprint.
         return expected == ANYTHING or (
             not self.has_writer(name) and _matches(self._fingerprint(name), expected)
         )
@@ -207,13 +207,13 @@ class Swapper:
         return rename.move(self.host.fd, source, target)
 
     def _rename(self, source: str, target: str) -> None:
-        """Only to a temporary name that is free."""
+        """A plain rename, which is safe only because `target` is an unused temporary name."""
         self.host.make_writable()
         os.rename(source, target, src_dir_fd=self.host.fd, dst_dir_fd=self.host.fd)
 
 
 def remove_if_empty(host: Cursor, name: str) -> None:
-    """What the host has added since, and what was masked, keeps its folder."""
+    """A folder stays if it still holds masked files, or files that the host has added."""
     if host.status(name):
         host.make_writable()
         try:

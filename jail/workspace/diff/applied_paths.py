@@ -1,9 +1,9 @@
-"""What a sandbox has last given the host, path by path.
+"""What a sandbox has last applied to the host, path by path.
 
-The sandbox's first state with the ledger laid over it is what the host is known to have. Changes
+The sandbox's first state with this record laid over it is what the host is known to have. Changes
 are counted from there, so the next apply also undoes what the sandbox has undone since the last.
 
-The ledger is a file of its own, since changes can be applied after their sandbox was closed, or
+The record is a file of its own, since changes can be applied after their sandbox was closed, or
 while another process holds it. It is written only under the lock that an apply holds.
 """
 
@@ -40,7 +40,7 @@ class Given:
 
 
 def load(path: str) -> Given:
-    """The root of the ledger in the file `path`. If there is none, nothing has been applied."""
+    """The root of the record in the file `path`. If there is none, nothing has been applied."""
     root = Given()
     try:
         with open(path, "rb") as file:
@@ -73,36 +73,49 @@ def read(path: str) -> dict[str, Node | None]:
     return found
 
 
+def host_refs(path: str) -> dict[str, str]:
+    """The value at which the sandbox's applies last left each git ref, by the ref's path.
+
+    A ref that could not follow the sandbox differs from the file that is recorded as applied.
+    Without these values, the next apply would take that difference for a change of the host's.
+    """
+    try:
+        with open(path, "rb") as file:
+            return dict(pack.decode(file.read(), path, newest=FORMAT).get("refs", {}))
+    except (FileNotFoundError, errors.JailError, TypeError, ValueError):  # `load` reports damage
+        return {}
+
+
 def files(root: Given) -> Iterator[Node]:
     """The files whose contents a diff may need."""
     return (given.node for _, _, given in _each(root) if given.node and tree.is_file(given.node))
 
 
 @contextlib.contextmanager
-def recording(path: str, workspace: str, edits: list[Edit]) -> Iterator[None]:
-    """Record `edits`, which the body of the `with` applies. An empty `path` records nothing.
+def recording(path: str, workspace: str, edits: list[Edit], refs: dict[str, str]) -> Iterator[None]:
+    """Record `edits` and `refs`, which the body of the `with` applies.
 
-    They are first written down as unsure. Should the apply be killed or fail, whoever reads the
-    ledger next looks at the host to see which of them went in.
+    The edits are first written down as unsure. Should the apply be killed or fail, the next reader
+    looks at the host to see which of them went in. An empty `path` records nothing.
     """
     if not (path and edits and os.path.isdir(os.path.dirname(path))):  # the sandbox may be gone
         yield
         return
-    root, now = load(path), time.time()
+    root, earlier_refs, now = load(path), host_refs(path), time.time()
     rows = [
         [depth, edit.name, edit.after and edit.after.row(), None if _on_the_way(edit) else now]
         for depth, edit in tree.each_edit(edits)
     ]
-    _write(path, workspace, root, rows)
+    _write(path, workspace, root, rows, earlier_refs)
     try:
         yield
     except (OSError, errors.ConflictError):  # these mean that nothing was applied
         with contextlib.suppress(OSError):
-            _write(path, workspace, root, [])
+            _write(path, workspace, root, [], earlier_refs)
         raise
     _merge(root, rows)
     with contextlib.suppress(OSError):  # the unsure rows then say the same
-        _write(path, workspace, root, [])
+        _write(path, workspace, root, [], earlier_refs | refs)
 
 
 def _on_the_way(edit: Edit) -> bool:
@@ -131,9 +144,15 @@ def _merge(root: Given, rows: list[Row]) -> None:
             given.node = Node(*row)
 
 
-def _write(path: str, workspace: str, root: Given, unsure: list[Row]) -> None:
+def _write(path: str, workspace: str, root: Given, unsure: list[Row], refs: dict[str, str]) -> None:
     rows = [[depth, name, g.node and g.node.row(), g.time] for depth, name, g in _each(root)]
-    document = {"format": FORMAT, "workspace": workspace, "given": rows, "unsure": unsure}
+    document = {
+        "format": FORMAT,
+        "workspace": workspace,
+        "given": rows,
+        "unsure": unsure,
+        "refs": refs,
+    }
     with open(os.open(path + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(pack.encode(document))
         file.flush()

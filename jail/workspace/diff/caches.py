@@ -59,5 +59,5 @@ def _by_module(host: Cursor) -> dict[str, list[str]]:
 
 
 def _can_delete(host: Cursor) -> bool:
-    """A folder that `sudo python` left must not stop every apply."""
+    """Bytecode that `sudo python` left cannot be deleted, and trying would fail every apply."""
     return os.access(".", os.W_OK, dir_fd=host.fd) or os.fstat(host.fd).st_uid == os.geteuid()

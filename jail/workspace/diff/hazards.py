@@ -84,13 +84,13 @@ def _anywhere() -> _Rule:
 
 
 def find(workspace: str, edits: list[Edit], packs: Packs) -> set[Edit]:
-    """The edits to hold back. One of a folder is among them only if all beneath it must wait."""
+    """The edits to hold back. A folder's edit is included only if all beneath it must wait."""
     root = os.path.realpath(workspace)
     rules = _Rule()
     for path, whole in _named(root, edits):
         if path.startswith(root + "/"):
             rules.add(path[len(root) + 1 :], whole=whole)
-    # The workspace may itself be `.venv` or `.vscode`, so the way to it begins rules too.
+    # The workspace may itself be `.venv` or `.vscode`, so match its own path against rules too.
     begun: tuple[_Rule, ...] = ()
     for name in map(_fold, root.split("/")[1:]):
         begun = tuple(inner for rule in (*begun, _anywhere()) for inner in rule.follow(name))
@@ -101,7 +101,7 @@ def find(workspace: str, edits: list[Edit], packs: Packs) -> set[Edit]:
 
 
 def _fold(name: str) -> str:
-    """As the most forgiving filesystem would read it."""
+    """The name as read by a filesystem that ignores case and trailing dots or spaces."""
     return name.casefold().rstrip(". ") or name
 
 
@@ -122,13 +122,13 @@ class _Search:
             rules = tuple(inner for rule in outer for inner in rule.follow(name))
             held = context.held or name in bare or any(rule.whole for rule in rules)
             if not tree.is_folder(edit.after):
-                # A link in place of a leading folder would do as well as the whole path.
+                # A link in place of a folder on the way could supply the rest of a listed path.
                 named = bool(rules) if edit.after and stat.S_ISLNK(edit.after.mode) else False
                 named |= any(rule.file for rule in rules)
                 if held or named or self._runs(edit, name, names):
                     self.held.add(edit)
             elif name in bare & _MARKS:
-                self.held.add(edit)  # even an empty folder would do for git
+                self.held.add(edit)  # even an empty folder would complete the repository
             elif edit.children:
                 # git/folders.py knows a `.git` by that spelling alone.
                 held |= name in (".git", "git~1") and edit.name != ".git"

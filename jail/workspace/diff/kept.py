@@ -51,7 +51,7 @@ def store(layer: Layer, edits: list[Edit], run_id: str) -> Callable[[], ChangeSe
 
 
 def _store_making_room(layer: Layer, edits: list[Edit], run_id: str) -> str:
-    """On a full disk, new work is worth more than the packs that have been applied."""
+    """If the disk is full, delete the packs that have been applied, and try again."""
     try:
         return _store(layer, edits, run_id)
     except OSError as error:
@@ -168,7 +168,7 @@ def reader(run_id: str) -> Callable[[], ChangeSet]:
 
 
 def _files() -> list[tuple[str, os.stat_result]]:
-    """Newest first."""
+    """The entries of the folder of kept changes, newest first."""
     with Cursor(state_path() + "/changes") as folder:
         return sorted(folder.listing(), key=lambda entry: entry[1].st_mtime_ns, reverse=True)
 
@@ -202,7 +202,7 @@ def size(run_id: str) -> int:
 
 
 def mark_applied(run_id: str) -> None:
-    """Note that the host has all of it. Without the note, the pack is only kept for longer."""
+    """Mark the pack as wholly applied. If that fails, the pack is only kept for longer."""
     with contextlib.suppress(OSError):
         os.close(os.open(_path(run_id) + _APPLIED, os.O_WRONLY | os.O_CREAT, 0o600))
 

@@ -44,13 +44,13 @@ def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
     patch, edits = _Patch(changes), changes.select(paths)
     summaries: dict[tuple[str, Verdict], Counter[str]] = {}
     with (
-        triage(changes, edits, force=False, named=paths is not None) as sorted_out,
+        triage(changes, edits, force=False, named=paths is not None) as triaged,
         Cursor(changes.workspace) as host,
     ):
-        owners = {e: plan for plan in sorted_out.repositories for e in plan.files.edits.values()}
+        owners = {e: plan for plan in triaged.repositories for e in plan.files.edits.values()}
         for _, edit in tree.each_edit(edits, host):
-            verdict = sorted_out.verdict(edit)
-            if not edit.listed or verdict is Verdict.CARRIED:
+            verdict = triaged.verdict(edit)
+            if not edit.listed or verdict in (Verdict.CARRIED, Verdict.UNUSED):
                 continue
             folder = _cache_of(host.names, edit) if paths is None else None
             if edit in owners:
@@ -71,7 +71,7 @@ def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
             yield _note(
                 folder, counts + ("" if verdict is Verdict.APPLIED else f"; {verdict.value}")
             )
-        for plan in sorted_out.repositories:
+        for plan in triaged.repositories:
             yield from patch.repository(plan)
 
 

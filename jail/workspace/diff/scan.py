@@ -104,7 +104,7 @@ class _Scan:
         return {name: status for name in upper if (status := self._host.status(name))}
 
     def _original(self, name: str, status: os.stat_result | None, now: Node | None) -> Node | None:
-        """An overlay has no record of the start, so take the host's file, unless it is newer."""
+        """The file as the run found it. An overlay keeps no record, so this asks the host."""
         if status and (node := Node.of(self._host, name, status)):
             is_newer = status.st_ctime_ns > self._started_ns
             node.host = tree.CHANGED_DURING_RUN if is_newer else tree.host_stamp(status)

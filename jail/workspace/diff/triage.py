@@ -1,4 +1,4 @@
-"""Sorting edits into those to apply, to hold back and to leave out. The diff asks here too."""
+"""Sorting edits into those to apply, to hold back and to leave out. The diff uses this too."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jail import text
-from jail.workspace.diff import caches, hazards
+from jail.workspace.diff import applied_paths, caches, counts, hazards
 from jail.workspace.diff.changeset import ChangeSet
 from jail.workspace.files import tree
 from jail.workspace.files.cursor import Cursor, descend
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _IN_MEMORY = 1 << 20
 _WRITTEN = (Verdict.APPLIED, Verdict.SUMMARISED)
 _HELD = (Verdict.HELD, Verdict.UNREADABLE)
+_PENDING = (*_HELD, Verdict.UNUSED)
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ class Triage:
         self._emptied: set[str] = set()  # folders that go, once those deletions have emptied them
         self._left_out: Counter[str] = Counter()
         self._hazards = set() if force else hazards.find(changes.workspace, edits, changes.packs)
-        self.packs = self._plan_repositories(changes.packs, stack)
+        self.packs = self._plan_repositories(changes, stack)
         with Cursor(changes.workspace) as host:
             descend(self._judge(host, edits, "", None))
 
@@ -71,7 +72,7 @@ class Triage:
 
     def settled(self) -> list[Edit]:
         """The jail's edits that are done with after the apply, whether or not they were written."""
-        return tree.keep(self._edits, lambda edit: self.verdict(edit) not in _HELD)
+        return tree.keep(self._edits, lambda edit: self.verdict(edit) not in _PENDING)
 
     def applied(self) -> list[Edit]:
         """The jail's edits that take effect on the host."""
@@ -97,9 +98,17 @@ class Triage:
         plans = (plan.files for plan in self.repositories)
         return {files.root + name: stamp for files in plans for name, stamp in files.locked.items()}
 
+    def refs(self) -> dict[str, str]:
+        """The value that each ref which the jail changed has on the host after the apply."""
+        return {
+            plan.files.folder.path + move.name: os.fsdecode(plan.values.get(move.name, b""))
+            for plan in self.repositories
+            for move in plan.moves
+        }
+
     def notes(self) -> list[str]:
         notes = [text.printable(note) for plan in self.repositories for note in plan.notes]
-        if self._left_out:
+        if self._left_out and counts.summary(tree.changes_of(self._edits), "file"):
             count = text.plural(self._left_out.total(), "file")
             where = ", ".join(sorted(self._left_out))
             notes.append(f"left out {count} of bytecode and caches ({where}), which tools rebuild")
@@ -108,8 +117,9 @@ class Triage:
     def _is_written(self, edit: Edit) -> bool:
         return self.verdict(edit) in _WRITTEN and edit not in self._replaced
 
-    def _plan_repositories(self, packs: Packs, stack: contextlib.ExitStack) -> Packs:
-        """Returns `packs` with the contents that the plans need."""
+    def _plan_repositories(self, changes: ChangeSet, stack: contextlib.ExitStack) -> Packs:
+        """Returns the packs of `changes`, with the contents that the plans need added."""
+        packs = changes.packs
         if not (found := folders.find(self._workspace, self._edits)):
             return packs
         from jail.workspace.git.files import Files
@@ -117,11 +127,13 @@ class Triage:
 
         spool = stack.enter_context(tempfile.SpooledTemporaryFile(_IN_MEMORY))
         writer = Writer(spool)
+        left_at = applied_paths.host_refs(changes.applied_file)
         for folder in found:
             if not self._force and self._completes_old_config(folder):
                 self._verdicts |= dict.fromkeys(folder.edits.values(), Verdict.HELD)
                 continue
-            plan = Repository(Files(self._workspace, folder, packs, writer), self._force, stack)
+            files = Files(self._workspace, folder, packs, writer)
+            plan = Repository(files, self._force, left_at, stack)
             self.repositories.append(plan)
             self._verdicts |= plan.verdicts
         writer.finish()
@@ -134,7 +146,7 @@ class Triage:
         return folder.is_new and folder.on_host and any(os.path.lexists(root + n) for n in names)
 
     def _judge(self, host: Cursor, edits: list[Edit], cache: str, above: Verdict | None) -> Task:
-        """`cache` names the cache that the folder is in. `above` binds all in the folder."""
+        """`cache` names the cache that the folder is in. A verdict `above` holds for all in it."""
         for edit in edits:
             name = edit.name.casefold()
             is_cache = name in caches.SUMMARISED and (name == caches.BYTECODE or not cache)
@@ -144,7 +156,7 @@ class Triage:
             elif edit not in self._verdicts:
                 self._judge_one(host, edit, inner)
             if edit.children:
-                # A file cannot take a folder's place by halves.
+                # If a file replaces a folder, the folder's entries must share its verdict.
                 is_whole = edit in self._hazards or (edit.after and not tree.is_folder(edit.after))
                 verdict = self.verdict(edit)
                 binds = verdict if is_whole and verdict not in _WRITTEN else None
@@ -184,7 +196,7 @@ def _insert(workspace: str, edits: list[Edit], more: dict[str, Edit], emptied: s
                 if folder not in known:
                     known[folder] = {other.name: other for other in levels[folder]}
                 if not (step := known[folder].get(name)):
-                    levels[folder].append(step := _way(workspace, folder, name))
+                    levels[folder].append(step := _parent_edit(workspace, folder, name))
                     if not edit.after and not emptied.isdisjoint((inner, folder)):
                         step.after = None
                 levels[inner] = step.children
@@ -192,7 +204,7 @@ def _insert(workspace: str, edits: list[Edit], more: dict[str, Edit], emptied: s
         levels[folder].append(edit)
 
 
-def _way(workspace: str, folder: str, name: str) -> Edit:
+def _parent_edit(workspace: str, folder: str, name: str) -> Edit:
     """An edit that leaves the host's folder as it is, or makes it like the nearest one above."""
     path = os.path.join(workspace, folder, name)
     if os.path.isdir(path) and not os.path.islink(path):

@@ -22,7 +22,7 @@ def _path(workspace: str) -> str:
 
 
 def watch(workspace: str) -> None:
-    """Start afresh, now that a run has kept changes there."""
+    """Create or reset the workspace's file, now that a run has kept changes there."""
     try:
         state_folder(_FOLDER)
         os.close(os.open(path := _path(workspace), os.O_WRONLY | os.O_CREAT, 0o600))
@@ -32,7 +32,7 @@ def watch(workspace: str) -> None:
 
 
 def note(folder: str) -> None:
-    """A run that started in `folder` has ended with no receipt."""
+    """Record that a run which started in `folder` has ended with no receipt."""
     if not os.access(f"{state_path()}/{_FOLDER}", os.F_OK):
         return
     now = time.time()
@@ -45,7 +45,7 @@ def note(folder: str) -> None:
 
 
 def last(workspace: str) -> float:
-    """Seconds since the epoch, or 0."""
+    """When such a run last ended in the workspace, in seconds since the epoch, or 0."""
     try:
         return os.stat(_path(workspace)).st_mtime
     except OSError:

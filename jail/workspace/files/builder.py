@@ -62,12 +62,12 @@ class Builder(Cursor):
         if self._owner:
             os.fchown(self.fd, *self._owner)
         os.utime(self.fd, ns=(node.mtime, node.mtime))
-        # What may not be set is not cleared either: a shared folder hands down its set-gid bit.
+        # Bits outside `bits` stay as they are, so that a set-gid bit from the parent survives.
         inherited = stat.S_IMODE(os.fstat(self.fd).st_mode) & ~self._bits
         self.set_mode(node.mode & self._bits | inherited)
 
     def stamp_links(self) -> None:
-        """Each new link outdates the stamps of the earlier ones, so give them all the last."""
+        """Give all the links to a file the newest stamp, since linking moves the change time."""
         for _, _, nodes in self._linked.values():
             for node in nodes:
                 node.seen = nodes[-1].seen

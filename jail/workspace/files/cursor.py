@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 FOLDER = os.O_RDONLY | os.O_DIRECTORY
 # Without O_NONBLOCK, a FIFO swapped in for a file would hang the caller.
 FILE = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
-# What an entry gives that is unreadable, or was removed or replaced since it was listed.
+# The errors for an entry that is unreadable, or was removed or replaced since it was listed.
 OUT_OF_REACH = frozenset(
     (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EPERM)
 )
@@ -35,7 +35,7 @@ _HELD = 16  # folders below this depth are closed on the way down, and regained 
 
 
 def descend(task: Task) -> None:
-    """Run a recursive task on a stack of our own."""
+    """Run a recursive task without recursion, so that no depth of folders overflows the stack."""
     stack = [task]
     while stack:
         if (call := next(stack[-1], None)) is None:
@@ -48,7 +48,7 @@ class Cursor:
     """A current folder beneath `root`, which is a path or a descriptor that stays the caller's.
 
     `enter` and `leave` only note the way; folders are opened when `fd` is asked for. With `unlock`,
-    the owner lends itself the permissions that a jail took away, and puts them back afterwards.
+    the cursor adds the permissions that a jail took away, and restores the modes afterwards.
     """
 
     def __init__(self, root: int | str, *, unlock: bool = False) -> None:
@@ -90,7 +90,7 @@ class Cursor:
         return self._fds[-1]
 
     def make_writable(self) -> None:
-        """Lend the owner full use of the current folder until it is left."""
+        """Give the owner all permissions on the current folder, until the cursor leaves it."""
         mode = os.fstat(self.fd).st_mode
         if mode & 0o700 != 0o700:
             self._modes.setdefault(len(self.names), mode)
@@ -110,7 +110,7 @@ class Cursor:
             return None
 
     def listing(self) -> list[tuple[str, os.stat_result]]:
-        """The current folder's entries, by name. One that is out of reach has none."""
+        """The current folder's entries, sorted by name. Empty if the folder cannot be read."""
         try:
             names = sorted(os.listdir(self.fd))
         except OSError as error:

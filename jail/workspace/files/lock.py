@@ -42,7 +42,7 @@ def tree_locked(table: str, folder: str, waiting: Callable[[], None] | None) -> 
     try:
         tries = 0
         while not all(_set_lock(fd, kind, byte, 1) for byte, kind in kinds.items()):
-            _set_lock(fd, fcntl.F_UNLCK, 0, 0)  # one that waits must hold nobody up
+            _set_lock(fd, fcntl.F_UNLCK, 0, 0)  # holding some while waiting could deadlock
             if waiting is None:
                 raise BlockingIOError
             if (tries := tries + 1) == _QUIET_TRIES:

@@ -78,11 +78,12 @@ def is_file(node: Node | None) -> bool:
 
 
 def host_stamp(status: os.stat_result) -> Stamp:
+    """A stamp is the `stat` fields that show, without reading a file, whether it has changed."""
     return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode)
 
 
 def host_node(status: os.stat_result) -> Node:
-    """Stands for a file or folder of the host's for as long as it is untouched."""
+    """A node for the host's file or folder, with a stamp that shows whether it changes later."""
     size = status.st_size if stat.S_ISREG(status.st_mode) else 0
     node = Node(status.st_mode, size, status.st_mtime_ns)
     node.host = host_stamp(status)
@@ -106,7 +107,7 @@ def file_clock() -> int:
 
 
 def let_clock_tick() -> None:
-    """File times move in steps, and an edit within the step of a stamp would not show in it."""
+    """Wait for the next tick of the file clock, so that any later edit changes a file's stamp."""
     now = time.time_ns()
     while 0 <= now - file_clock() < 10**9:  # bounded, should the clock be set back
         time.sleep(0.001)
@@ -140,7 +141,7 @@ class Edit:
 
     @property
     def listed(self) -> bool:
-        """A folder that comes or goes with entries in it is listed through them."""
+        """Whether this is a change of its own. An added or deleted folder is one only if empty."""
         if self.before and self.after:
             return not (is_folder(self.before) and self.before.resembles(self.after))
         return not self.children

@@ -7,9 +7,10 @@ class Verdict(enum.Enum):
     """The value is what the diff says of such an edit."""
 
     APPLIED = "applied"
-    SUMMARISED = "from git init"  # applied, and does nothing, so the diff only counts it
+    SUMMARISED = "from git init"  # applied, but harmless, so the diff only counts it
     HELD = "held back, unless the apply is forced"
     UNREADABLE = "held back, even if the apply is forced"
     NEVER = "never applied"
     CACHE = "left out"
     CARRIED = "carried"  # part of a git database, whose meaning is applied in place of its bytes
+    UNUSED = "unused"  # a git object that waits until a ref or the index may need it

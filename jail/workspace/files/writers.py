@@ -1,4 +1,4 @@
-"""Whether a host file is open for writing. If it were replaced, the later writes would be lost."""
+"""Whether a file is open for writing. Replacing such a file would lose the later writes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NO_LEASES = ("nfs", "cifs", "smb", "9p", "fuse", "virtiofs", "vboxsf", "vfat", 
 
 
 class Writers:
-    """What it has to read from /proc is read once, so make a new one for each pass."""
+    """Finds the writers of the host's files. It reads /proc once, so make one for each pass."""
 
     def has_writer(self, host: Cursor, name: str, status: os.stat_result) -> bool | None:
         """A writable mapping counts too. None if the caller has no way to tell."""
@@ -66,14 +66,31 @@ class Writers:
         return found
 
 
+def is_being_written(fd: int) -> bool:
+    """Whether a program has this file of a sandbox's open for writing, or mapped.
+
+    A write through a mapping, as databases make, moves none of the file's times. Where the
+    filesystem has no leases, the answer is False.
+    """
+    try:
+        _take_lease(fd)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def _try_lease(host: Cursor, name: str) -> None:
-    """The kernel grants a read lease only on a file that nobody has open for writing."""
     if (fd := host.open(name)) is None:
         raise PermissionError
     try:
-        # Should someone open it in this instant, the usual SIGIO would kill the caller.
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        _take_lease(fd)
     finally:
         os.close(fd)
+
+
+def _take_lease(fd: int) -> None:
+    """Take a read lease and give it back. The kernel refuses one on a file that has a writer."""
+    # If a program opens the file while the lease is held, the usual SIGIO would kill the caller.
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)

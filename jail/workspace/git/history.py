@@ -94,8 +94,8 @@ class History:
             if oid in seen or oid in self._whole:
                 continue
             seen.add(oid)
-            # A commit that the host stores but no ref reaches may have come unseen, in an earlier
-            # apply, so it counts as new.
+            # An earlier apply may have brought a commit that no ref reaches and no diff showed,
+            # so such a commit counts as new.
             if self.objects.on_host(oid) and (kind in (b"tree", b"blob") or oid in self._known):
                 continue
             if kind == b"blob" and oid in self.objects:

@@ -2,12 +2,13 @@
 
 One rule holds with and without force: a commit that a branch, a tag, a stash or HEAD kept before
 the apply is still kept by one after it. A ref that cannot follow stays, and the jail's commits get
-a branch of their own.
+a branch of their own, which later commits on top of them extend.
 """
 
 from __future__ import annotations
 
 import os
+import re
 from typing import NamedTuple
 
 from jail.workspace.git import refs
@@ -15,7 +16,8 @@ from jail.workspace.git.files import Files, Unreadable
 from jail.workspace.git.history import History
 from jail.workspace.git.refs import STASH, Change, Refs
 
-_LASTING = ("refs/heads/", "refs/tags/")  # a fetch may prune the others
+_PERMANENT = ("refs/heads/", "refs/tags/")  # a fetch may prune the others
+_SPARE_BRANCH = re.compile(r"refs/heads/pyjail-[0-9a-f]{12}\+*")
 
 
 class Move(NamedTuple):
@@ -26,12 +28,15 @@ class Move(NamedTuple):
 
 
 class Moves:
-    def __init__(self, files: Files, store: Refs, history: History) -> None:
+    def __init__(
+        self, files: Files, store: Refs, history: History, left_at: dict[str, str]
+    ) -> None:
         self.made: list[Move] = []
         self.conflicts: list[str] = []
         self._files = files
         self._refs = store
         self._history = history
+        self._left_at = left_at
 
     def plan(self, changes: dict[str, Change]) -> None:
         host = self._refs.host
@@ -40,7 +45,7 @@ class Moves:
         for name, change in wanted.items():
             if change.after and not refs.target(change.after):
                 self._check(name, change.after)
-        # What is gained comes first, since it may keep the commits that another ref lets go.
+        # New and advanced refs come first, since they may keep commits that another ref drops.
         heads = [name for name in wanted if refs.is_head(name)]
         rest = [n for n in wanted if n not in heads and not self._advance(n, wanted[n])]
         unsure = set(rest)
@@ -63,7 +68,7 @@ class Moves:
         if not after or _is_replacement(name) or not self._refs.can_set(name):
             return False
         if now is None:
-            if change.before not in (None, refs.UNKNOWN) and not self._was_diverted(change):
+            if change.before not in (None, refs.UNKNOWN) and not self._is_our_doing(name, change):
                 self.conflicts.append(name)
         elif refs.target(now) or refs.target(after):
             if not (refs.target(now) and refs.target(after)):
@@ -77,11 +82,11 @@ class Moves:
         now, after = self._refs.host.get(name), change.after
         if not after:
             return
-        if now and now != change.before and not self._was_diverted(change):
+        if now and now != change.before and not self._is_our_doing(name, change):
             self.conflicts.append(name)
         tip = refs.resolve(self._refs.now, after)
-        keepers = self._keepers(name, unsure) + ([tip] if tip and tip == after else [])
-        if not now or refs.target(now) or self._history.reaches(keepers, now):
+        tips = self._surviving_tips(name, unsure) + ([tip] if tip and tip == after else [])
+        if not now or refs.target(now) or self._history.reaches(tips, now):
             self._set(name, after)
         else:
             self._refuse(name, after, "it is detached, at a commit that no branch has", unsure)
@@ -96,7 +101,7 @@ class Moves:
         elif now != change.before:
             if after and self._history.reaches([refs.resolve(self._refs.now, now) or after], after):
                 return  # the host has the jail's commits, and has gone on from them
-            if not self._was_diverted(change):
+            if not self._is_our_doing(name, change):
                 self.conflicts.append(name)
             self._refuse(name, after, "the host has commits there that the jail lacks", unsure)
         elif not after and refs.SYMBOLIC + os.fsencode(name) in self._heads():
@@ -110,16 +115,16 @@ class Moves:
             self.made.append(Move(name, now, None))
 
     def _can_let_go(self, name: str, now: bytes, after: bytes | None, unsure: set[str]) -> bool:
-        keepers = self._keepers(name, unsure)
+        tips = self._surviving_tips(name, unsure)
         needed = set() if refs.target(now) else {now}
         if not after:  # its reflog goes with it
             logged = {oid for oid, _ in self._refs.host_log(name) if self._history.commit(oid)}
             needed |= logged - {oid for oid, _ in self._refs.host_log("HEAD")}
-        return all(self._history.reaches(keepers, self._history.peel(oid)) for oid in needed)
+        return all(self._history.reaches(tips, self._history.peel(oid)) for oid in needed)
 
-    def _keepers(self, name: str, unsure: set[str]) -> list[bytes]:
+    def _surviving_tips(self, name: str, unsure: set[str]) -> list[bytes]:
         """The values of the refs that are sure to outlast this apply."""
-        kinds = (*_LASTING, "refs/remotes/") if name.startswith("refs/remotes/") else _LASTING
+        kinds = (*_PERMANENT, "refs/remotes/") if name.startswith("refs/remotes/") else _PERMANENT
         return [
             value
             for other, value in self._refs.now.items()
@@ -133,14 +138,23 @@ class Moves:
         note = f"stays as it is, since {why}"
         if after and not refs.target(after):
             own = refs.resolve(self._refs.now, self._refs.now.get(name))
-            if self._history.reaches(self._keepers(name, unsure) + ([own] if own else []), after):
+            if self._history.reaches(
+                self._surviving_tips(name, unsure) + ([own] if own else []), after
+            ):
                 note += f"; the jail had moved it to {after.decode():.12}"
             else:
-                kind, short = self._divert(after)
+                kind, short = self._divert(after, own, unsure)
                 note += f"; the jail's commits are on the {kind} {short}"
         self.made.append(Move(name, self._refs.host.get(name), after, note))
 
-    def _divert(self, oid: bytes) -> tuple[str, str]:
+    def _divert(self, oid: bytes, own: bytes | None, unsure: set[str]) -> tuple[str, str]:
+        """Keep `oid` on a ref of pyjail's, and return that ref's kind and short name.
+
+        `own` is the value of the host's ref that could not follow.
+        """
+        if name := self._branch_to_continue(oid, own, unsure):
+            self._set(name, oid)
+            return "branch", name.rpartition("/")[2]
         kind, prefix = ("branch", "heads") if self._history.commit(oid) else ("tag", "tags")
         name = f"refs/{prefix}/{_spare_name(oid)}"
         while name in self._refs.now or not self._refs.can_set(name):
@@ -150,10 +164,31 @@ class Moves:
         self._set(name, oid)
         return kind, name.rpartition("/")[2]
 
-    def _was_diverted(self, change: Change) -> bool:
-        """Whether an earlier apply has already put this line of work on a branch of its own."""
-        names = (f"{p}{_spare_name(oid)}" for oid in change if oid for p in _LASTING)
-        return any(name in self._refs.host for name in names)
+    def _branch_to_continue(self, oid: bytes, own: bytes | None, unsure: set[str]) -> str | None:
+        """The branch on which an earlier apply put the start of the same line of work."""
+        history = self._history
+        for name, value in sorted(self._refs.host.items()) if history.commit(oid) else ():
+            if not _SPARE_BRANCH.fullmatch(name) or name in unsure or refs.target(value):
+                continue
+            # Moving a branch that is checked out would leave its work tree behind.
+            if (
+                self._refs.now.get(name) != value
+                or refs.SYMBOLIC + os.fsencode(name) in self._heads()
+            ):
+                continue
+            if history.reaches([oid], value) and not (own and history.reaches([own], value)):
+                return name
+        return None
+
+    def _is_our_doing(self, name: str, change: Change) -> bool:
+        """Whether an earlier apply, and not the host, made the ref differ from the jail's."""
+        host = self._refs.host
+        if self._left_at.get(self._files.folder.path + name) == os.fsdecode(host.get(name, b"")):
+            return True
+        # Or else this line of work is already on a ref of its own, named after its first commit.
+        if any(p + _spare_name(oid) in host for oid in change if oid for p in _PERMANENT):
+            return True
+        return any(value in change and _SPARE_BRANCH.fullmatch(ref) for ref, value in host.items())
 
     def _set(self, name: str, value: bytes) -> None:
         now, tip = self._refs.host.get(name), refs.resolve(self._refs.now, value)

@@ -67,7 +67,7 @@ class Objects:
         self._host_packs = [pack for at in self._host_folders for pack in self._packs_in(at)]
         self._loose: dict[bytes, str] = {}
         self._packs: list[_Pack] = []
-        self._find_jails()
+        self._find_jail_objects()
 
     def on_host(self, oid: bytes) -> bool:
         with parsing("a pack's index"):
@@ -98,7 +98,7 @@ class Objects:
     def carry(self) -> None:
         """Plan to give the host every object that it lacks.
 
-        Those that nothing refers to go too, since a sandbox's next commit may use them.
+        Unreferenced ones go along with the rest, since a sandbox's next commit may use them.
         """
         copied: set[bytes] = set()
         wanted = {oid for oid in self._loose if not self.on_host(oid)}
@@ -158,7 +158,7 @@ class Objects:
         hold = self._stack.enter_context
         return [self._pack(p, hold(_open(p + ".pack")), hold(_open(p + ".idx"))) for p in paths]
 
-    def _find_jails(self) -> None:
+    def _find_jail_objects(self) -> None:
         files, hold = self._files, self._stack.enter_context
         loose = re.compile(rf"objects/([0-9a-f]{{2}})/([0-9a-f]{{{self.form.hex_length - 2}}})")
         written = {name for name, edit in files.edits.items() if tree.is_file(edit.after)}

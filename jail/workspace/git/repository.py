@@ -48,7 +48,10 @@ _KNOWN_EXTENSIONS = frozenset(
 class Repository:
     """A plan. Nothing here writes to the host."""
 
-    def __init__(self, files: Files, force: bool, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, files: Files, force: bool, left_at: dict[str, str], stack: contextlib.ExitStack
+    ) -> None:
+        """`left_at` has the values that the same sandbox's applies left in refs, by path."""
         self.files = files
         self.verdicts: dict[Edit, Verdict] = {}
         self.notes: list[str] = []
@@ -58,6 +61,7 @@ class Repository:
         self.history: History | None = None
         self.values: dict[str, bytes] = {}  # of the host's refs, once the plan is carried out
         self._force = force
+        self._left_at = left_at
         self._name = files.folder.path.rstrip("/") or "."
         folder = files.folder.edit
         if folder and folder.listed and tree.is_folder(folder.before):
@@ -102,9 +106,11 @@ class Repository:
         in_jail = set((files.after("shallow") or b"").split())
         self.history = history = History(objects, tips, shallow | in_jail)
         objects.carry()
+        new_objects = set(files.writes)
         self._carry_lfs()
+        carried = len(files.writes)
         changes = {name: c for name, c in store.changes().items() if self._is_wanted(name)}
-        (moves := Moves(files, store, history)).plan(changes)
+        (moves := Moves(files, store, history, self._left_at)).plan(changes)
         self.moves, self.values = moves.made, store.now
         self.conflicts += [files.folder.path + name for name in moves.conflicts]
         self.notes += [f"{m.name} in {self._name} {m.note}" for m in moves.made if m.note]
@@ -118,6 +124,24 @@ class Repository:
                     Staging(files, store, history, prefix, self._work_tree(prefix)), changes
                 )
             self.verdicts[edit] = self._judge(name, edit)
+        is_forced_in = self._force and Verdict.HELD in self.verdicts.values()
+        if new_objects and len(files.writes) == carried and not is_forced_in:
+            self._postpone(new_objects)
+
+    def _postpone(self, objects: set[str]) -> None:
+        """Drop the writes of objects that nothing refers to, since the diff shows none of them.
+
+        They stay among a sandbox's changes, because its next commit may use them.
+        """
+        for name in objects:
+            del self.files.writes[name]
+        for name, edit in self.files.edits.items():
+            if (
+                name.startswith("objects/")
+                and edit.after
+                and self.verdicts[edit] is Verdict.CARRIED
+            ):
+                self.verdicts[edit] = Verdict.UNUSED
 
     def _stage(self, staging: Staging, changes: dict[str, refs.Change]) -> None:
         staging.plan(changes)

@@ -95,7 +95,7 @@ class Staging:
         return {path: index.committed(entry) for path, _, entry in files}
 
     def _would_lose(self, path: bytes, before: tuple[Staged, ...]) -> bool:
-        """Whether the host has staged something there that nothing else will hold."""
+        """Whether replacing the host's staged entry would lose the only copy of its content."""
         history, staged = self._history, self.host.get(path, ())
         head = history.tree_of(refs.resolve(self._refs.host, self._refs.host.get(self.head)))
         new = (commit.tree for commit in itertools.islice(history.new_commits.values(), _SEARCHED))

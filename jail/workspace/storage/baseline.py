@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def lay_over(stored: Objects, base: Node, head: Node, given: Given, since: float | None) -> None:
-    """Change the tree `base` to have what the host was `given`.
+    """Change the tree `base` so that it has what the sandbox has applied, which is `given`.
 
     With `since`, the time of the snapshot that `base` is, only what was given later counts, and
     only if the head has something else there. So the edits from the snapshot are still all of the
@@ -83,7 +83,7 @@ def _find(stored: Objects, root: Node, path: str) -> Node | None:
 
 
 def _is_mount_point(stored: Objects, node: Node | None) -> bool:
-    """A mask's placeholder has no time until a program writes to it."""
+    """Whether this is a mask's placeholder, whose time is 0 until a program writes to it."""
     return node is None or not (node.mtime or stored.entries(node))
 
 

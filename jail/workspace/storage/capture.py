@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-import signal
 import stat
 import time
 from typing import TYPE_CHECKING
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING
 from jail.workspace.files import content, pack, tree
 from jail.workspace.files.cursor import Cursor, descend
 from jail.workspace.files.tree import Node
+from jail.workspace.files.writers import is_being_written
 from jail.workspace.storage import objects
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ class _Capture:
             objects.add_folder(self._writer, folder)
 
     def _placeholder(self, name: str, status: os.stat_result) -> Node:
-        """A mount point, with what its mask shows. Having no time marks it as one."""
+        """A node for a masked path, with what the mask shows. Its time of 0 marks it as such."""
         if stat.S_ISDIR(status.st_mode):
             objects.add_folder(self._writer, folder := Node(stat.S_IFDIR | 0o755))
             return folder
@@ -75,7 +74,7 @@ class _Capture:
                 return linked
             node = Node.of(self._jail, name, status)
             assert node is not None
-            node.seen = self._lasting_stamp(fd, status)
+            node.seen = self._reliable_stamp(fd, status)
             likely_same = was and tree.is_file(was) and was.mtime == node.mtime
             if was and likely_same and pack.digest(content.pieces(fd, node.size)) == was.data:
                 node.data = was.data
@@ -87,26 +86,11 @@ class _Capture:
             self._linked[node.link] = node
         return node
 
-    def _lasting_stamp(self, fd: int, status: os.stat_result) -> Stamp:
-        """The file's stamp, or none if the file could change and keep it."""
+    def _reliable_stamp(self, fd: int, status: os.stat_result) -> Stamp:
+        """The file's stamp, or an empty one if the file could change without changing its stamp."""
         is_recent = status.st_ctime_ns >= self._began
         just_used = self._began <= status.st_atime_ns <= time.time_ns()
-        return () if is_recent or just_used or has_writer(fd) else tree.jail_stamp(status)
-
-
-def has_writer(fd: int) -> bool:
-    """A program that has a file mapped, as databases do, changes it without moving any time.
-
-    The kernel grants a read lease only on a file that nobody has open for writing.
-    """
-    try:
-        # Should someone open it in this instant, the usual SIGIO would kill the caller.
-        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-    except OSError as error:  # where leases are not to be had, the stamp has to do
-        return isinstance(error, BlockingIOError)
-    return False
+        return () if is_recent or just_used or is_being_written(fd) else tree.jail_stamp(status)
 
 
 def _same_entries(old: dict[str, Node], new: dict[str, Node]) -> bool:

@@ -1,4 +1,4 @@
-"""The named sandboxes as they lie on the shelf: their state files, and a list of them."""
+"""Listing and removing the named sandboxes, and reading and writing their state files."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def explained(action: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def needing_files(name: str) -> Iterator[None]:
-    """A missing file is no shortage of room, so it gets advice of its own."""
+    """Report a missing file with its own advice, since `explained` would suggest making room."""
     try:
         yield
     except FileNotFoundError as error:
@@ -56,7 +56,7 @@ def share(name: str, source: str, target: str) -> None:
     try:
         os.link(f"{source}/{name}", f"{target}/{name}")
     except FileNotFoundError:
-        pass  # what the source does without, the target can
+        pass  # the source has no such file, so the target needs none
     except OSError:  # not every filesystem has hard links
         shutil.copy(f"{source}/{name}", target)
 

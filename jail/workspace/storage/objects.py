@@ -25,10 +25,10 @@ def add_folder(writer: pack.Writer, folder: Node) -> None:
 
 
 class Objects:
-    """Nothing is deleted here. The store names the packs that count, and removes the others."""
+    """A sandbox's open packs. This deletes no file: `StateFile.remove_strays` does."""
 
     def __init__(self, folder: int, names: Iterable[str], *, durable: bool, place: str) -> None:
-        """`place` is the folder as the user knows it."""
+        """`place` is the folder's path, for messages."""
         self._place = place
         self._opener = functools.partial(os.open, mode=0o600, dir_fd=folder)
         self._durable = durable

@@ -1,7 +1,7 @@
 """The folders of sandboxes: their names, their locks, and the sweeping of abandoned ones.
 
 A sandbox is held by an flock on its folder, which the kernel drops if the holder is killed. A
-folder with a leading dot is unnamed, half made or half removed: once it has no holder, it goes.
+folder with a leading dot is unnamed, half made or half removed, and is deleted once it is unlocked.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ def _no_name() -> str:
 
 
 class LockedFolder:
-    """A sandbox's folder, held. Raises BlockingIOError if someone else holds it."""
+    """A sandbox's folder, locked. Raises BlockingIOError if someone else has the lock."""
 
     fd = -1
 
@@ -89,7 +89,7 @@ class LockedFolder:
         self.path = target
 
     def release(self) -> None:
-        """Let go, deleting the folder if it has no name."""
+        """Release the lock, and delete the folder if it has no name."""
         if self.fd >= 0 and self.name is None:
             remove_tree(self.path, ignore_errors=True)
         if self.fd >= 0:
@@ -103,7 +103,7 @@ class LockedFolder:
 
 
 def _forget_all() -> None:
-    """Or a forked child would keep a sandbox busy after its holder was killed."""
+    """Close a forked child's copies of the locks, which would outlive a killed holder."""
     for held in _held:
         held.forget()
 
@@ -112,7 +112,7 @@ os.register_at_fork(after_in_child=_forget_all)
 
 
 def new(*, to_be_named: bool) -> LockedFolder:
-    """An empty, unnamed folder. If it stays so, it can do without a writable state folder."""
+    """A new unnamed folder. Unless `to_be_named`, it falls back on the temporary folder."""
     sweep()
     try:
         with locked(state_folder("sandboxes")):  # or a sweep could take it before we hold it

@@ -38,7 +38,7 @@ def check_label(label: str | None) -> None:
 
 
 def of_head(state: dict[str, Any], label: str | None) -> Row:
-    """`finished` says that it holds no file that a failed or running call has written."""
+    """A row for the head. It is `finished` if no failed or running call wrote any of its files."""
     finished = state.get("checked") == state["head"] and not state.get("unfinished")
     made = Snapshot(os.urandom(6).hex(), label, time.time())
     return made.to_dict() | {"root": state["head"], "finished": finished}
@@ -62,7 +62,7 @@ def find(snapshot: Snapshot | str, listed: list[Row], unlisted: list[Row]) -> Ro
     raise errors.PolicyError(f"the sandbox has no snapshot {wanted!r:.80}; {advice}")
 
 
-def keeping(rows: list[Row], head: Row, target: Row | None) -> tuple[list[Row], Rollback]:
+def with_unapplied(rows: list[Row], head: Row, target: Row | None) -> tuple[list[Row], Rollback]:
     """`rows`, with one that has the files of `head` and is marked as holding unapplied work."""
     same = [row for row in rows if digest(row) == digest(head)]
     kept, dropped = same[-1] if same else head | {"automatic": True}, None
