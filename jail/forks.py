@@ -5,15 +5,15 @@ import os
 import sys
 import time
 
-_PATIENCE = 5.0  # seconds. The import may itself be waiting for something of the forking thread's.
+_MAX_WAIT = 5.0  # seconds. The import may itself be waiting for something of the forking thread's.
 
 # Held while a socket is handed over, so that no child inherits its far end.
 fork_lock = _thread.RLock()
 
 
 def _await_imports() -> None:
-    """Much of pyjail is imported on first use. In the child, that module would stay locked."""
-    deadline = time.monotonic() + _PATIENCE
+    """Wait for other threads' imports of pyjail, whose locks would stay held in the child."""
+    deadline = time.monotonic() + _MAX_WAIT
     while _is_importing_elsewhere() and time.monotonic() < deadline:
         time.sleep(0.001)
 

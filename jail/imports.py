@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _installed_folders() -> tuple[str, ...]:
-    """How paths start in the standard library and in site-packages, be that in a workspace."""
+    """The path prefixes of the standard library and site-packages, even inside a workspace."""
     prefixes = {sys.prefix, sys.base_prefix, sys.exec_prefix, sys.base_exec_prefix}
     starts = [f"{prefix}/{lib}/python" for prefix in prefixes for lib in {"lib", sys.platlibdir}]
     starts = [start.replace("//", "/") for start in starts]
@@ -69,7 +69,7 @@ class _Finder:
         installed = [entry for entry in entries if self._is_installed(entry)]
         if spec := PathFinder.find_spec(name, installed, target):
             return spec
-        # What an installed library misses is optional, as `org` is for `copy` and `pickle`.
+        # A module that an installed library fails to find is optional, as `org` is for `pickle`.
         is_needed = frame and (_package(frame) == "jail" or _package(frame) in self._elsewhere)
         if is_needed and name not in sys.stdlib_module_names:
             if spec := PathFinder.find_spec(name, self._other_folders(entries), target):
@@ -81,7 +81,7 @@ class _Finder:
         return None
 
     def _is_for_us(self, name: str, frame: "FrameType | None") -> bool:
-        """The innermost frame that is no library's tells whose import this is."""
+        """Whether pyjail caused this import, judged by the innermost frame outside a library."""
         while frame:
             if (package := _package(frame)) == "jail":
                 return True

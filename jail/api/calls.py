@@ -13,7 +13,7 @@ from jail.lifecycle.collector import cut_short, was_cut
 from jail.lifecycle.foreground import run_to_end
 from jail.lifecycle.run import Run
 from jail.lifecycle.run_context import RunContext
-from jail.plan.memo import make_plan
+from jail.plan_cache import make_plan
 from jail.policy import Policy
 from jail.receipt import Assessment
 from jail.stdio.streams import PIPE, STDOUT, Streams

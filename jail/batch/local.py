@@ -16,9 +16,9 @@ from jail.batch.jobs import Job
 from jail.batch.results import Row, row
 from jail.lifecycle.call import Call
 from jail.lifecycle.run_context import ActiveRun, RunContext
-from jail.plan.memo import make_plan
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
+from jail.plan_cache import make_plan
 from jail.policy import Policy, needs_gateway
 from jail.policy.keys import NETWORK_KEYS
 from jail.receipt import Event

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from jail import errors
 from jail.batch.results import draft_of
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.policy import Policy
 from jail.text import printable
 

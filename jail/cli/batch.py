@@ -25,7 +25,7 @@ from jail.cli.output import say
 from jail.cli.progress import redraw
 from jail.lifecycle.run_context import checked
 from jail.paths import within
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.policy import Policy
 
 _BAR = 24  # characters

@@ -84,7 +84,7 @@ def _fork_launcher() -> Launcher:
 
 def _start_jail(launcher: Launcher, policy: Policy | None, cwd: str | None) -> Pool:
     """Have the launcher start on the run's jail, if its mounts can be known yet."""
-    from jail.plan.memo import make_plan
+    from jail.plan_cache import make_plan
     from jail.policy import Policy, needs_gateway
 
     policy, plan = policy or Policy(), None

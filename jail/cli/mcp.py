@@ -14,7 +14,7 @@ from jail import errors
 from jail.api.sandbox import Sandbox, sandbox_in
 from jail.cli.options import policy_options, sandbox_option
 from jail.cli.output import say
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.policy import Policy
 from jail.sandbox.context import SandboxContext
 from jail.sandbox.opening import resume_with_flags

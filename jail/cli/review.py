@@ -15,7 +15,7 @@ from jail.cli import completion, which_run
 from jail.cli.options import json_option, sandbox_option
 from jail.cli.output import print_json, say
 from jail.paths import within
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.receipt import Change
 from jail.workspace import changes as contents
 from jail.workspace.changes import Applied, Changes

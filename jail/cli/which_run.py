@@ -18,7 +18,7 @@ from jail.audit import reader
 from jail.audit.decoding import Unreadable, from_line
 from jail.audit.query import Query, workspace_of
 from jail.cli.output import say
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.receipt import Receipt
 from jail.sandbox.sandbox_policy import check_folder
 from jail.workspace import catalog

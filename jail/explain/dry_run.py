@@ -10,9 +10,9 @@ from jail.lifecycle import decision
 from jail.lifecycle.call import Call
 from jail.lifecycle.run_context import checked
 from jail.plan.build import Extras
-from jail.plan.memo import make_plan
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
+from jail.plan_cache import make_plan
 from jail.policy import Policy
 from jail.receipt import Assessment
 from jail.record import Record

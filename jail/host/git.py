@@ -24,11 +24,11 @@ if TYPE_CHECKING:
 def unchanged(stats: StatCache, repository: Repository, stamps: dict[str, int]) -> list[str]:
     """Those files of `stamps` whose content the index names, so that git can show it anyway."""
 
-    def work_out() -> list[str]:
+    def compute() -> list[str]:
         index = _index_bytes(repository)
         return [path for path in stamps if any(name in index for name in _object_names(path))]
 
-    return _cached(stats, repository, "unchanged", stamps, work_out) or []
+    return _cached(stats, repository, "unchanged", stamps, compute) or []
 
 
 def _object_names(path: str) -> list[bytes]:
@@ -55,7 +55,7 @@ class Tracked(Record):
 def tracked(
     stats: StatCache, repository: Repository, covered: list[str], with_contents: list[str]
 ) -> Tracked:
-    def work_out() -> tuple[list[str], dict[str, bytes], bytes]:
+    def compute() -> tuple[list[str], dict[str, bytes], bytes]:
         index = _index_bytes(repository)
         # Most covered files are untracked, and loading dulwich takes longer than a whole command.
         # Version 4 of the index abbreviates paths, so there a miss proves nothing.
@@ -65,7 +65,7 @@ def tracked(
 
         return git_index.cover(repository, covered, with_contents)
 
-    fields = _cached(stats, repository, "tracked", (covered, with_contents), work_out)
+    fields = _cached(stats, repository, "tracked", (covered, with_contents), compute)
     return Tracked(*fields or ([], {}, b""))
 
 
@@ -81,7 +81,7 @@ def _cached(
     repository: Repository,
     kind: str,
     question: object,
-    work_out: Callable[[], Result],
+    compute: Callable[[], Result],
 ) -> Result | None:
     """An answer lasts until the index changes. None if the repository has no index."""
     if not (status := stats.lstat(f"{repository.own}/index")):
@@ -90,6 +90,6 @@ def _cached(
     known: tuple[object, Result] | None = cache.fetch(kind, repository._values())
     if known and known[0] == basis:
         return known[1]
-    result = work_out()
+    result = compute()
     cache.store(kind, repository._values(), (basis, result))
     return result

@@ -1,4 +1,4 @@
-"""An index in which git does not look at covered files, and the contents that it holds for them."""
+"""An index in which git skips covered files, and the contents that it holds for them."""
 
 from __future__ import annotations
 

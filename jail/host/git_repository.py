@@ -12,7 +12,7 @@ MAX_FILE_SIZE = 16 << 20
 
 
 class Repository(Record):
-    """All three are real paths."""
+    """A work tree and the folders of its repository, as real paths."""
 
     top: str
     own: str  # the folder of this work tree's index

@@ -1,4 +1,4 @@
-"""Hearing which folders have changed, without looking at any."""
+"""inotify, to learn which folders have changed without an lstat of each."""
 
 from __future__ import annotations
 

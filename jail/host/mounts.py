@@ -9,12 +9,16 @@ import select
 from jail import errors
 from jail.record import Record
 
-# Their files are views of the kernel, or windows on the host's processes.
+# Their files expose the kernel or the host's processes, so a grant never shows them.
 KERNEL_FILESYSTEMS = frozenset(
     "autofs binfmt_misc bpf cgroup cgroup2 configfs debugfs devpts devtmpfs efivarfs fusectl"
     " mqueue nsfs proc pstore rpc_pipefs securityfs selinuxfs tracefs".split()
 )
 _ESCAPES = (("\\040", " "), ("\\011", "\t"), ("\\012", "\n"), ("\\134", "\\"))
+
+
+# The st_dev of each filesystem that has turned out not to work as an overlay's lower layer.
+no_overlay: set[int] = set()
 
 
 class HostMount(Record):
@@ -56,7 +60,9 @@ def _unescape(path: str) -> str:
     return path
 
 
-class _Watch:
+class _Mountinfo:
+    """An open /proc/self/mountinfo, which polls as POLLPRI once after each change."""
+
     def __init__(self) -> None:
         self.lock = _thread.allocate_lock()
         self.file = open("/proc/self/mountinfo", "rb", buffering=0)
@@ -69,23 +75,24 @@ class _Watch:
             self.file.close()
 
 
-_watch: list[_Watch] = []
-os.register_at_fork(after_in_child=_watch.clear)  # or parent and child would share one signal
+_opened: list[_Mountinfo] = []
+# A child would share the open file, and only one of the two would hear of each change.
+os.register_at_fork(after_in_child=_opened.clear)
 
 
 def current() -> Table:
     """The same object for as long as nothing is mounted or unmounted."""
-    if not _watch:
+    if not _opened:
         try:
-            _watch.append(_Watch())
+            _opened.append(_Mountinfo())
         except FileNotFoundError:
             raise errors.UnavailableError(
                 "cannot read the mount table: /proc is not mounted; run `mount -t proc proc /proc`"
             ) from None
-    watch = _watch[0]
-    with watch.lock:
-        if watch.changes.poll(0) or watch.table is None:
-            watch.table = None
-            watch.file.seek(0)
-            watch.table = parse(os.fsdecode(watch.file.read()))
-        return watch.table
+    mountinfo = _opened[0]
+    with mountinfo.lock:
+        if mountinfo.changes.poll(0) or mountinfo.table is None:
+            mountinfo.table = None
+            mountinfo.file.seek(0)
+            mountinfo.table = parse(os.fsdecode(mountinfo.file.read()))
+        return mountinfo.table

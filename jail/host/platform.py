@@ -9,7 +9,7 @@ def is_supported() -> bool:
 
 
 def require() -> None:
-    """Call it before importing anything that only Linux has."""
+    """Refuse an unsupported system. Call this before importing anything that only Linux has."""
     if not is_supported():
         from jail.host.restrictions import require_platform
 
@@ -17,7 +17,7 @@ def require() -> None:
 
 
 def fill_closed_streams() -> None:
-    """Or a descriptor of pyjail's would take that number, and be handed to a program."""
+    """Open /dev/null on a closed 0, 1 or 2, or a program would get one of pyjail's files there."""
     for fd in (0, 1, 2):
         try:
             os.get_inheritable(fd)

@@ -54,7 +54,7 @@ def diagnose(code: int, step: str) -> Cause:
     if code == errno.ENOSPC:
         return _filter() or _limit()
     if step == "root":
-        return _bare_root()
+        return _root_without_limits()
     if step == "proc":
         found = _masked_proc() or _apparmor()
     else:
@@ -98,8 +98,8 @@ def _filter_cause(verdict: str) -> Cause:
     )
 
 
-def _bare_root() -> Cause:
-    """Root in a container. This is found out first, so name the next obstacle along with it."""
+def _root_without_limits() -> Cause:
+    """Root in a container. This failure comes first, so name the next obstacle along with it."""
     why = "this host gives it no pids cgroup and no other uid"
     fix = "run pyjail as an ordinary user, or pass --processes none"
     further = _filter() or _masked_proc()

@@ -2,7 +2,7 @@
 
 Adding, removing or renaming an entry moves its folder's change time. So a search is checked with
 one `lstat` for each folder and each match. A process that keeps asking about a large tree has
-inotify name the changed folders instead, and a command finds the last one's search in the cache.
+inotify name the changed folders instead, and a command finds an earlier one's search in the cache.
 """
 
 from __future__ import annotations
@@ -62,12 +62,12 @@ class Search:
         self._started_for: tuple[int, int] | None = None  # the process, and the root's inode
         self._stamps: dict[str, int] = {}  # of each folder that was listed
         self._subfolders: dict[str, list[str]] = {}
-        self._entries = 0  # how many the refresh under way has looked at
+        self._entries = 0  # how many the refresh under way has examined
         self.found: dict[str, tuple[str, int]] = {}  # path: its kind and its stamp
 
     def refresh(self) -> dict[str, tuple[str, int]]:
         with self._lock:
-            # Cleared meanwhile, so that the search starts over after an interrupt.
+            # Cleared during the refresh, so that the search starts over after an interrupt.
             started_for, self._started_for = self._started_for, None
             status = os.lstat(self.root)
             # A forked child would take its parent's events, and no watch hears of a new root.
@@ -115,7 +115,7 @@ class Search:
             if self._inotify:
                 self._inotify.watch(folder)
         except (FileNotFoundError, NotADirectoryError, PermissionError):
-            pass  # the watch on its parent hears when that is no longer so
+            pass  # the watch on its parent reports when the folder becomes usable
         except OSError:
             self._inotify = None
 

@@ -1,4 +1,4 @@
-"""Looking at host paths in a way that can later tell whether anything seen has changed."""
+"""Reading host paths in a way that can later tell whether any of them has changed."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ Signature = tuple[int, ...] | None
 
 
 class StatCache:
-    """A plan is reused only while its survey `holds`, which costs one lstat for each path."""
+    """Remembers each path that it is asked about. `unchanged` costs one lstat for each."""
 
     def __init__(self) -> None:
         self._seen: dict[str, tuple[bool, Signature]] = {}
         self._checks: list[Callable[[], bool]] = []
-        self.repeatable = True  # False once something was seen that `holds` cannot check
+        self.repeatable = True  # False once something was seen that `unchanged` cannot check
 
     def lstat(self, path: str, *, contents: bool = False) -> os.stat_result | None:
         """With `contents`, entries added to or removed from a folder count as a change too."""
@@ -46,9 +46,9 @@ class StatCache:
         except OSError:
             return b""
 
-    def depend_on(self, still_holds: Callable[[], bool]) -> None:
-        """For what was found out in another way, and has a check of its own."""
-        self._checks.append(still_holds)
+    def depend_on(self, is_unchanged: Callable[[], bool]) -> None:
+        """Add a check for something that was learnt without this object, such as a search."""
+        self._checks.append(is_unchanged)
 
     def resolve(self, path: str, links: dict[str, str] | None = None) -> str:
         """Like `os.path.realpath`. Every symlink on the way goes into `links`, with its text."""
@@ -72,10 +72,11 @@ class StatCache:
                 done = "" if text.startswith("/") else done
         return done or "/"
 
-    def holds(self) -> bool:
+    def unchanged(self) -> bool:
+        """Whether every answer given so far would be the same now."""
         lstat = os.lstat
         for path, (contents, signature) in self._seen.items():
-            if signature is None:  # most of it stays absent, and this way raises no exception
+            if signature is None:  # `access` is quicker than an lstat that raises
                 if os.access(path, os.F_OK, follow_symlinks=False, effective_ids=True):
                     return False
                 continue
@@ -84,7 +85,7 @@ class StatCache:
             except OSError:
                 return False
             # A change of mode or owner moves the time too, so most paths need no more than this.
-            if (status.st_ctime_ns, status.st_ino) != signature[:2]:
+            if status.st_ctime_ns != signature[0] or status.st_ino != signature[1]:
                 if _signature(status, contents) != signature:
                     return False
         return self.repeatable and all(check() for check in self._checks)

@@ -24,8 +24,8 @@ def state_path() -> str:
     known, path = _last_path
     if variables != known:
         path = _find_state_path()
-        is_fixed = (variables[0] or variables[2] or b"").startswith(b"/")
-        _last_path = variables if is_fixed else (), path
+        is_absolute = (variables[0] or variables[2] or b"").startswith(b"/")
+        _last_path = variables if is_absolute else (), path
     return path
 
 
@@ -55,7 +55,7 @@ _resolved: BoundedCache[tuple[str, int, int], str] = BoundedCache(1)
 
 
 def real_state_path() -> str:
-    """Without symlinks, for masking. It is made now, since only what exists can be masked."""
+    """The state folder's real path. The folder is made now, as only what exists can be masked."""
     path = state_path()
     try:
         if not os.path.isdir(path):

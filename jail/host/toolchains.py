@@ -41,7 +41,7 @@ class Toolchains:
     ) -> None:
         self.shown: dict[str, bool] = {}  # real path: whether its layout is a known one
         self.links: dict[str, str] = {}  # the symlinks on the way to them
-        self.watched: list[str] = []  # where a change may alter the above
+        self.relied_on: list[str] = []  # a change to one of these may alter the result
         self._home, self._untrusted = home, untrusted
         self._stats = StatCache()
         self._env = env
@@ -72,7 +72,7 @@ class Toolchains:
         data = self._env.get("XDG_DATA_HOME") or f"{self._home}/.local/share"
         pyenv = self._env.get("PYENV_ROOT") or f"{self._home}/.pyenv"
         user_lib = f"{self._home}/.local/lib"
-        self.watched.append(user_lib)
+        self.relied_on.append(user_lib)
         return [
             self._env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python",
             f"{pyenv}/versions",
@@ -90,14 +90,14 @@ class Toolchains:
             return None
         if os.path.lexists(real):
             self.links |= links
-        self.watched += links
+        self.relied_on += links
         return real
 
     def _show(self, path: str, known: bool = True) -> None:
         real = self._resolve(path) if path.startswith("/") else None
         if real is None or self.covers(real) or within(self._home, real) or real in _SHARED_FOLDERS:
             return
-        self.watched.append(real)
+        self.relied_on.append(real)
         if os.path.isdir(real) or os.path.isfile(real):
             self.shown = {
                 p: was for p, was in self.shown.items() if not (known and within(p, real))
@@ -105,7 +105,7 @@ class Toolchains:
             self.shown[real] = known
 
     def _add_folder(self, folder: str, *, alone: bool) -> bool:
-        """Show the toolchain that a folder of programs belongs to, or with `alone` just itself."""
+        """Show the toolchain that holds `folder`. If there is none, `alone` shows the folder."""
         real = self._resolve(folder)
         if real is None or real in self._visited:
             return real is not None and self.covers(real)
@@ -126,7 +126,7 @@ class Toolchains:
         if prefix == os.path.realpath(f"{self._home}/.local"):
             return False  # it looks like a prefix, but `share` holds every program's data
         entries = set(names(prefix))
-        if {"shims", "versions"} <= entries:  # pyenv and its kin
+        if {"shims", "versions"} <= entries:  # pyenv, rbenv and the like
             self._show(prefix)
         elif "conda-meta" in entries:
             sysroots = {entry for entry in entries if "-conda-linux-" in entry}
@@ -146,7 +146,7 @@ class Toolchains:
         return True
 
     def _show_parts(self, prefix: str, entries: set[str], parts: frozenset[str]) -> None:
-        self.watched.append(prefix)
+        self.relied_on.append(prefix)
         if entries <= parts:
             self._show(prefix)
         else:
@@ -162,7 +162,7 @@ class Toolchains:
     def _follow_links(self, folder: str) -> None:
         """pipx, uv and hand-made links in a folder on PATH lead to toolchains elsewhere."""
         if folder in self.shown or within(folder, "/usr/local"):
-            self.watched.append(folder)
+            self.relied_on.append(folder)
         try:
             with os.scandir(folder) as listing:
                 entries = [entry for entry, _ in zip(listing, range(_MAX_ENTRIES), strict=False)]
@@ -175,9 +175,9 @@ class Toolchains:
                 self._add_program(path, alone=not in_venv)
 
     def _add_program(self, path: str, *, alone: bool = True) -> None:
-        watched = len(self.watched)
+        before = len(self.relied_on)
         real = self._resolve(path)
-        del self.watched[watched:]  # the link's folder is watched already
+        del self.relied_on[before:]  # a change to the link shows in its folder, which is listed
         if (
             real is None
             or self.covers(real)

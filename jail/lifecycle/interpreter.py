@@ -18,8 +18,8 @@ from jail.kernel.waiting import GRACE
 from jail.lifecycle.run_context import RunContext
 from jail.paths import within
 from jail.plan.environment import THREAD_POOLS
-from jail.plan.memo import current_folder
 from jail.plan.model import Plan
+from jail.plan_cache import current_folder
 from jail.policy import Policy
 from jail.runners.choice import may_fall_back
 from jail.runners.failures import SetupFailure, explain

@@ -28,9 +28,9 @@ class BaseMounts(Record):
     real_home: str
     system: tuple[Mount, ...]
     toolchain_mounts: tuple[Mount, ...]
-    by_target: dict[str, Mount]  # both of those
+    by_target: dict[str, Mount]  # `system` and `toolchain_mounts` together
     toolchains: tuple[str, ...]
-    credentials: tuple[str, ...]  # where home's symlinked ones and the toolchains' really lie
+    credentials: tuple[str, ...]  # real paths of those linked from home, or in a toolchain
     touched: tuple[str, ...]  # every path that the search for toolchains relied on
 
 
@@ -42,11 +42,11 @@ def find_base_mounts(
     untrusted: tuple[str, ...],
     pythons: tuple[str, ...],
 ) -> BaseMounts:
-    watch, grants = StatCache(), Grants(StatCache(), table)
+    relied_on, grants = StatCache(), Grants(StatCache(), table)
     real_home = grants.resolve(home)
     found = Toolchains(env, real_home, untrusted, pythons)
-    linked = credentials.linked_from_home(watch, real_home)
-    settings = (*credentials.in_toolchains(watch, [*found.shown]),)
+    linked = credentials.linked_from_home(relied_on, real_home)
+    settings = (*credentials.in_toolchains(relied_on, [*found.shown]),)
 
     unusable = real_home in ("/", "/tmp") or any(within(real_home, p) for p in _NO_PLACE_FOR_HOME)
     if unusable:
@@ -56,7 +56,7 @@ def find_base_mounts(
     grants.add(Mount("private", real_home, "home", writable=True, mode=0o700))
 
     grants.links |= found.links
-    for path, known in sorted(found.shown.items()):  # one may lie in another, and replace a mask
+    for path, known in sorted(found.shown.items()):  # sorted, so that outer ones come first
         if not known:
             _show_programs(grants, path)
             continue
@@ -64,21 +64,21 @@ def find_base_mounts(
         grants.bind("system", path, path)
         if grants.mounts[path].mode & stat.S_IROTH:  # then no id mapping is needed
             grants.add(grants.mounts[path]._replace(owner=None))
-    for path in found.watched:
+    for path in found.relied_on:
         if not any(within(path, t) and path != t for t, known in found.shown.items() if known):
-            watch.lstat(path, contents=True)
+            relied_on.lstat(path, contents=True)
 
-    system = system_mounts(watch, user.inside, home)
+    system = system_mounts(relied_on, user.inside, home)
     by_target = {mount.target: mount for mount in system}
     for path in Masks(grants, by_target, "").cover(dict.fromkeys(linked + settings, b"")):
-        watch.lstat(path)  # the mask falls off if the host replaces the file
-        if any(within(path, tree) for tree in SYSTEM_TREES):  # once, and not in every jail
+        relied_on.lstat(path)  # the kernel detaches the mask if the host replaces the file
+        if any(within(path, tree) for tree in SYSTEM_TREES):  # mounted once, in the shared root
             system += (by_target.setdefault(path, grants.mounts.pop(path)),)
     toolchain_mounts = grants.ordered(by_target)
     by_target |= grants.mounts
     shown, touched = (*found.shown,), (*found.shown, *found.links)
     return BaseMounts(
-        watch,
+        relied_on,
         home,
         real_home,
         system,

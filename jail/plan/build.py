@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import os
-import stat
 
-from jail import errors
 from jail.host.stat_cache import StatCache
-from jail.host.state import real_state_path
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 from jail.paths import within
 from jail.plan import credentials, environment, git_masks, masks, workspace
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
+from jail.plan.path_checks import PathChecks
 from jail.plan.system import HOSTS
 from jail.record import Record
-from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Container
 
     from jail.host.mounts import Table
     from jail.host.user import User
     from jail.plan.base_mounts import BaseMounts
     from jail.policy import Policy
 
-_KERNEL_PLACES = ("/proc", "/dev")
 _NOT_PART_OF_ROOT = (*SYSTEM_TREES, "/proc", "/dev", "/sys", "/run", "/tmp", "/etc")
 # Where a private folder goes when a grant takes its usual place, and the variable that says so.
 _ELSEWHERE = {"home": ("/dev/shm/home", "HOME"), "tmp": ("/dev/shm/tmp", "TMPDIR")}
@@ -46,7 +42,7 @@ class Extras(Record):
 
 
 class Planner:
-    """Makes one plan. `look` then tells for how long that plan stays right."""
+    """Makes one plan. Afterwards, `stats.unchanged()` tells whether the plan is still right."""
 
     def __init__(
         self,
@@ -55,13 +51,15 @@ class Planner:
         user: User,
         table: Table,
         searches: masks.Searches,
+        no_overlay: Container[int],
     ) -> None:
+        self._no_overlay = no_overlay
         self._policy, self._env, self._user = policy, env, user
         self.stats = StatCache()
         self._grants = Grants(self.stats, table)
         self._finder = masks.Finder(self._grants, searches)
         self._granted: list[str] = []
-        self._forbidden = (*masks.NEVER_SHOWN, real_state_path())
+        self._checks = PathChecks(self._grants)
 
     def plan(
         self,
@@ -70,11 +68,11 @@ class Planner:
         extras: Extras,
         base_for: Callable[[tuple[str, ...]], BaseMounts],
     ) -> Plan:
-        """`cwd` is the folder asked for. Without one, `here` is the caller's own."""
+        """`cwd` is the folder asked for. If it is None, `here` is the caller's current folder."""
         policy, grants = self._policy, self._grants
         top = policy.workspace
         if top and not extras.resumed:
-            top = self._existing("workspace", top, folder=True)
+            top = self._checks.existing("workspace", top, folder=True)
         top, cwd = workspace.locate(grants, top, cwd, here)
         alias = self._spelling_of(cwd) if here else cwd
         notice = caveat = ""
@@ -82,8 +80,8 @@ class Planner:
             top = cwd = alias = workspace.EMPTY_WORKSPACE
             mode, notice = "empty", f"/ cannot be a workspace, so the run gets an empty {top}"
         else:
-            self._check_place("workspace", top)
-            mode, caveat = workspace.choose_mode(grants, policy, top, self._user)
+            self._checks.check_place("workspace", top)
+            mode, caveat = workspace.choose_mode(grants, policy, top, self._user, self._no_overlay)
 
         read, write = self._grant(top, mode)
         if top in write:  # that grant has taken the workspace's place
@@ -118,7 +116,7 @@ class Planner:
             toolchain_mounts=toolchain_mounts,
             run_mounts=run_mounts,
             preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, run_mounts),
-            masked=frozenset(inside.keys() - indexes),  # what git stages is a change all the same
+            masked=frozenset(inside.keys() - indexes),  # staging counts as a change
             replaced={path: mount.data for path, mount in inside.items() if mount.data},
             toolchains=base.toolchains,
             host_mounts=grants.table,
@@ -140,15 +138,15 @@ class Planner:
     def _grant(self, top: str, mode: str) -> tuple[list[str], list[str]]:
         """Show the workspace and the granted paths. On one target, the stronger grant wins."""
         policy, grants = self._policy, self._grants
-        read = [self._existing("read", path) for path in policy.read]
-        write = [self._existing("write", path) for path in policy.write]
+        read = [self._checks.existing("read", path) for path in policy.read]
+        write = [self._checks.existing("write", path) for path in policy.write]
         for key, paths in (
             ("read", policy.read),
             ("write", policy.write),
             ("substitute", policy.substitute.values()),
         ):
             for path in paths:
-                self._check_not_steered(key, path, (top, *write))
+                self._checks.check_symlinks(key, path, (top, *write))
         if mode != "empty" and (repository := workspace.git_metadata(self.stats, top)):
             self._granted.append(repository)
         for path in read:
@@ -161,45 +159,12 @@ class Planner:
             grants.write(path)
         for target, source in policy.substitute.items():
             target = grants.resolve(os.path.join(top, target))
-            self._check_place("substitute", target)
-            grants.read(self._existing("substitute", source, links={}), target)
+            self._checks.check_place("substitute", target)
+            grants.read(self._checks.existing("substitute", source, links={}), target)
         return read, write
-
-    def _check_not_steered(self, key: str, path: str, untrusted: tuple[str, ...]) -> None:
-        """Whoever wrote the workspace must not get to choose what a grant means."""
-        links: dict[str, str] = {}
-        real = self.stats.resolve(path, links)
-        for place in untrusted:
-            if not within(real, place) and any(within(link, place) for link in links):
-                why = f"a symlink in {printable(place)} leads to {printable(real)}"
-                raise _bad_path(key, path, f"{why}; if that is what you mean, name that path")
 
     def _parts_of_root(self) -> list[str]:
         return [f"/{name}" for name in self.stats.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
-
-    def _existing(
-        self, key: str, path: str, *, folder: bool = False, links: dict[str, str] | None = None
-    ) -> str:
-        try:
-            real = self.stats.resolve(path, self._grants.links if links is None else links)
-            mode = os.stat(real).st_mode
-        except OSError as error:
-            raise _bad_path(key, path, f"{error.strerror}; check the path") from None
-        if folder and not stat.S_ISDIR(mode):
-            raise _bad_path(key, path, "not a folder; check the path")
-        if key != "write" and not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-            raise _bad_path(key, path, "a socket, FIFO or device is never read-only; use --write")
-        if real != "/" or key not in ("read", "workspace"):
-            self._check_place(key, real)
-        return real
-
-    def _check_place(self, key: str, real: str) -> None:
-        if real == "/":
-            raise _bad_path(key, real, "it would replace the jail's root; name folders below it")
-        if any(within(real, place) for place in _KERNEL_PLACES) and not within(real, "/dev/shm"):
-            raise _bad_path(key, real, "a jail has its own /proc and /dev; use another path")
-        if any(within(real, place) for place in self._forbidden):
-            raise _bad_path(key, real, "no jail may ever see it; use another path")
 
     def _generate(self, extras: Extras) -> None:
         files = list(extras.files)
@@ -212,7 +177,7 @@ class Planner:
             self._grants.add(Mount("file", path, mode=mode, data=data))
 
     def _with_new_etc_files(self, system: tuple[Mount, ...]) -> tuple[Mount, ...]:
-        """Jails share their /etc, so a mount point that it lacks has to be built in."""
+        """Add the mount points that grants need in /etc and /sys, which a jail cannot change."""
         wanted = [
             m for m in self._grants.mounts.values() if m.target.startswith(("/etc/", "/sys/"))
         ]
@@ -230,7 +195,10 @@ class Planner:
     def _uncovered(
         self, toolchain_mounts: tuple[Mount, ...]
     ) -> tuple[tuple[Mount, ...], dict[str, str]]:
-        """Leave out what a grant would cover. Programs still need a HOME and a /tmp to write."""
+        """The toolchain mounts that no grant covers, and the variables for those that moved.
+
+        A private home or /tmp under a read-only grant moves, since programs must write there.
+        """
         run_mounts = self._grants.mounts
         kept, moved = [], {}
         for mount in toolchain_mounts:
@@ -238,9 +206,8 @@ class Planner:
             if over is None:
                 kept.append(mount)
             elif over.kind in ("private", "folder") and mount.kind != "private":
-                run_mounts.setdefault(
-                    mount.target, mount
-                )  # a toolchain that the grant does not show
+                # The grant does not show this toolchain, so mount it after the grant.
+                run_mounts.setdefault(mount.target, mount)
             elif mount.kind == "private" and mount.source in _ELSEWHERE and not over.writable:
                 place, variable = _ELSEWHERE[mount.source]
                 self._grants.add(mount._replace(target=place))
@@ -260,7 +227,7 @@ class Planner:
             del found.contents[path]
         contents = found.contents | {p: b"" for p in self.base.credentials if p not in named}
         hidden = self._hidden(top, [path for path in roots if path != top], covers, extras)
-        self._check_masks(top, [*contents, *hidden])
+        self._checks.check_masks(top, [*contents, *hidden], self._policy.substitute.values())
         for path in covers.cover(contents | dict.fromkeys(hidden, b"")):
             if path not in hidden and ".git/" in path and path.endswith("/config"):
                 covers.let_git_replace(path)
@@ -275,7 +242,7 @@ class Planner:
 
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:
         secrets = [secret.from_file for secret in self._policy.secrets.values() if secret.from_file]
-        paths = {*self._forbidden, *map(self.stats.resolve, (*extras.hidden, *secrets))}
+        paths = {*self._checks.forbidden, *map(self.stats.resolve, (*extras.hidden, *secrets))}
         for pattern in self._policy.hide:
             from jail.plan import hide
 
@@ -284,32 +251,17 @@ class Planner:
             paths.update(hide.matches(self._finder, pattern, [top, *roots]))
         return paths
 
-    def _check_masks(self, top: str, paths: list[str]) -> None:
-        if top in paths:
-            raise _bad_path("workspace", top, "it is masked; name it in --read, or do not hide it")
-        for source in map(self.stats.resolve, self._policy.substitute.values()):
-            # Masks go by place, and a substitute is shown in another.
-            if held := next(
-                (p for p in paths if p != source and within(p, source) and self.stats.lstat(p)),
-                None,
-            ):
-                raise _bad_path(
-                    "substitute",
-                    source,
-                    f"it holds {printable(held)}, which is masked; use a smaller folder",
-                )
-
-
-def _bad_path(key: str, path: str, why: str) -> Exception:
-    return errors.PolicyError(f"{key} {printable(path)}: {why}")
-
 
 def _is_preparable(mounts: dict[str, Mount], run_mounts: tuple[Mount, ...]) -> bool:
-    """An overlay remembers the folders it has looked through, and a mount can fall off a bind."""
+    """Whether the run mounts may be made in a spare jail, some time before the job comes.
+
+    An overlay caches the folders that a mount point's path leads through, and would show them
+    outdated. A mount inside a bind is detached when the host replaces the file beneath it.
+    """
     for mount in run_mounts:
         around = enclosing(mounts, mount.target)
         if mount.stamp:
-            continue  # a mask, which says itself when it is out of date
+            continue  # a mask, whose stamp shows when it is out of date
         if mount.data and around and around.kind == "system":
             continue  # a generated trust store hides nothing, so losing it would fail closed
         if around and around.kind in ("overlay", "view"):

@@ -34,7 +34,7 @@ class Found:
         covered: Iterable[str],
         named: Container[str],
     ) -> None:
-        """What is `covered` already needs no search, and what a grant has `named` no mask."""
+        """Paths in `covered` are not searched. Paths that a grant has `named` are not masked."""
         self.contents: dict[str, bytes] = {}  # what to show for each
         self.stamps: dict[str, int] = {}  # of the regular files among them
         self.notice = ""
@@ -72,7 +72,7 @@ class Found:
             self.contents[path] = b""
 
     def _shown(self, path: str, kind: str) -> bytes | None:
-        """None if the file can be shown as it is."""
+        """The content to show in place of the file's own, or None if it needs no mask."""
         if path in self._named:
             return None
         if kind == SECRET:
@@ -92,14 +92,14 @@ def _with_parents(path: str) -> Iterator[str]:
         path = path.rpartition("/")[0]
 
 
-def linked_from_home(watch: StatCache, home: str) -> tuple[str, ...]:
+def linked_from_home(stats: StatCache, home: str) -> tuple[str, ...]:
     """Dotfiles are often symlinks into a repository, which may be the very workspace."""
-    paths = _existing(watch, home, credentials.HOME_PATHS)
+    paths = _existing(stats, home, credentials.HOME_PATHS)
     return tuple(real for path in paths if (real := os.path.realpath(path)) != path)
 
 
-def in_toolchains(watch: StatCache, shown: Iterable[str]) -> Iterator[str]:
-    """Toolchains are too large to search, and each tool has a fixed place for its settings."""
+def in_toolchains(stats: StatCache, shown: Iterable[str]) -> Iterator[str]:
+    """Toolchains are too large to search, and each tool has a known place for its settings."""
     prefixes = {"/usr", "/usr/local"}
     for path in shown:
         folder, name = os.path.split(path)
@@ -109,24 +109,24 @@ def in_toolchains(watch: StatCache, shown: Iterable[str]) -> Iterator[str]:
         stores += [
             f"{path}/{store}" for store in _VERSION_FOLDERS if os.path.isdir(f"{path}/{store}")
         ]
-        prefixes |= {f"{store}/{entry}" for store in stores for entry in watch.names(store)}
+        prefixes |= {f"{store}/{entry}" for store in stores for entry in stats.names(store)}
     for prefix in sorted(prefixes):
-        for path in _existing(watch, prefix, credentials.PREFIX_PATHS):
+        for path in _existing(stats, prefix, credentials.PREFIX_PATHS):
             if any(within(path, place) for place in ("/usr", *shown)):
-                status = watch.lstat(real := os.path.realpath(path))
+                status = stats.lstat(real := os.path.realpath(path))
                 if status and status.st_size:
                     yield real
 
 
-def _existing(watch: StatCache, top: str, paths: Iterable[str]) -> list[str]:
-    """One listing for each folder on the way, which `watch` then notices any change to."""
+def _existing(stats: StatCache, top: str, paths: Iterable[str]) -> list[str]:
+    """Those of `paths` that exist under `top`. `stats` will notice when another one appears."""
     listings: dict[str, set[str]] = {}
     found = []
     for path in paths:
         here = top
         for name in path.split("/"):
             if here not in listings:
-                watch.lstat(os.path.realpath(here), contents=True)
+                stats.lstat(os.path.realpath(here), contents=True)
                 listings[here] = set(names(here))
             if name not in listings[here]:
                 break

@@ -38,7 +38,7 @@ def held_by_git(stats: StatCache, stamps: dict[str, int], home: str) -> list[str
 def conceal(
     grants: Grants, masks: Masks, covered: Iterable[str], credentials: Iterable[str], top: str
 ) -> list[str]:
-    """Returns the lines for the user's own ignore file: see `global_ignore`."""
+    """Make git overlook the `covered` paths. Returns the lines left for `global_ignore`."""
     stats, credentials, lines = grants.stats, set(credentials), []
     for repository, paths in _by_repository(stats, covered).items():
         if not (repository and masks.holder(repository.own) and masks.holder(repository.common)):
@@ -48,8 +48,8 @@ def conceal(
         for path, data in tracked.contents.items():
             grants.add(grants.mounts[path]._replace(data=data))
         index = f"{repository.own}/index"
-        # Where git writes to the host's own index, a mask on it would stop all staging. That is
-        # the price of `hide` there, but a credential with git's content in it needs none.
+        # Where git writes to the host's own index, a mask on it would stop all staging. `hide`
+        # needs that mask anyway. A credential does not, as it already shows what git holds.
         holder = masks.holder(index)
         is_hosts = holder is not None and holder.kind == "bind" and holder.writable
         if tracked.index and not (is_hosts and len(tracked.contents) == len(tracked.paths)):

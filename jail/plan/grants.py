@@ -27,7 +27,7 @@ class Grants:
         self.stats, self.table = stats, table
         self.mounts: dict[str, Mount] = {}
         self.links: dict[str, str] = {}
-        self.pieces: set[str] = set()  # folders that are put together, and their entries
+        self.pieces: set[str] = set()  # folders mounted entry by entry, and those entries
 
     def resolve(self, path: str) -> str:
         """The real path. The symlinks on the way are made in the jail too, so both names work."""
@@ -43,7 +43,7 @@ class Grants:
             self.add(Mount(kind, target, source, writable, identity, owner, mode))
 
     def read(self, source: str, target: str | None = None) -> None:
-        """Through a read-only bind, a socket still accepts connections. So folders get overlays."""
+        """Show a path read-only. A folder gets an overlay: a bind would let sockets connect."""
         target = target or source
         status = self.stats.lstat(source)
         holder = self.table.holding(source)
@@ -74,7 +74,8 @@ class Grants:
     def mask(self, path: str, data: bytes = b"") -> None:
         if not (status := self.stats.lstat(path)):
             return
-        # A spare jail's mask stays on the file that it was put on, in the folders that held it.
+        # A mask sticks to an inode and not to a path. The stamp changes if the file or a folder
+        # above it is replaced, so that a spare jail with the old mask is not used.
         stamp, folder = [status.st_ino], path
         while folder := folder.rpartition("/")[0]:
             above = self.stats.lstat(folder)

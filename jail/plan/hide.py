@@ -48,7 +48,7 @@ def matches(finder: Finder, pattern: str, roots: Sequence[str]) -> Iterator[str]
             if pattern.endswith("/") and not os.path.isdir(real):
                 continue
             yield real
-            # A link too, or removing it would unmask its target for the next run.
+            # Mask the link too, or removing it would unmask its target for the next run.
             folder, name = os.path.split(path)
             if os.path.islink(link := os.path.join(stats.resolve(folder), name)):
                 yield link

@@ -31,7 +31,7 @@ Searches = dict[tuple[object, ...], Search]
 
 
 class Finder:
-    """Searches for one plan. They are kept in `searches`, and the plan holds while they do."""
+    """Runs one plan's searches, reusing `searches`. A new result makes the plan outdated."""
 
     def __init__(self, grants: Grants, searches: Searches) -> None:
         self.stats, self._table, self._searches = grants.stats, grants.table, searches
@@ -51,7 +51,7 @@ class Finder:
 
 
 class Masks:
-    """Adds masks to `grants`. `earlier` are the mounts before those, by target."""
+    """Adds masks to `grants`. `earlier` holds the mounts made before the grants, by target."""
 
     def __init__(self, grants: Grants, earlier: dict[str, Mount], copied: str) -> None:
         """`copied` is the workspace, if that is a copy."""
@@ -72,7 +72,7 @@ class Masks:
         return None if is_substitute else around
 
     def cover(self, contents: Mapping[str, bytes]) -> list[str]:
-        """Show each path with its bytes instead, or empty if it is a folder. Gives those shown."""
+        """Mask each path with its bytes, or a folder with an empty one. Returns those masked."""
         grants, covered = self._grants, []
         for path in sorted(contents):
             holder = self.holder(path)
@@ -116,7 +116,7 @@ class Masks:
         return None
 
     def let_git_replace(self, path: str) -> None:
-        """Only in an overlay or a copy: elsewhere git would replace the host's own file."""
+        """Make a mask replaceable, in an overlay or a copy. Elsewhere the host's file would go."""
         around = enclosing(self._mounts, path)
         if around and (around.kind == "overlay" or around.target == self._copied):
             mask = self._grants.mounts[path]
@@ -124,7 +124,7 @@ class Masks:
 
 
 def home_entries(grants: Grants, home: str) -> None:
-    """Cover all in the home folder but its plain files. No list could name all that it holds."""
+    """Mask everything in home but its plain files, since no list could name all its secrets."""
     from jail.launcher.spec import Mount
 
     for number, name in enumerate(grants.stats.names(home)):

@@ -12,28 +12,26 @@ if TYPE_CHECKING:
 
 
 class Plan(Record):
-    """Mounts are made in the order `system`, `fixed`, `late`."""
+    """Mounts are made in the order `system`, `toolchain_mounts`, `run_mounts`."""
 
     policy: Policy
-    workspace: str  # a real path, the same inside and outside, unless it is `empty`
+    workspace: str  # a real path, the same inside and outside, unless the mode is `empty`
     workspace_mode: str  # never "auto"
     cwd: str
     home: str
     system: tuple[Mount, ...]  # the same for nearly every run
-    toolchain_mounts: tuple[
-        Mount, ...
-    ]  # private folders and toolchains, the same from folder to folder
+    toolchain_mounts: tuple[Mount, ...]  # with the private folders; the same for most workspaces
     run_mounts: tuple[Mount, ...]  # the workspace, grants and masks
-    preparable: bool  # whether `late` is still right if it was mounted before the job came
-    masked: frozenset[str]  # what is covered in the workspace, relative to it: never a change
-    replaced: dict[str, bytes]  # the files there that show other content than the host's
+    preparable: bool  # whether a spare jail may make `run_mounts` before the job comes
+    masked: frozenset[str]  # covered paths, relative to the workspace; never listed as changes
+    replaced: dict[str, bytes]  # workspace files that show other content than the host's
     toolchains: tuple[str, ...]
     host_mounts: Table  # as they stood when the plan was made
     env: dict[str, str]  # for a run that brings none of its own
     forced_env: dict[str, str]  # added to every run's
     writes_host: bool
     notice: str  # what the user should hear before the run, if anything
-    caveat: str  # what may explain it, should the run fail
+    caveat: str  # a possible cause, to print if the run fails
 
     def mounts(self) -> tuple[Mount, ...]:
         return self.system + self.toolchain_mounts + self.run_mounts

@@ -38,18 +38,18 @@ _DEV_LINKS = {
 }
 
 
-def system_mounts(watch: StatCache, inside: tuple[int, int], home: str) -> tuple[Mount, ...]:
-    """`watch` is shown only the folders whose change means that a file was replaced."""
+def system_mounts(relied_on: StatCache, inside: tuple[int, int], home: str) -> tuple[Mount, ...]:
+    """Only folders go into `relied_on`: replacing a file changes its folder, and they are few."""
     stats = StatCache()
     mounts = [mount for tree in SYSTEM_TREES for mount in _tree(stats, tree)]
     mounts.append(Mount("folder", "/etc"))
     mounts += [Mount("file", f"/etc/{n}", mode=0o644, data=d) for n, d in _generated(inside, home)]
     mounts.append(Mount("link", "/etc/mtab", "/proc/self/mounts"))
-    present = watch.names("/etc")
+    present = relied_on.names("/etc")
     wanted = [f"/etc/{n}" for n in present if n in _ETC or n.startswith(_ETC_PREFIXES)]
     for folder, entries in _DEEPER.items():
         if folder.split("/")[2] in present:
-            wanted += [f"{folder}/{name}" for name in watch.names(folder) if name in entries]
+            wanted += [f"{folder}/{name}" for name in relied_on.names(folder) if name in entries]
     mounts += [mount for path in wanted for mount in _etc_entry(stats, path)]
 
     mounts.append(Mount("folder", "/dev"))

@@ -19,19 +19,20 @@ _MAX_HOPS = 40
 
 
 class PlanView:
-    """`disk` is the host's way to a live sandbox's private folders."""
+    """`disk` is the host path under which a running sandbox's private folders can be read."""
 
     def __init__(self, plan: Plan, disk: str | None = None) -> None:
         self.workspace, self.home = plan.workspace, plan.home
         self._plan, self._disk = plan, disk
         self._mounts = {mount.target: mount for mount in plan.mounts()}
+        self._trees = tuple(f"{tree}/" for tree in (*SYSTEM_TREES, *plan.toolchains))
 
     def read(self, path: str, limit: int) -> bytes | None:
         source = self._resolve(path)[1]
         if source is None:
             return None
         try:
-            # Looked at before it is opened for reading, which a device or a FIFO would notice.
+            # O_PATH first, because opening a device or a FIFO for reading has effects.
             handle = os.open(source, os.O_PATH | os.O_NOFOLLOW)
             try:
                 if not stat.S_ISREG(os.fstat(handle).st_mode):
@@ -55,8 +56,7 @@ class PlanView:
 
     def installed(self, path: str) -> bool:
         real = self._resolve(path)[0]
-        trees = (*SYSTEM_TREES, *self._plan.toolchains)
-        if any(within(real, tree) for tree in trees) and not within(real, self.workspace):
+        if f"{real}/".startswith(self._trees) and not within(real, self.workspace):
             return True
         venv, _, _ = real.rpartition("/bin/")
         return bool(venv) and self.shows(f"{venv}/pyvenv.cfg")
@@ -67,25 +67,25 @@ class PlanView:
 
     def _resolve(self, path: str) -> tuple[str, str | None]:
         """The real path inside, and the host path with its content. Links are followed inside."""
-        trail: list[tuple[str, str | None]] = [("", None)]
+        steps: list[tuple[str, str | None]] = [("", None)]
         todo, hops = path.split("/")[::-1], 0
         while todo:
             name = todo.pop()
-            if name == ".." and len(trail) > 1:
-                trail.pop()
+            if name == ".." and len(steps) > 1:
+                steps.pop()
             if name in ("", ".", ".."):
                 continue
-            here, source = trail[-1]
+            here, source = steps[-1]
             here, source, link = self._step(f"{here}/{name}", source and f"{source}/{name}")
             if link is None:
-                trail.append((here, source))
+                steps.append((here, source))
                 continue
             if (hops := hops + 1) > _MAX_HOPS:
                 return path, None
             todo += link.split("/")[::-1]
             if link.startswith("/"):
-                del trail[1:]
-        return trail[-1]
+                del steps[1:]
+        return steps[-1]
 
     def _step(self, here: str, source: str | None) -> tuple[str, str | None, str | None]:
         if mount := self._mounts.get(here):

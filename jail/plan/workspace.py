@@ -7,6 +7,7 @@ import os
 import stat
 
 from jail import errors
+from jail.host import mounts
 from jail.host import user as host_user
 from jail.launcher.spec import LAYER, Mount
 from jail.paths import within
@@ -14,6 +15,8 @@ from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
+
     from jail.host.stat_cache import StatCache
     from jail.host.user import User
     from jail.plan.grants import Grants
@@ -21,11 +24,13 @@ if TYPE_CHECKING:
 
 EMPTY_WORKSPACE = "/workspace"  # for a run from /, which is never shown
 DELETED_FOLDER = "the current folder has been deleted; cd to one that exists"
-_SAMPLE = 64  # entries looked at for foreign owners: a start must not slow with the folder's size
-_SMALL_FILES, _SMALL_BYTES = 1000, 32 << 20  # what `auto` copies unasked, to spare a mere risk
+# Only this many entries are checked for another owner, so that a large folder starts as quickly.
+_SAMPLE = 64
+# Where an overlay might fail, `auto` copies a workspace that is no larger than this.
+_SMALL_FILES, _SMALL_BYTES = 1000, 32 << 20
 _TMPFS_USER_XATTRS = (6, 6)
 
-refused_devices: set[int] = set()  # filesystems that an overlay has turned out not to take
+refused_devices = mounts.no_overlay  # until the namespace runner adds to that set itself
 
 
 def locate(
@@ -49,8 +54,10 @@ def locate(
     return workspace or real, real
 
 
-def choose_mode(grants: Grants, policy: Policy, workspace: str, user: User) -> tuple[str, str]:
-    """The mode to use, and what to say about it if the run should fail."""
+def choose_mode(
+    grants: Grants, policy: Policy, workspace: str, user: User, no_overlay: Container[int]
+) -> tuple[str, str]:
+    """The workspace mode to use, and a hint to print if the run fails."""
     mode = policy.workspace_mode
     if mode not in ("auto", "overlay"):
         return mode, ""
@@ -62,12 +69,12 @@ def choose_mode(grants: Grants, policy: Policy, workspace: str, user: User) -> t
             " mount beneath it; use --workspace-mode copy"
         )
     status = grants.stats.lstat(workspace, contents=True)
-    if mode == "auto" and status and status.st_dev in refused_devices:
+    if mode == "auto" and status and status.st_dev in no_overlay:
         return "copy", ""
     owner = (status.st_uid, status.st_gid) if status and user.privileged else user.ids
     trouble = _overlay_trouble(workspace, owner, user)
     if trouble and mode == "auto" and _is_small(workspace, policy.disk):
-        grants.stats.repeatable = False  # it may grow
+        grants.stats.repeatable = False  # the workspace may have grown too large by the next run
         return "copy", ""
     return "overlay", trouble and f"{trouble}; if that is the cause, use --workspace-mode copy"
 

@@ -63,7 +63,7 @@ def _quantity(value: object, units: Mapping[str, float], expected: str) -> float
     raise Invalid(f"expected {expected}, got {shown(value)}")
 
 
-def _within(
+def _in_range(
     amount: float, value: object, low: float, high: float, show: Callable[[float], str] = str
 ) -> float:
     if not low <= amount <= high:  # NaN fails too
@@ -72,7 +72,7 @@ def _within(
 
 
 def number(value: object, low: float = 0, high: float = _MAX_COUNT) -> float:
-    return _within(_quantity(value, {}, "a number"), value, low, high)
+    return _in_range(_quantity(value, {}, "a number"), value, low, high)
 
 
 def count(value: object, low: int = 0, high: int = _MAX_COUNT) -> int:
@@ -86,7 +86,7 @@ def size(value: object, low: int = 0) -> int:
     amount = _quantity(value, _SIZE_UNITS, "a size such as 512M or 1.5G")
     if 0 < amount < low and not str(value).strip()[-1].isalpha():
         raise Invalid(f"{shown(value)} means bytes, which is too few; add a unit, as in 512M")
-    return int(_within(amount, value, low, _MAX_SIZE, text.size))
+    return int(_in_range(amount, value, low, _MAX_SIZE, text.size))
 
 
 def seconds(value: object) -> float:
@@ -94,7 +94,7 @@ def seconds(value: object) -> float:
         value = value.total_seconds()
     parts = _time_parts(value)
     amount = sum(_quantity(part, TIME_UNITS, "a time such as 500ms, 30s or 1h") for part in parts)
-    return round(_within(amount, value, 0.001, _MAX_SECONDS, text.duration), 6)
+    return round(_in_range(amount, value, 0.001, _MAX_SECONDS, text.duration), 6)
 
 
 def _time_parts(value: object) -> list[object]:

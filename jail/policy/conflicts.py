@@ -1,4 +1,4 @@
-"""Keys that are right one by one and wrong together."""
+"""Keys that are each valid but contradict one another."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def _allow_hosts(old: Any, new: Any, policy: Policy) -> bool:
 
 
 def _resolve(old: Mapping[str, str], new: Mapping[str, str], policy: Policy) -> bool:
-    """Without its pin, a name that is still allowed would lead somewhere else."""
+    """A name that is still allowed must keep its `resolve` entry, or it would lead elsewhere."""
     unpinned = [name for name in old if name not in new]
     moved = any(host.matches(name) for host in reachable(policy) for name in unpinned)
     return _fewer(old, new, policy) and not moved

@@ -1,4 +1,4 @@
-"""The risk score: how much a command asks of the wall around it. See docs/risk.md."""
+"""The risk score: how dangerous a command looks before it runs. See docs/risk.md."""
 
 from jail.risk.score import assess, assess_python
 

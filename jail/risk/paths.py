@@ -199,7 +199,7 @@ def write(scan: Scan, name: Value, content: Value = UNKNOWN, *, append: bool = F
         earlier = scan.written.get(path, UNKNOWN)
         before = [scan.content(path) or Value("")] if append else []
         scan.written[path] = join([*before, scan.load(content) if append else content])
-        # What is appended to a log line by line is not counted again for every line.
+        # Count only the new text, or appending to a log would cost more with every line.
         grown = len(scan.written[path].text) - len(earlier.text)
         scan.step(max(grown, 0) // BYTES_PER_STEP + len(earlier.text) // (64 * BYTES_PER_STEP))
 

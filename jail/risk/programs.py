@@ -111,7 +111,7 @@ DECODERS = frozenset(
     "base64 base32 basenc xxd uudecode openssl gpg rev zcat gunzip gzip bzcat bunzip2 bzip2 xzcat "
     "unxz xz zstd zstdcat".split()
 )
-# Fed a literal and then run, these are decoders too.
+# These count as decoders when they are given a literal and their output is run.
 REWRITERS = frozenset("tr sed awk cut tac fold sort".split())
 SOCKET_TOOLS = frozenset("nc ncat netcat socat telnet".split())
 SENDERS = frozenset("ssh scp sftp ftp mail sendmail dig nslookup host ping rclone".split())

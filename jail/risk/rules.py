@@ -53,5 +53,5 @@ INERT = frozenset(
 # A dynamic loader or a shell acts on these before the program's own code starts.
 PRELOADS = ("LD_PRELOAD", "LD_AUDIT", "BASH_ENV")
 
-# For each rule that was met: what met it, and where.
+# For each rule that matched: the text that matched it, and where that text is.
 Findings = dict[str, tuple[str, str]]

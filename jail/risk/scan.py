@@ -1,4 +1,4 @@
-"""The state of one assessment: what is known of each value, what was looked at, what was found."""
+"""The state of one assessment: what is known of each value, what was read, what was found."""
 
 from __future__ import annotations
 
@@ -134,7 +134,9 @@ def _normal(path: str) -> str:
 
 
 class Scan:
-    """All that lies outside the command is learnt through `_ask`, so a cache can check it."""
+    """One assessment. Files and variables are read only through `_ask`, which notes each answer
+    so that a cached result can be checked later.
+    """
 
     def __init__(self, view: View, env: Mapping[str, str], cwd: str, readers: Readers) -> None:
         self._view, self._env = view, env
@@ -172,7 +174,7 @@ class Scan:
 
     def is_recursion(self, name: str, args: list[Value]) -> bool:
         """Whether this script or function is already running."""
-        # Behind `&`, and with no argument to tell the new copy from the old, that has no end.
+        # A recursion through `&`, with no argument that could end it, forks for ever.
         if not args and name in self.running[: self.background]:
             self.flag("fork-bomb", name)
         return name in self.running

@@ -62,7 +62,7 @@ def _is_inert(program: str, cwd: str, view: View, env: Mapping[str, str]) -> boo
 def _scan(
     job: tuple[str, ...] | str, cwd: str, view: View, stdin: bytes | None, env: Mapping[str, str]
 ) -> Findings:
-    """Follow an argv or Python code, unless all that an earlier scan looked at is unchanged."""
+    """Follow an argv or Python code, or reuse an earlier scan if all it read is unchanged."""
     from jail.risk import scan
 
     stdin = bytes(stdin[: scan.MAX_SOURCE + 1]) if stdin else b""

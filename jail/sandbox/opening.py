@@ -12,7 +12,7 @@ from jail import errors
 from jail.host.platform import fill_closed_streams
 from jail.lifecycle.run_context import checked
 from jail.paths import within
-from jail.plan.memo import current_folder
+from jail.plan_cache import current_folder
 from jail.policy import Policy, given, stored
 from jail.sandbox import sandbox_policy
 from jail.sandbox.context import SandboxContext

@@ -10,8 +10,8 @@ from typing import Any
 from jail import errors
 from jail.lifecycle import recording
 from jail.paths import within
-from jail.plan.memo import current_folder
 from jail.plan.workspace import DELETED_FOLDER
+from jail.plan_cache import current_folder
 from jail.policy import Policy, restored, stored
 from jail.text import printable
 from jail.workspace.store import Store

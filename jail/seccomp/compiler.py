@@ -77,7 +77,7 @@ def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str
 
 
 def _stopping(rule: Rule, when: tuple[Condition, ...]) -> list[Rule]:
-    """As with a watched call, only what the profile allows goes to init."""
+    """Send a probed call to init, but only where the profile allows the call."""
     if rule.action not in RUNS:
         return [rule]
     stop = Rule(USER_NOTIF, rule.conditions + when)

@@ -86,7 +86,7 @@ def _within(patterns: list[Condition], condition: Condition) -> Iterator[Conditi
     holds, fails = _patterns(condition), _patterns(_negated(condition))
     for one in patterns:
         if not any(_overlap(one, other) for other in fails):
-            yield one  # cutting it up for nothing would make even Docker's profile too long
+            yield one  # splitting the region needlessly would make even Docker's profile too long
             continue
         for other in holds:
             if _overlap(one, other):

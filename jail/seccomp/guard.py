@@ -58,12 +58,12 @@ ALWAYS = [
     ("clone", _deny(_any_bit(0, CLONE_NAMESPACES))),
     ("unshare", _deny(_any_bit(0, CLONE_NAMESPACES | CLONE_NEWTIME))),
     ("setns", _deny()),
-    # Its flags are behind a pointer, out of a filter's sight. libc falls back to clone.
+    # A filter cannot read clone3's flags, which are behind a pointer. libc falls back to clone.
     ("clone3", _ABSENT),
-    # The mounts are the jail's walls, and a file handle names a file without passing them.
+    # These could change the jail's mounts, or open a file by handle without crossing them.
     ("mount umount2 pivot_root chroot open_by_handle_at", _deny()),
     ("open_tree open_tree_attr move_mount mount_setattr fsopen fsconfig fsmount fspick", _deny()),
-    # What goes through a ring passes no filter. Node tries to set one up at every start.
+    # io_uring's operations bypass seccomp. Node tries to set one up at every start.
     ("io_uring_setup", _ABSENT),
     ("io_uring_enter io_uring_register", _deny()),
     # The usual tools of kernel exploits.
@@ -75,7 +75,7 @@ ALWAYS = [
     ("swapon swapoff acct syslog iopl ioperm", _deny()),
     # An ordinary user's program shares init's uid, and could starve it of descriptors or CPU time.
     ("prlimit64", _deny(_int_is(0, 1), Condition(2, "NE", 0, U64))),
-    # Reaches the hypervisor from any network namespace.
+    # A vsock reaches the hypervisor from any network namespace.
     ("socket socketpair", _deny(_int_is(0, AF_VSOCK))),
     # The first two type into a terminal. The third makes the kernel load a line discipline.
     ("ioctl", _deny(_int_is(1, TIOCSTI))),
@@ -96,7 +96,7 @@ NO_SETID = [
     ("fchmodat fchmodat2 mknodat", _deny(_any_bit(2, SETID))),
     ("open", _deny(_any_bit(2, SETID), _any_bit(1, CREATES))),
     ("openat", _deny(_any_bit(3, SETID), _any_bit(2, CREATES))),
-    # Its mode is behind a pointer. Callers fall back to openat.
+    # A filter cannot read openat2's mode, which is behind a pointer. Callers fall back to openat.
     ("openat2", _ABSENT),
 ]
 

@@ -87,11 +87,11 @@ def outermost(paths):
     return {path for path in paths if not any(path.startswith(f"{other}/") for other in paths)}
 
 
-def test_a_survey_notices_a_replaced_file_but_not_a_busy_folder(tmp_path):
+def test_a_stat_cache_notices_a_replaced_file_but_not_a_busy_folder(tmp_path):
     (tmp_path / "file").touch()
-    look = StatCache()
-    look.resolve(str(tmp_path / "file"))
+    stats = StatCache()
+    stats.resolve(str(tmp_path / "file"))
     (tmp_path / "other").touch()
-    assert look.holds()
+    assert stats.unchanged()
     os.replace(tmp_path / "other", tmp_path / "file")
-    assert not look.holds()
+    assert not stats.unchanged()

@@ -47,7 +47,7 @@ def find(name: str) -> Effect | None:
 
 
 def _flag(rule: str, *, only_with: str = "") -> Effect:
-    """Meet a rule always, or only when an argument is one of the given numbers or constants."""
+    """Flag a rule always, or only when an argument is one of the given numbers or constants."""
 
     def effect(call: Call) -> list[Value]:
         words = {value.text for value in call.argument(0)} if only_with else set()
@@ -215,7 +215,7 @@ FUNCTIONS = _rows(
     (_flag("obfuscation", only_with="PROT_EXEC"), "mmap.", "mmap"),
     (_flag("credentials"), "", "spwd.getspall spwd.getspnam browser_cookie3.load"),
 )
-# Known by the method's name alone, since the type of the object seldom is.
+# These match by the method's name alone, since the object's type is seldom known.
 METHODS = _rows(
     (files.open_file, "", "open"),
     (files.read, "", "read_text read_bytes"),

@@ -217,7 +217,7 @@ class Shell(Words):
         name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
         if name is not None and body is not None:
             self._functions[self.source(name)] = body
-            # It may be called from a file or a trap that is followed apart, so it counts as called.
+            # A function counts as called, since a file or trap that is read separately may call it.
             with Child(self.scan):
                 variables = self.scan.variables  # an empty one is filled before the real call
                 variables |= {key: UNKNOWN for key, value in variables.items() if not value.text}

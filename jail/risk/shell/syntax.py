@@ -1,4 +1,4 @@
-"""tree-sitter-bash, kept within bounds and helped over the places where it differs from a shell."""
+"""tree-sitter-bash, with limits on its work and fixes for where it differs from a shell."""
 
 from __future__ import annotations
 
