@@ -14,12 +14,17 @@ from jail.batch.flow import MAX_WIDTH
 from jail.batch.jobs import Job
 from jail.batch.local import Kill, Machine, Settings
 from jail.batch.results import Row, row
-from jail.extras import needs
 from jail.policy import needs_gateway
 from jail.text import printable
 
-with needs("dask"):
+try:
     import distributed
+except ImportError as error:
+    raise ImportError(
+        f"the dask extra is missing or too old (cannot import {error.name});"
+        " in a clone of pyjail, run: pip install '.[dask]'",
+        name=error.name,
+    ) from None
 
 _Client: Any = distributed.Client  # which is largely untyped
 _MIN_WIDTH = 16  # workers may yet join
@@ -102,20 +107,20 @@ def _brief(error: BaseException) -> str:
 
 
 def run_job(batch: str, settings: Settings, job: Job) -> Row:
-    """On a worker."""
+    """The task that a Dask worker runs for each job."""
     with _machines_lock:
         machine = _machines.pop(batch, None) or Machine(_as_seen_here(settings))
         _machines[batch] = machine
         if len(_machines) > _MAX_MACHINES:
             del _machines[next(iter(_machines))]  # its launcher goes when its last job has ended
-    with _Watch() as watch:
+    with _CancelWatcher() as watch:
         made = machine.run(job, watch.kills.append)
     if watch.has_killed:  # if somebody wants this task after all, a killed job is not its result
         raise distributed.Reschedule
     return made
 
 
-class _Watch:
+class _CancelWatcher:
     """Ends this thread's job once nobody waits for it, as when the client has been killed.
 
     The scheduler then cancels the task, but Dask only marks one that has started, and lets it run.
@@ -129,7 +134,7 @@ class _Watch:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
-    def __enter__(self) -> _Watch:
+    def __enter__(self) -> _CancelWatcher:
         self._thread.start()
         return self
 
@@ -159,7 +164,7 @@ def _as_seen_here(settings: Settings) -> Settings:
 
 
 def close_machine(batch: str) -> None:
-    """On a worker's event loop, which must not be kept waiting."""
+    """Dask calls this on a worker's event loop, so the slow closing gets a thread."""
 
     def close() -> None:
         with _machines_lock:

@@ -46,7 +46,7 @@ class Files:
                 )
 
     def write(self, plan: Plan, jail: JailConnection) -> None:
-        """Before the layer is mounted: an overlay need not notice what comes later."""
+        """Call this before the layer is mounted. An overlay may miss later writes to it."""
         user = jail.enforcement.setup.host_user
         try:
             with Builder(jail.layer, (user, user) if user else None) as layer:
@@ -92,7 +92,7 @@ class Files:
         layer.file(name, node, [(0, data)])
 
     def untouched(self, layer_fd: int) -> set[str]:
-        """Those that the job has left as they were."""
+        """The given files that the job has not changed."""
         found: set[str] = set()
 
         def look(entries: Paths) -> Task:
@@ -128,7 +128,7 @@ def _overlaps(nested: Paths, path: str) -> bool:
     return True
 
 
-class FurnishedStay(ActiveRun):
+class RunWithFiles(ActiveRun):
     """The files that a job was given are not changes that it made."""
 
     def __init__(self, active: ActiveRun, files: Files) -> None:
@@ -141,7 +141,7 @@ class FurnishedStay(ActiveRun):
         return super().changes(run_id)
 
 
-class FurnishedView(PlanView):
+class ViewWithFiles(PlanView):
     """The risk score has to read the script that will run, not the host's file of that name."""
 
     def __init__(self, plan: Plan, files: Files) -> None:

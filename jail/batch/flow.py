@@ -1,4 +1,4 @@
-"""From lines to rows. Each thread takes a job only when it is free, so nothing queues up."""
+"""Turns lines of input into rows. A thread reads a job only when it is free, so none queue up."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from jail import errors
 from jail.batch import jobs
 from jail.batch.jobs import BadLine, Id, Job
 from jail.batch.results import FINISHED, UNKNOWN, Ids, Results, Row, row
-from jail.gateway.budget import Ledger
+from jail.gateway.budget import BudgetMeter
 from jail.policy import Policy
 
 MAX_WIDTH = 1024
@@ -19,11 +19,11 @@ _TICK = 0.1  # seconds between reports of progress
 _PATIENCE = 5.0  # seconds that interrupted jobs get to store their receipts
 
 
-class Runner(Protocol):
+class Executor(Protocol):
     width: int  # how many jobs it is best given at once
 
     def run(self, job: Job) -> Row:
-        """An exception ends the batch."""
+        """Run one job. An exception ends the whole batch."""
 
     def interrupt(self) -> None: ...
 
@@ -55,16 +55,16 @@ class Batch:
         self.tally = Tally()
         self.stopping = False  # may be set from a signal handler
         self._lines, self._policy, self._ids, self._results = lines, policy, ids, results
-        self._budget = Ledger(policy.budget)
+        self._budget = BudgetMeter(policy.budget)
         # Two locks, or a writer that waits for a row before it sends the next job would hang us.
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._running: set[int] = set()  # line numbers
         self._failure: BaseException | None = None
 
-    def run(self, runner: Runner, width: int, progress: Callable[[Tally], None]) -> None:
+    def run(self, executor: Executor, width: int, progress: Callable[[Tally], None]) -> None:
         # Daemons, since one may be waiting for input that never comes.
         threads = [
-            threading.Thread(target=self._work, args=(runner,), daemon=True) for _ in range(width)
+            threading.Thread(target=self._work, args=(executor,), daemon=True) for _ in range(width)
         ]
         try:
             for thread in threads:
@@ -74,22 +74,22 @@ class Batch:
                     thread.join(_TICK)
                     progress(self.tally)
         finally:
-            self._wind_down(runner)
+            self._wind_down(executor)
         if self._failure:
             raise self._failure
 
-    def _wind_down(self, runner: Runner) -> None:
+    def _wind_down(self, executor: Executor) -> None:
         self.stopping = True
         deadline = time.monotonic() + _PATIENCE
         while self._running and time.monotonic() < deadline:
-            runner.interrupt()  # again and again, for a job may have been about to start
+            executor.interrupt()  # repeatedly, since a job may have been about to start
             time.sleep(_TICK / 10)
 
-    def _work(self, runner: Runner) -> None:
+    def _work(self, executor: Executor) -> None:
         try:
             while job := self._next():
                 try:
-                    self._write(runner.run(job) | {"digest": job.digest})
+                    self._write(executor.run(job) | {"digest": job.digest})
                 finally:
                     self._running.discard(job.line)
         except BaseException as error:
@@ -136,7 +136,7 @@ class Batch:
         if self.stopping and (made["receipt"] or {}).get("reason") not in ("exited", "timeout"):
             return
         with self._writing:
-            if not self._failure:  # which may have left half a row
+            if not self._failure:  # a failed write may have left half a row
                 try:
                     self._results.write(made)
                 except (OSError, errors.JailError) as error:

@@ -114,7 +114,7 @@ def identify(fields: dict[str, Any]) -> Id:
 
 
 def digest(fields: dict[str, Any]) -> str:
-    """Changes with what the job is, and not with spacing, the order of keys or a null."""
+    """A hash of the job that ignores its id, spacing, the order of keys and nulls."""
     job = {name: value for name, value in fields.items() if value is not None and name != "id"}
     try:
         return "sha256:" + hashlib.sha256(json.dumps(job, sort_keys=True).encode()).hexdigest()
@@ -123,7 +123,7 @@ def digest(fields: dict[str, Any]) -> str:
 
 
 def command_digest(argv: object) -> str:
-    """For a row that has no digest, whose receipt still tells the command.
+    """A hash of the command, for matching a row that has a receipt but no digest.
 
     The program before a `-c` is left out: a `python` job names none, and a worker chose its own.
     """

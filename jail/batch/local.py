@@ -39,7 +39,7 @@ Kill = Callable[[], None]
 
 
 class Settings(Record):
-    """What holds for the whole batch."""
+    """The settings that all jobs of a batch share."""
 
     policy: Policy
     cwd: str | None  # None for the current folder
@@ -57,7 +57,7 @@ class Machine:
         self._gateway: Gateway | None = None
         if needs_gateway(settings.policy):
             self._gateway = self.gateway_for(settings.policy)
-        self.cells: set[JailedProcess] = set()
+        self.running: set[JailedProcess] = set()
         self.width = len(os.sched_getaffinity(0))
         self._lock = threading.Lock()
         self._interpreter: Interpreter | None = None
@@ -65,15 +65,15 @@ class Machine:
             self._warm()
 
     def run(self, job: Job, started: Callable[[Kill], None] | None = None) -> Row:
-        """`started` is given the means to end this job alone."""
-        context = _JobVenue(self, job)
+        """`started` is given a function that kills this job and no other."""
+        context = _JobContext(self, job)
         try:
             done = self._run(job, context, started)
         except (errors.JailError, OSError) as error:
             return _failed(job, error)
         finally:
             if context.jailed:
-                self.cells.discard(context.jailed)
+                self.running.discard(context.jailed)
         return row(job.id, job.line, done.returncode, (done.stdout, done.stderr), done.receipt)
 
     def _run(self, job: Job, context: RunContext, started: Callable[[Kill], None] | None) -> Any:
@@ -110,7 +110,7 @@ class Machine:
 
     def interrupt(self) -> None:
         """End the jobs that are running now."""
-        for jailed in self.cells.copy():
+        for jailed in self.running.copy():
             jailed.kill("interrupted")
 
     def close(self) -> None:
@@ -132,7 +132,7 @@ def _failed(job: Job, error: Exception) -> Row:
     return row(job.id, job.line, receipt and receipt.returncode, receipt=receipt, error=error)
 
 
-class _JobVenue(RunContext):
+class _JobContext(RunContext):
     """One job's policy and files, on the batch's launchers and within the batch's budget."""
 
     def __init__(self, machine: Machine, job: Job) -> None:
@@ -152,7 +152,7 @@ class _JobVenue(RunContext):
             self.use_gateway(self._machine.gateway_for(self.policy))
 
     def count_run(self) -> None:
-        """The batch has counted it, which a cluster's workers could not do between them."""
+        """`Batch` counts runs itself, since a cluster's workers share no counter."""
 
     def plan(self, cwd: str | None) -> Plan:
         plan = super().plan(cwd)
@@ -164,18 +164,18 @@ class _JobVenue(RunContext):
     def view(self, plan: Plan) -> PlanView:
         if self._files is None:
             return super().view(plan)
-        from jail.batch.files import FurnishedView
+        from jail.batch.files import ViewWithFiles
 
-        return FurnishedView(plan, self._files)
+        return ViewWithFiles(plan, self._files)
 
     def enter(
         self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
     ) -> ActiveRun:
         active = super().enter(call, plan, runner, deny_setid, emit)
         self.jailed = active.jailed
-        self._machine.cells.add(active.jailed)
+        self._machine.running.add(active.jailed)
         if self._files is None:
             return active
-        from jail.batch.files import FurnishedStay
+        from jail.batch.files import RunWithFiles
 
-        return FurnishedStay(active, self._files)
+        return RunWithFiles(active, self._files)

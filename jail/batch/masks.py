@@ -17,7 +17,7 @@ _MOST_SEARCHED = 1_000_000  # entries, in search of a file's other hard links
 
 
 def own_files(source: int, output: str | None, policy: Policy) -> tuple[str, ...]:
-    """By descriptor where there is one, so that a redirection counts as a name does."""
+    """The paths to mask. Descriptors are looked up too, so that redirected files are found."""
     paths: set[str] = set()
     if output:  # which may not exist yet
         paths |= {real := os.path.realpath(output), draft_of(real)}

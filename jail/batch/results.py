@@ -62,7 +62,7 @@ class Ids:
         self._run("REPLACE INTO ids VALUES (?, ?)", json.dumps(job_id), line)
 
     def digest_of(self, job_id: Id) -> str | None:
-        """What a row of this id must have been made from, if the output had such a row."""
+        """The digest that a row with this id must have, or None if the output has no such row."""
         found = self._run("SELECT digest FROM digests WHERE id = ?", json.dumps(job_id))
         return found[0] if found else None
 
@@ -100,7 +100,7 @@ class Results:
                     data = data[os.write(self._fd, data) :]
 
     def outdate(self, job_id: Id, digest: str) -> None:
-        """The job has changed. Its row goes at the end: one rewrite for each would be quadratic."""
+        """Have `close` drop a changed job's old row. A rewrite for each job would be quadratic."""
         self._ids.put_digest(job_id, digest)
         self._has_outdated_rows = True
 
@@ -129,7 +129,7 @@ class Results:
 
 
 def _pieces(made: Row) -> Iterator[str]:
-    """Its line, whole unless it is long: escaping can make output six times the size."""
+    """A row's line of JSON. A long one comes in pieces, since escaping can grow it sixfold."""
     if all(len(made.get(name, "")) <= _PIECE for name in ("stdout", "stderr")):
         yield json.dumps(made) + "\n"
         return
@@ -218,7 +218,7 @@ def draft_of(path: str) -> str:
 
 
 def _rewrite(path: str, keeps: Callable[[Id | None, str], bool]) -> int:
-    """Through a second file, so that a kill leaves either the old rows or the new."""
+    """Filter the rows into a new file and rename it, so that a kill loses none."""
     path = os.path.realpath(path)
     draft, mode = draft_of(path), stat.S_IMODE(os.stat(path).st_mode)
     with contextlib.suppress(FileNotFoundError):

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import click
 
 from jail import errors, text
-from jail.batch.flow import MAX_WIDTH, Batch, Runner, Tally
+from jail.batch.flow import MAX_WIDTH, Batch, Executor, Tally
 from jail.batch.jobs import read_lines
 from jail.batch.local import Machine, Settings
 from jail.batch.masks import own_files
@@ -128,7 +128,7 @@ def _open_input(file: str, output: str | None) -> io.BufferedReader:
     return source
 
 
-def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], None]) -> Runner:
+def _runner(scheduler: str | None, settings: Settings, tell: Callable[[str], None]) -> Executor:
     if scheduler is None:
         return Machine(settings)
     try:

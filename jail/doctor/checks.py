@@ -1,4 +1,4 @@
-"""What `pyjail doctor` knows. Each feature is tried for real, and no run leaves a receipt."""
+"""The checks of `pyjail doctor`. Each feature is tried for real, and no run leaves a receipt."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ except BlockingIOError:
     print("refused")
 """
 _SPIN = "import time\nwhile time.process_time() < {}: pass"
-# limit: a small amount, and bounded code that wants more
+# For each limit: a small amount, and bounded code that uses more than that.
 _HOGS: dict[str, tuple[Any, str]] = {
     "memory": ("48M", "import time; hog = b'x' * (128 << 20); time.sleep(9)"),
     "processes": (4, _FORKS),
@@ -119,7 +119,7 @@ def _from_error(name: str, status: str, error: Exception) -> Check:
 
 
 class Trials:
-    """Runs under one runner. Each method says what it saw, or raises."""
+    """Trial runs with one runner. Each method returns what it saw, or raises `Broken`."""
 
     def __init__(self, runner: str, scratch: Path) -> None:
         self._runner, self._canary, self._workspace = runner, scratch / "canary", scratch / runner

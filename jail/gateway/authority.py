@@ -17,7 +17,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from jail.kernel import handles
 
 _LIFE = timedelta(days=8)
-_RENEW_EVERY = 24 * 3600  # so every gateway starts with at least a week to go
+_RENEW_EVERY = 24 * 3600  # so a new gateway's authority is valid for at least a week
 _CACHED_HOSTS = 128
 _PEM = serialization.Encoding.PEM
 _SIGNS_CERTIFICATES = x509.KeyUsage(

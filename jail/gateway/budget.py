@@ -1,4 +1,7 @@
-"""What a gateway's jails have used, against the policy's budget. On the hot path."""
+"""What a gateway's jails have used, against the policy's budget.
+
+A run with a budget but no network loads this file too, so it keeps its imports light.
+"""
 
 from __future__ import annotations
 
@@ -33,10 +36,10 @@ class Totals:
         return self.requests, self.upload, self.units / _UNITS
 
 
-class Ledger:
+class BudgetMeter:
     """Thread-safe. A charge is taken whole or not at all, so no cap is ever passed."""
 
-    def __init__(self, budget: Budget | None, parent: Ledger | None = None) -> None:
+    def __init__(self, budget: Budget | None, parent: BudgetMeter | None = None) -> None:
         self._parent = parent
         self._budget = budget
         self._lock = _thread.allocate_lock()
@@ -72,3 +75,6 @@ class Ledger:
 
 def _over(name: str, cap: float) -> Refusal:
     return Refusal(f"budget.{name}", f"this would exceed budget.{name} = {cap}", 429)
+
+
+Ledger = BudgetMeter

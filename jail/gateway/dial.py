@@ -24,7 +24,7 @@ _MAX_PROXY_REPLY = 16 * 1024
 
 
 async def connect(candidates: Sequence[str], port: int, make: MakeSocket = socket.socket) -> Stream:
-    """To the first of these numeric addresses that answers."""
+    """Connect to the first of these numeric addresses that answers."""
     for address in candidates[:-1]:
         try:
             async with asyncio.timeout(_TIME_PER_ADDRESS):
@@ -32,7 +32,7 @@ async def connect(candidates: Sequence[str], port: int, make: MakeSocket = socke
         except OSError:
             continue
     family = socket.AF_INET6 if ":" in candidates[-1] else socket.AF_INET
-    sock = loop.own_if_spare(make(family, socket.SOCK_STREAM))
+    sock = loop.own_if_room(make(family, socket.SOCK_STREAM))
     try:
         await asyncio.get_running_loop().sock_connect(sock, (candidates[-1], port))
         return Stream(sock)
@@ -77,7 +77,7 @@ class Dialer:
     async def open(
         self, destination: Destination, tls_name: str | None = None, *, forward: bool = False
     ) -> Stream:
-        """With `forward`, the stream ends at `forward_proxy`. Raises Refusal or Unreachable."""
+        """Connect, or raise Refusal or Unreachable. `forward` connects to `forward_proxy`."""
         stream = None
         try:
             async with asyncio.timeout(_CONNECT_TIME):
@@ -123,7 +123,7 @@ class Dialer:
         return found
 
     async def _check_behind_proxy(self, name: str) -> None:
-        """The proxy resolves the name. What can be seen from here is still held to the rule."""
+        """The proxy resolves the name, but an address that we can resolve is checked too."""
         try:
             if name not in self._slow_names:
                 async with asyncio.timeout(_LOOKUP_TIME_BEHIND_PROXY):

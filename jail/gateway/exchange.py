@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import h11
 
 from jail.gateway import loop, responses, tunnel
-from jail.gateway.link import Debt, Link
+from jail.gateway.link import Delivery, Link
 from jail.gateway.peer import Peer
 from jail.gateway.refusal import Unreachable
 
@@ -22,14 +22,14 @@ class Exchange:
     def __init__(
         self,
         link: Link,
-        debt: Debt,
+        delivery: Delivery,
         client: Peer,
         server: Peer,
         rewriter: responses.Unchanged,
         on_status: Callable[[int], None],
     ) -> None:
         self._link = link
-        self._debt = debt
+        self._delivery = delivery
         self._client = client
         self._server = server
         self._rewriter = rewriter
@@ -40,11 +40,11 @@ class Exchange:
         self._status = 0
 
     async def run(self, request: h11.Request, length: int | None) -> bool:
-        """`length` is the body's, or None if chunked. Returns whether the server can go on."""
+        """`length` is the body's, or None if chunked. Returns whether to reuse the server."""
         self._server.queue(request)
         self._watch_client()
         try:
-            with self._debt.delivering(self._client.stream, self._server.stream):
+            with self._delivery.delivering(self._client.stream, self._server.stream):
                 if length == 0:
                     await self._upload(length)
                     await self._download(request)
@@ -53,17 +53,17 @@ class Exchange:
         finally:
             self._timer.cancel()
         if self._server.state.their_state is h11.SWITCHED_PROTOCOL:
-            self._debt.incur()
+            self._delivery.begin()
             inside, outside = self._client.detach(), self._server.detach()
             outward, inward = tunnel.metered(self._link), self._rewriter.upgraded
-            await tunnel.join(inside, outside, self._debt, outward, inward)
+            await tunnel.join(inside, outside, self._delivery, outward, inward)
         return self._reusable
 
     def _watch_client(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(WATCH_EVERY, self._pass_on_hang_up)
 
     def _pass_on_hang_up(self) -> None:
-        """Nobody reads from a client that awaits a response; a silent server must learn it left."""
+        """Notice a client that hangs up while it waits, so that a silent server is closed too."""
         if self._uploaded and self._client.stream.has_finished():
             with contextlib.suppress(OSError):
                 self._server.stream.sock.shutdown(socket.SHUT_WR)
@@ -83,9 +83,9 @@ class Exchange:
             await self._offer(h11.EndOfMessage())
         self._uploaded = True
         if listening and (length == 0 or await self._server.stream.delivered()):
-            self._debt.settle()
+            self._delivery.finish()
         else:
-            self._debt.write_off()
+            self._delivery.give_up()
         self._upload_over.set()
 
     async def _offer(self, *events: h11.Event) -> bool:
@@ -165,7 +165,7 @@ class Exchange:
             self._reusable = True
 
     async def _flush(self, *events: h11.Event) -> None:
-        """As one chunk: a border before a tail that was held back would confirm a guess."""
+        """Send one chunk. A border before held-back bytes would reveal how a secret begins."""
         data, self._pieces = b"".join(self._pieces), []
         if data:
             self._client.queue(h11.Data(data=data))

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jail.gateway import names, session, tools, trust
-from jail.gateway.budget import Ledger
+from jail.gateway.budget import BudgetMeter
 from jail.gateway.dial import Dialer, MakeSocket
 from jail.gateway.link import Approve, Link
 from jail.gateway.routes import Routes
@@ -40,7 +40,8 @@ class Gateway:
     def __init__(self, policy: Policy, approve: Approve, parent: Gateway | None = None) -> None:
         self._policy = policy
         self._approve = approve
-        self.ledger: Ledger = Ledger(policy.budget, parent.ledger if parent else None)
+        self.meter: BudgetMeter = BudgetMeter(policy.budget, parent.meter if parent else None)
+        self.ledger = self.meter
         self.routes: Routes = Routes(policy, parent.routes if parent else None)
         self.vault = Vault(policy.secrets)
         self.dialer = Dialer(policy.resolve, trust.sources() if self.routes.hosts else ())
@@ -50,9 +51,9 @@ class Gateway:
         self.authority = _authority() if policy.http or policy.secrets else None
         self.env: dict[str, str] = {}
         self.files: dict[str, tuple[bytes, int]] = {}
-        self._furnish_jail()
+        self._make_env_and_files()
 
-    def _furnish_jail(self) -> None:
+    def _make_env_and_files(self) -> None:
         own_network = self._policy.network != "host"
         if own_network:
             self.files["/etc/resolv.conf"] = (names.RESOLV_CONF, 0o444)
@@ -68,7 +69,7 @@ class Gateway:
 
     def count_run(self) -> None:
         """Raises RefusedError when `budget.runs` is spent."""
-        self.ledger.count_run()
+        self.meter.count_run()
 
     def attach(
         self, make_socket: MakeSocket, emit: Callable[[Event], None], approve: Approve | None = None
@@ -80,9 +81,8 @@ class Gateway:
         `emit` is called on the gateway's thread, which serves nothing else meanwhile.
         `approve`, if given, answers for this jail in place of the gateway's.
         """
-        return session.Session(
-            self._policy, Link(self, emit, approve or self._approve), make_socket
-        )
+        link = Link(self, emit, approve or self._approve)
+        return session.Session(self._policy, link, self.tools, make_socket)
 
 
 def _authority() -> Authority:

@@ -31,7 +31,7 @@ class Proxy:
         server: Stream | None = None,
     ) -> None:
         self._link = link
-        self._debt = link.debt(str(destination))
+        self._delivery = link.delivery(str(destination))
         self._destination = destination
         self._client = Peer(h11.SERVER, client)
         self._server = Peer(h11.CLIENT, server) if server else None
@@ -47,10 +47,10 @@ class Proxy:
     async def serve(self) -> None:
         try:
             while await self._serve_one():
-                self._debt.incur()
+                self._delivery.begin()
         finally:
             self._drop_server()
-        self._debt.settle()
+        self._delivery.finish()
         await self._linger()
 
     async def _serve_one(self) -> bool:
@@ -119,7 +119,7 @@ class Proxy:
         try:
             server = await self._reach(head)
             request, rewriter = self._outgoing(head)
-            exchange = Exchange(self._link, self._debt, self._client, server, rewriter, record)
+            exchange = Exchange(self._link, self._delivery, self._client, server, rewriter, record)
             reusable = await exchange.run(request, head.length)
         except (asyncio.CancelledError, OSError):
             if not answered:
@@ -172,7 +172,7 @@ class Proxy:
             self._link.record("secret", name, False, host=host, reason=f"{host} {why}")
         if not self._secrets:
             return swap.headers, responses.Unchanged()
-        # Even with no placeholder in this request: the server may repeat an earlier one.
+        # Scrub even if this request has no secret, since the server may repeat an earlier one.
         headers = messages.without(swap.headers, b"accept-encoding", b"sec-websocket-extensions")
         headers.append((b"Accept-Encoding", b"identity"))
         return headers, responses.Scrubbed(swap.scrubber, head.method)
@@ -184,7 +184,7 @@ class Proxy:
 
     async def _fail(self, status: int, message: str, headers: Headers) -> None:
         self._drop_server()
-        self._debt.settle()
+        self._delivery.finish()
         if self._client.state.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             reset(self._client.stream.sock)  # part of a response is out, and must not look whole
             raise ConnectionAbortedError

@@ -1,4 +1,4 @@
-"""What the code serving one jail's connections has to hand."""
+"""The state that one jail's connections share: its events, its usage and its unsent data."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from jail.gateway.budget import Totals
+from jail.gateway.budget import BudgetMeter, Totals
+from jail.gateway.dial import Dialer
 from jail.gateway.rates import Window
 from jail.gateway.refusal import Refusal
+from jail.gateway.routes import Routes
+from jail.gateway.secrets import Vault
 from jail.gateway.streams import Stream, reset
 from jail.receipt import Event
 
 if TYPE_CHECKING:
-    from jail.gateway.gateway import Gateway
+    from jail.gateway.authority import Authority
 
 Approve = Callable[[str, str, tuple[str, ...]], bool]
 
@@ -23,18 +26,29 @@ MAX_TARGET = 1024
 MAX_DETAIL = 16 * 1024
 
 
-class Link:
-    """Used on the loop's thread, so that a check and the charge after it cannot be parted."""
+class Shared(Protocol):
+    """The parts of a `Gateway` that the connections of all its jails use."""
 
-    def __init__(self, gateway: Gateway, emit: Callable[[Event], None], approve: Approve) -> None:
+    meter: BudgetMeter
+    routes: Routes
+    vault: Vault
+    dialer: Dialer
+    authority: Authority | None
+    writable: set[str]
+
+
+class Link:
+    """Use it only on the loop's thread, so that nothing comes between a check and its charge."""
+
+    def __init__(self, gateway: Shared, emit: Callable[[Event], None], approve: Approve) -> None:
         self.gateway = gateway
         self.approve = approve
         self.totals = Totals()
         self._emit: Callable[[Event], None] | None = emit
-        self.owing: set[asyncio.Task[Any]] = set()
+        self.pending: set[asyncio.Task[Any]] = set()  # connections that hold data from the jail
         self.connected: set[asyncio.Task[Any]] = set()  # those with a peer to deliver to
         self.is_closing = False
-        self.undelivered: list[str] = []  # in words, one for each connection
+        self.undelivered: list[str] = []  # a message for each connection that lost data
 
     def record(self, kind: str, target: str, allowed: bool = True, **details: Any) -> None:
         if emit := self._emit:
@@ -47,7 +61,7 @@ class Link:
         self._emit = None
 
     def charge(self, requests: int = 0, upload: int = 0, spend: float = 0.0) -> None:
-        self.gateway.ledger.charge(self.totals, requests, upload, spend)
+        self.gateway.meter.charge(self.totals, requests, upload, spend)
 
     def admit(self, window: Window, upload: int, cost: float) -> None:
         """Take one request from a rate and from the budget, or from neither."""
@@ -55,8 +69,8 @@ class Link:
         self.charge(1, upload, cost)
         window.use()
 
-    def debt(self, target: str = "") -> Debt:
-        return Debt(self, target)
+    def delivery(self, target: str = "") -> Delivery:
+        return Delivery(self, target)
 
     def report_undelivered(self, target: str) -> None:
         reason = f"{target} did not take all that the jail sent, so the connection was reset"
@@ -64,7 +78,7 @@ class Link:
         self.record("dropped", target, False, reason=reason)
 
 
-class Debt:
+class Delivery:
     """Whether one connection still holds something that the jail sent.
 
     A program may write and exit at once. Closing a session waits for such connections, and for no
@@ -76,11 +90,11 @@ class Debt:
         assert task is not None
         self._link, self._task, self._target = link, task, target
 
-    def incur(self) -> None:
-        self._link.owing.add(self._task)
+    def begin(self) -> None:
+        self._link.pending.add(self._task)
 
-    def settle(self) -> None:
-        self._link.owing.discard(self._task)
+    def finish(self) -> None:
+        self._link.pending.discard(self._task)
 
     @contextlib.contextmanager
     def delivering(self, inside: Stream, outside: Stream) -> Iterator[None]:
@@ -89,19 +103,19 @@ class Debt:
         try:
             yield
         except (asyncio.CancelledError, OSError):
-            if self._task in self._link.owing and (outside.has_unsent() or inside.has_unread()):
+            if self._task in self._link.pending and (outside.has_unsent() or inside.has_unread()):
                 reset(outside.sock)
                 reset(inside.sock)
-                self.write_off()
+                self.give_up()
             raise
         finally:
             self._link.connected.discard(self._task)
 
-    def write_off(self) -> None:
+    def give_up(self) -> None:
         """The rest cannot be delivered. A program that still runs learns that from its socket."""
-        if self._link.is_closing and self._task in self._link.owing:
+        if self._link.is_closing and self._task in self._link.pending:
             self._link.report_undelivered(self._target)
-        self.settle()
+        self.finish()
 
 
 def excerpt(data: bytes) -> str:

@@ -24,7 +24,8 @@ _IP_FREEBIND = 15
 
 def bound(sock: socket.socket, address: str, port: int) -> socket.socket:
     try:
-        # Or ended connections hold a TCP port, and the jail cannot run a DNS server beside ours.
+        # Without this, ended connections would hold a TCP port, and the jail could not run a DNS
+        # server beside ours.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
         sock.bind((address, port))
@@ -41,7 +42,7 @@ class Listeners:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.patient = False  # whether `close` goes on delivering; any thread may clear it
+        self.keep_delivering = False  # read by `close`; any thread may clear it
         self._steps: dict[socket.socket, Callable[[], None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -79,21 +80,21 @@ class Listeners:
         try:
             if len(self._tasks) >= MAX_CONNECTIONS:
                 raise OSError(errno.EMFILE, "too many connections")
-            stream = Stream(loop.own_if_spare(sock))
+            stream = Stream(loop.own_if_room(sock))
         except OSError:
             reset(sock)
             self._link.record("limit", "connections", False, host=name)
             return
         task = asyncio.create_task(self._handle(name, handler, stream))
         self._tasks.add(task)
-        self._link.owing.add(task)
+        self._link.pending.add(task)
         task.add_done_callback(lambda _: self._finished(task, stream))
 
     async def _handle(self, name: str, handler: Handler, stream: Stream) -> None:
         try:
             await handler(stream)
         except asyncio.CancelledError:
-            if asyncio.current_task() in self._link.owing and stream.has_unread():
+            if asyncio.current_task() in self._link.pending and stream.has_unread():
                 self._link.report_undelivered(name)  # its server was never reached
                 reset(stream.sock)
             raise
@@ -106,7 +107,7 @@ class Listeners:
     def _finished(self, task: asyncio.Task[None], stream: Stream) -> None:
         stream.close()
         self._tasks.discard(task)
-        self._link.owing.discard(task)
+        self._link.pending.discard(task)
 
     def remove(self, sock: socket.socket) -> None:
         """Close `sock`, after taking what is already waiting on it."""
@@ -124,13 +125,13 @@ class Listeners:
         link, began = self._link, time.monotonic()
         link.is_closing = True
         self.remove_all()
-        while link.owing:
+        while link.pending:
             waited = time.monotonic() - began
             # A program that gave up on a silent host must not be made to wait for it after all.
-            has_hope = waited < _GRACE_TO_CONNECT or link.owing & link.connected
-            if waited >= _GRACE and not (self.patient and has_hope):
+            may_succeed = waited < _GRACE_TO_CONNECT or link.pending & link.connected
+            if waited >= _GRACE and not (self.keep_delivering and may_succeed):
                 break
-            await asyncio.wait(link.owing, timeout=0.002 if waited < _GRACE else _PAUSE)
+            await asyncio.wait(link.pending, timeout=0.002 if waited < _GRACE else _PAUSE)
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

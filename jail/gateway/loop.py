@@ -40,8 +40,8 @@ def own(sock: socket.socket) -> socket.socket:
     return sock
 
 
-def own_if_spare(sock: socket.socket) -> socket.socket:
-    """`own`, for sockets whose number a jail decides: a quarter of the descriptors stay free."""
+def own_if_room(sock: socket.socket) -> socket.socket:
+    """Like `own`, but a jail's connections must leave a quarter of our descriptors free."""
     # The kernel hands out the lowest free number, so a high one means that the table is filling.
     if sock.fileno() >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4:
         sock.close()

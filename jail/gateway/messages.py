@@ -15,7 +15,7 @@ Headers = list[tuple[bytes, bytes]]
 MAX_HEAD = 64 * 1024
 MAX_HEADERS = 256
 
-# About one connection, not the message. Transfer-Encoding stays, since h11 frames by it.
+# These headers concern only one hop. Transfer-Encoding stays, since h11 frames by it.
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authorization proxy-connection upgrade http2-settings".split()
 )
@@ -38,7 +38,7 @@ class Head(NamedTuple):
     headers: Headers  # end-to-end ones, with Host
     length: int | None  # of the body; None when chunked
     upgrade: bytes | None
-    last: bool  # on its connection
+    last: bool  # no request may follow on this connection
 
     @property
     def size(self) -> int:

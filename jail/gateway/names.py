@@ -76,14 +76,14 @@ class Names:
         return dns.answer(packet, dns.NO_ERROR, question, self._addresses[name])
 
     def _listen(self, destination: Destination) -> None:
-        """Not before the first lookup: while we listen, the jail cannot bind 0.0.0.0 there."""
+        """Listen only after a lookup, since the jail then cannot bind 0.0.0.0 on this port."""
         if sock := self._open.pop(destination, None):
             self._open[destination] = sock
             return
         if len(self._open) >= MAX_LISTENERS:
             self._listeners.remove(self._open.pop(next(iter(self._open))))
         try:
-            sock = loop.own_if_spare(self._make_socket(socket.AF_INET, socket.SOCK_STREAM))
+            sock = loop.own_if_room(self._make_socket(socket.AF_INET, socket.SOCK_STREAM))
             bound(sock, self._addresses[destination.name], destination.port)
         except OSError as error:
             why = f"the gateway cannot listen on port {destination.port} ({error.strerror})"

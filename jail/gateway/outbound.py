@@ -13,7 +13,7 @@ from jail.gateway.streams import Stream, TlsStream, reset
 from jail.policy.network import WEB_PORTS
 
 HANDSHAKE_TIME = 10.0
-_CLIENT_SPEAKS_WITHIN = 0.01  # or else the protocol may be one where the server starts
+_CLIENT_SPEAKS_WITHIN = 0.01  # seconds; after that, assume that the server speaks first
 
 
 async def serve(link: Link, destination: Destination, client: Stream) -> None:
@@ -32,7 +32,7 @@ async def serve(link: Link, destination: Destination, client: Stream) -> None:
 
 
 async def _inspect(link: Link, destination: Destination, client: Stream) -> None:
-    """A host with rules or secrets: nothing but HTTP, which is read even inside TLS."""
+    """Serve a host with rules or secrets. Only HTTP passes, and it is read even inside TLS."""
     from jail.gateway import http
 
     start = await _peek(client)
@@ -75,7 +75,7 @@ async def _pass_through(link: Link, destination: Destination, client: Stream) ->
             link.charge(requests=1)
             server = await link.gateway.dialer.open(destination)
         link.record("connect", str(destination))
-        await tunnel.join(client, server, link.debt(str(destination)), tunnel.metered(link))
+        await tunnel.join(client, server, link.delivery(str(destination)), tunnel.metered(link))
     except (Refusal, OSError):
         if server:
             reset(server.sock)

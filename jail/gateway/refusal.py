@@ -1,4 +1,4 @@
-"""How any part of the gateway says no."""
+"""The exceptions for traffic that the gateway refuses, or cannot deliver."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from jail.gateway.refusal import Refusal, malformed
 from jail.policy import Policy
 from jail.policy.network import HostPattern, HttpRule
 
-# One host, so that a rule under one spelling cannot be dodged through another.
+# These count as one host, so that a rule for one spelling cannot be dodged through another.
 LOCALHOST = ("localhost", "127.0.0.1", "::1")
 _RULES_NAMED = 5
 

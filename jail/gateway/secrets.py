@@ -19,7 +19,7 @@ MAX_SECRET = 16 * 1024
 
 
 def placeholder(name: str) -> str:
-    """The same in every run, so that one saved in a sandbox's files goes on working."""
+    """A placeholder is the same in every run, so one saved in a sandbox's files still works."""
     return "pyjail-secret-" + hashlib.sha256(name.encode()).hexdigest()[:24]
 
 

@@ -1,4 +1,4 @@
-"""The gateway's presence in one jail: the sockets that it serves there, until it is closed."""
+"""The sockets that the gateway serves in one jail, from their binding to their closing."""
 
 from __future__ import annotations
 
@@ -16,18 +16,21 @@ from jail.gateway.link import Link
 from jail.gateway.listeners import Listeners, bound
 from jail.gateway.routes import LOCALHOST, Destination
 from jail.gateway.streams import Stream, reset
+from jail.gateway.tools import Tools
 from jail.policy import Policy
 from jail.policy.network import Publish
 
-TOOLS_PORT = 1  # nobody's own server wants it
+TOOLS_PORT = 1  # a program's own server is unlikely to want this port
 _CLOSE_TIME = 5.0
 _LOOK_EVERY = 0.05
 
 
 class Session:
-    def __init__(self, policy: Policy, link: Link, make_socket: dial.MakeSocket) -> None:
+    def __init__(
+        self, policy: Policy, link: Link, tools: Tools, make_socket: dial.MakeSocket
+    ) -> None:
         self.ports: dict[int, int] = {}  # published: jail port -> host port
-        self._link = link
+        self._link, self._tools = link, tools
         self._make_socket = make_socket
         self._listeners = Listeners(link)
         self._loop = loop.shared_loop()
@@ -68,11 +71,10 @@ class Session:
             sock.listen()
         else:
             sock = self._listen(names.ADDRESS, TOOLS_PORT)
-        tools = self._link.gateway.tools
-        self._listeners.serve(sock, "tools", functools.partial(tools.serve, self._link))
+        self._listeners.serve(sock, "tools", functools.partial(self._tools.serve, self._link))
 
     def _open_fixed_addresses(self) -> None:
-        """`localhost` and IP addresses are dialled with no lookup to warn of it."""
+        """Listen now for `localhost` and IP addresses, since no DNS lookup precedes their use."""
         wanted = {}
         for host in self._link.gateway.routes.hosts:
             if host.name in LOCALHOST or addresses.parse(host.name):
@@ -99,15 +101,15 @@ class Session:
             ) from None
         self.ports[entry.jail] = sock.getsockname()[1]
         self._listeners.serve(
-            sock, f"publish {entry}", functools.partial(self._lead_in, entry.jail)
+            sock, f"publish {entry}", functools.partial(self._forward_inbound, entry.jail)
         )
 
-    async def _lead_in(self, port: int, visitor: Stream) -> None:
+    async def _forward_inbound(self, port: int, visitor: Stream) -> None:
         inside = await dial.connect(dial.LOOPBACK, port, self._make_socket)
         with contextlib.closing(inside):
             self._link.record("connect", f"localhost:{port}", inbound=True)
             try:
-                await tunnel.join(inside, visitor, self._link.debt(f"localhost:{port}"))
+                await tunnel.join(inside, visitor, self._link.delivery(f"localhost:{port}"))
             except OSError:
                 reset(inside.sock)  # or the server would take half an upload for a whole one
                 raise
@@ -117,7 +119,7 @@ class Session:
         return self._link.totals.usage()
 
     def take_undelivered(self) -> list[str]:
-        """What `close` gave up on, in words, for a caller that has no receipt to put it in."""
+        """Messages about the data that `close` dropped, for a caller that has no receipt."""
         reasons, self._link.undelivered = self._link.undelivered, []
         return list(dict.fromkeys(reasons))
 
@@ -129,12 +131,12 @@ class Session:
         if os.getpid() == self._process:
             may_wait = not loop.is_current(self._loop)  # an event's callback may close us
             try:
-                self._listeners.patient = may_wait and keep_waiting()
+                self._listeners.keep_delivering = may_wait and keep_waiting()
                 self._loop.call_soon_threadsafe(self._begin_closing)
                 while may_wait and keep_waiting() and not self._closed.wait(_LOOK_EVERY):
                     pass
             finally:
-                self._listeners.patient = False
+                self._listeners.keep_delivering = False
                 if may_wait:
                     self._closed.wait(_CLOSE_TIME)
         self._link.mute()

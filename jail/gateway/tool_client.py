@@ -36,7 +36,7 @@ def _call(address: str, words: bytes, data: bytes) -> int:
 
 
 def _receive(sock: _socket.socket, length: int) -> bytes:
-    """With recv, because read does not wait under older gVisor."""
+    """This uses recv, because read does not wait under older gVisor."""
     data = bytearray()
     while len(data) < length:
         piece = sock.recv(min(length - len(data), 1 << 16))

@@ -59,7 +59,7 @@ class Result(NamedTuple):
     status: int
     output: bytes = b""
     errors: bytes = b""
-    private: str = ""  # for the event alone
+    private: str = ""  # recorded in the event, and never shown to the jail
 
 
 def _failure(name: str, why: object, status: int = REFUSED) -> Result:
@@ -83,7 +83,7 @@ class Tools:
         async with self._calls:
             try:
                 name, args, data = await _read_call(client)
-                link.debt().settle()
+                link.delivery().finish()
                 result = await self._call(link, client, name, args, data)
             except Refusal as refusal:
                 link.deny("tool", name, refusal)
@@ -131,7 +131,7 @@ class Tools:
         if data:
             shown = printable(excerpt(data[:_SHOWN_FOR_APPROVAL]))
             reasons.append(f"its input ({len(data)} bytes) begins: {shown}")
-        async with self._asking:  # one question at a time, and none that the rate makes idle
+        async with self._asking:  # ask one at a time, and not if the rate would refuse
             self._windows[name].check()
             try:
                 approved = await loop.in_thread(link.approve, "tool", call, tuple(reasons))

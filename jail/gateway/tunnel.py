@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from jail.gateway import loop
-from jail.gateway.link import Debt, Link
+from jail.gateway.link import Delivery, Link
 from jail.gateway.streams import Stream
 
 Filter = Callable[[bytes], bytes]
@@ -20,26 +20,30 @@ def metered(link: Link) -> Filter:
 
 
 async def join(
-    inside: Stream, outside: Stream, debt: Debt, outward: Filter = bytes, inward: Filter = bytes
+    inside: Stream,
+    outside: Stream,
+    delivery: Delivery,
+    outward: Filter = bytes,
+    inward: Filter = bytes,
 ) -> None:
-    """Until both sides have finished. Either may finish first, and still be answered."""
+    """Relay until both sides have finished. The first to finish can still be answered."""
 
     async def carry_outward() -> None:
         if await _carry(inside, outside, outward) and await outside.delivered():
-            debt.settle()
+            delivery.finish()
         else:
-            debt.write_off()
+            delivery.give_up()
 
-    with debt.delivering(inside, outside):
+    with delivery.delivering(inside, outside):
         await loop.both(carry_outward(), _carry(outside, inside, inward))
 
 
 async def _carry(source: Stream, sink: Stream, change: Filter) -> bool:
-    """Whether the sink took all of it."""
+    """Copy one direction, and return whether the sink took everything."""
     while data := await source.read():
         try:
             await sink.write(change(data))
         except ConnectionError:
-            return False  # its last words may still be unread; the other direction ends it all
+            return False  # the sink's reply may be unread, so let the other direction end
     await sink.finish()
     return True

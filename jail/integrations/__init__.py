@@ -1,1 +1,1 @@
-"""Thin adapters from other frameworks to the public API. Each needs its own extra."""
+"""Adapters from other frameworks. They use only the names in `jail.__all__`, as any program can."""

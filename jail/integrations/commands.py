@@ -1,4 +1,4 @@
-"""What the agent adapters share: a call in a sandbox that can be cancelled, and its account."""
+"""What the agent adapters share: calls that can be cancelled, and remarks on how they ended."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ import contextlib
 import os
 import shutil
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import anyio.to_thread
 
-from jail import PIPE, Receipt, Sandbox, TimeoutExpired, errors
-from jail.text import duration, printable
-
-if TYPE_CHECKING:
-    from jail.lifecycle.approval import Approve
+from jail import PIPE, JailError, Receipt, Sandbox, TimeoutExpired
 
 T = TypeVar("T")
+Approve = Callable[[Any], bool]
 
 _SHELL = "bash" if shutil.which("bash") else "sh"  # models write bash
 _MAX_DENIALS = 5
@@ -31,7 +28,7 @@ class Finished(NamedTuple):
 
     @property
     def status(self) -> int:
-        """As `pyjail exec` would exit."""
+        """The status with which `pyjail exec` would exit."""
         code = self.receipt.returncode or 0
         if self.receipt.reason in ("timeout", "cpu_time"):
             return 124
@@ -68,19 +65,22 @@ class Commands:
             raise
 
     async def environment(self) -> dict[str, str]:
-        """What a call gets by default. `env=` replaces all of it, and the adapters only add."""
+        """A call's default variables. Adapters add to them, whereas `env=` replaces them all."""
         if self._environment is None:
             done = await self.run_async(["/usr/bin/env", "-0"])
             if done.status:
                 why = "; ".join(remarks(done.receipt)) or f"status {done.status}"
-                raise errors.JailError(f"cannot run `env` in the sandbox: {why}; check the policy")
+                raise JailError(f"cannot run `env` in the sandbox: {why}; check the policy")
             pairs = (os.fsdecode(entry).partition("=") for entry in done.stdout.split(b"\0"))
             self._environment = {name: value for name, _, value in pairs if name not in ("", "PWD")}
         return self._environment
 
 
 class _KillSwitch:
-    """Each side writes its own field before it reads the other's, so one of them kills."""
+    """Kills a call whether it is cancelled before or after its start.
+
+    Each method writes its own field before it reads the other's, so at least one of them kills.
+    """
 
     _pulled = False
     _kill: Callable[[], None] | None = None
@@ -98,7 +98,7 @@ class _KillSwitch:
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """With a limiter of its own, so that slow calls cannot use up the framework's threads."""
+    """Run `work` under a limiter of its own, so that it cannot use up the framework's threads."""
     limiter = anyio.CapacityLimiter(1)
     return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
 
@@ -107,8 +107,13 @@ def shell(command: str) -> list[str]:
     return [_SHELL, "-c", command]
 
 
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from the jail cannot forge a line of ours."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def clipped(data: bytes, limit: int) -> str:
-    """Its head and its tail: the first has the start of the story, and the second the error."""
+    """Leave out the middle of long output. Its start gives context, and its end any error."""
     if len(data) <= limit:
         return data.decode(errors="replace")
     head, tail = (
@@ -121,7 +126,7 @@ def remarks(receipt: Receipt) -> list[str]:
     """What the jail did to a call. A model that is not told tries the same thing again."""
     said = []
     if receipt.reason == "timeout":
-        said.append(f"timed out after {duration(round(receipt.duration, 1))}")
+        said.append(f"timed out after {round(receipt.duration, 1):g}s")
     elif receipt.reason in _LIMITS:
         said.append(f"killed at the sandbox's {_LIMITS[receipt.reason]} limit")
     # Nothing was refused when data is dropped, and such an event brings its own sentence.

@@ -10,10 +10,10 @@ import shlex
 import uuid
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from jail import STDOUT, RefusedError, Sandbox
-from jail.extras import needs
+from jail.integrations.extras import needs
 
 with needs("deepagents"):
     from deepagents.backends.protocol import (
@@ -25,10 +25,15 @@ with needs("deepagents"):
     )
     from deepagents.backends.sandbox import BaseSandbox
 
-    from jail.integrations.commands import Commands, Finished, clipped, remarks, shell, with_remarks
-
-if TYPE_CHECKING:
-    from jail.lifecycle.approval import Approve
+    from jail.integrations.commands import (
+        Approve,
+        Commands,
+        Finished,
+        clipped,
+        remarks,
+        shell,
+        with_remarks,
+    )
 
 __all__ = ["JailBackend"]
 

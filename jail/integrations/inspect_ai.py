@@ -7,8 +7,7 @@ import os
 from typing import Literal, overload
 
 from jail import JailError, Policy, PolicyError, RefusedError, Sandbox
-from jail.extras import needs
-from jail.policy import given
+from jail.integrations.extras import needs
 
 with needs("inspect"):
     import anyio
@@ -150,7 +149,7 @@ def _policy(task_name: str, config: Config) -> Policy:
     if not isinstance(config, str | None):
         raise PolicyError('the config must be a policy file; use sandbox=("pyjail", "policy.toml")')
     policy = Policy() if config is None else Policy.load(config)
-    if policy.workspace_mode == "auto" and "workspace" not in given(policy):
+    if policy.workspace_mode == "auto" and policy.workspace is None:
         policy = policy.replace(workspace_mode="empty")  # an eval's own folder holds its answers
     return policy.replace(labels={"task": task_name, **policy.labels})
 

@@ -8,9 +8,12 @@ whereas a `__del__` method can be interrupted, and closing it twice does no harm
 
 from __future__ import annotations
 
+import _socket
 import os
 from io import FileIO
 from itertools import chain, starmap
+
+from jail.kernel import handles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,3 +29,20 @@ def pipe() -> tuple[FileIO, FileIO]:
     """The reading end and the writing end of a new pipe."""
     read, write = map(FileIO, chain.from_iterable(starmap(os.pipe, [()])), "rw")
     return read, write
+
+
+def dup(fd: int) -> FileIO:
+    return own(os.dup, fd)
+
+
+def dup_socket(fd: int) -> _socket.socket:
+    """A socket object for a copy of `fd`. Around `fd` itself, it would close `fd` if dropped."""
+    # With SOCK_NONBLOCK in its type, the object leaves the shared descriptor's mode alone.
+    kind = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK
+    return next(map(_socket.socket, [_socket.AF_UNIX], [kind], [0], map(os.dup, [fd])))
+
+
+def sealable_memfd(name: str) -> FileIO:
+    if hasattr(os, "memfd_create"):
+        return own(os.memfd_create, name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    return FileIO(handles.memfd_create(name, sealable=True))

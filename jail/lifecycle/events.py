@@ -14,13 +14,8 @@ if TYPE_CHECKING:
 MAX_PER_KIND = 10_000
 MAX_TEXT = 4 << 20  # of all targets and details together
 OVERFLOW = "(more)"
-_NEVER_CROWDED_OUT = (
-    "approval",
-    "discarded",
-    "dropped",
-    "limit",
-    "snapshot",
-)  # by a flood of another kind
+# A flood of other events must not push these out of the receipt.
+_NEVER_CROWDED_OUT = ("approval", "discarded", "dropped", "limit", "snapshot")
 
 
 class EventLog:
@@ -35,7 +30,7 @@ class EventLog:
 
     def add(self, event: Event) -> None:
         self._add(event)
-        # The gateway refuses one request. That it was for a limit concerns the whole run.
+        # A request refused for a rate or a budget also means that the run has met a limit.
         cause = event.details.get("cause") if event.details and not event.allowed else None
         if isinstance(cause, str) and (cause == "rate" or cause.startswith("budget.")):
             self._add(Event(event.time, "limit", cause, False, event.count))

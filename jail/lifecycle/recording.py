@@ -110,7 +110,7 @@ class Recorder:
             )
 
     def _tell_of_loss(self, message: str) -> None:
-        """Not through the call's `say`, which `--quiet` silences."""
+        """Report lost work. This avoids the call's `say`, which `--quiet` silences."""
         from jail.workspace.apply.notice import say_always
 
         warn(message, say_always if self._call.say else None)
@@ -127,7 +127,7 @@ class Recorder:
 
 
 def _is_time_to_look(receipt: Receipt) -> bool:
-    """Asking whether a sweep is due costs as much as storing a receipt."""
+    """Look for a due sweep once a second, since looking costs as much as storing a receipt."""
     key = state_path(), int(receipt.started)
     if _last_look == [key] and not receipt.changes:
         return False

@@ -23,7 +23,7 @@ _REASONS = {
 
 
 def objection(receipt: Receipt) -> str:
-    """Why a run that did not succeed is not applied unasked."""
+    """Why the changes of a run that did not succeed are not applied automatically."""
     if met := sorted({event.target for event in receipt.events if event.kind == "limit"}):
         limits = "limits" if met[1:] else "limit"
         verb = "may have met" if _SUSPECTED.issuperset(met) else "met"

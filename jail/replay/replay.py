@@ -42,11 +42,11 @@ class Difference(Entry):
 
 
 class Replay:
-    """Call `run`. Then `differences` came out otherwise, and `caveats` could not be repeated."""
+    """After `run`, `differences` lists what changed, and `caveats` what could not be repeated."""
 
     receipt: Receipt
 
-    def __init__(self, original: Receipt, spare: list[Policy], *, online: bool) -> None:
+    def __init__(self, original: Receipt, fallbacks: list[Policy], *, online: bool) -> None:
         answers = [e.allowed for e in original.events if (e.kind, e.target) == _CONFIRMATION]
         if original.reason == "refused" or not all(answers):
             raise errors.RefusedError(
@@ -56,7 +56,7 @@ class Replay:
         self.original = original
         self.caveats: list[str] = []
         self.differences: list[Difference] = []
-        self._spare, self._online = spare, online
+        self._fallbacks, self._online = fallbacks, online
         self._metadata = attachments.read_replay(original.id) or {}
         self._kinds: list[str] = self._metadata.get("streams") or ["data"] * 3
         self._store: Store | None = None
@@ -88,13 +88,13 @@ class Replay:
                 kept.remove(run.receipt.id)  # or `pyjail apply` would take it for the latest run
 
     def _prepare(self, stack: contextlib.ExitStack) -> RunContext:
-        original, spare = self.original, self._spare
+        original, fallbacks = self.original, self._fallbacks
         top = _workspace(original)
         if original.sandbox and top.get("access") in ("copy", "empty"):
             self._store = store = stack.enter_context(self._borrow(original.sandbox))
-            with contextlib.suppress(errors.PolicyError):  # it may lack a value too
-                spare = [restored(store.policy), *spare]
-        settings = ReplayPolicy(original, self._metadata, spare, online=self._online)
+            with contextlib.suppress(errors.PolicyError):  # the stored policy may lack values too
+                fallbacks = [restored(store.policy), *fallbacks]
+        settings = ReplayPolicy(original, self._metadata, fallbacks, online=self._online)
         self.caveats += settings.caveats
         hidden = tuple(os.path.join(top.get("path", "/"), path) for path in settings.hidden)
         if self._store is None:
@@ -103,11 +103,11 @@ class Replay:
             context.extras = context.extras._replace(hidden=hidden)
             return context
         self._rewind(self._store)
-        home = SandboxContext(self._store, settings.policy, single=True)
-        home.extras = home.extras._replace(hidden=hidden)
-        stack.callback(home.close)
-        home.open()
-        return home
+        sandbox = SandboxContext(self._store, settings.policy, single=True)
+        sandbox.extras = sandbox.extras._replace(hidden=hidden)
+        stack.callback(sandbox.close)
+        sandbox.open()
+        return sandbox
 
     def _mask_again(self, context: RunContext, cwd: str | None) -> None:
         """Cover what the run had masked and its policy does not, such as its batch's files."""
@@ -198,7 +198,7 @@ class Replay:
                     if number in run.streams.captured
                     else b""
                 )
-                if kind == "terminal":  # which ends lines its own way
+                if kind == "terminal":  # a terminal adds CR to each newline
                     before, after = (data.replace(b"\r", b"") for data in (before, after))
                 self._differ(name, os.fsdecode(before), os.fsdecode(after))
         self._compare_changes(run)
@@ -241,7 +241,7 @@ def _workspace(receipt: Receipt) -> dict[str, str]:
 
 
 def _ran_in_sandbox(receipt: Receipt) -> bool:
-    """An unnamed one leaves no other trace in a receipt."""
+    """The git config's mount is the only trace that an unnamed sandbox leaves in a receipt."""
     return any(row["path"] == GIT_CONFIG for row in receipt.mounts)
 
 

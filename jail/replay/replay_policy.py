@@ -14,19 +14,19 @@ _NETWORK = {"network": "none", "allow_hosts": [], "resolve": {}, "secrets": {}, 
 
 
 class ReplayPolicy:
-    """`caveats` says in what the replay cannot be the same as the run.
+    """`caveats` lists the ways in which the replay must differ from the run.
 
-    `spare` holds the values that a receipt omits. The caller's own variables never stand in: the
-    run may have been given a harmless value under the name of a real credential.
+    `fallbacks` hold the values that a receipt omits. The caller's own variables never stand in:
+    the run may have been given a harmless value under the name of a real credential.
     """
 
     def __init__(
-        self, receipt: Receipt, metadata: dict[str, Any], spare: list[Policy], *, online: bool
+        self, receipt: Receipt, metadata: dict[str, Any], fallbacks: list[Policy], *, online: bool
     ) -> None:
         self.caveats: list[str] = []
         self._keys = dict(receipt.policy)
-        self._spare = spare
-        # To mask. A secret's file must not come into view because the replay has no such secret.
+        self._fallbacks = fallbacks
+        # Paths to mask. Dropping a secret from the policy must not expose the secret's file.
         secrets = self._keys["secrets"].values()
         self.hidden: list[str] = [s["from_file"] for s in secrets if "from_file" in s]
         self._restore_variables()
@@ -38,10 +38,10 @@ class ReplayPolicy:
         self._drop_missing_paths()
         self._repeat_circumstances(receipt)
         form = stored(Policy())
-        self.policy = restored(form | {"keys": self._keys}, self._spare_secrets())
+        self.policy = restored(form | {"keys": self._keys}, self._policy_with_secrets())
 
     def _restore_variables(self) -> None:
-        known = {e.partition("=")[0]: e for p in self._spare for e in p.env if "=" in e}
+        known = {e.partition("=")[0]: e for p in self._fallbacks for e in p.env if "=" in e}
         entries, lost = [], []
         for entry in self._keys["env"]:
             name, is_set, _ = entry.partition("=")
@@ -58,7 +58,7 @@ class ReplayPolicy:
 
     def _restore_mocks(self, metadata: dict[str, Any]) -> None:
         keys = self._keys
-        sources = [metadata, *(stored(policy)["keys"] for policy in reversed(self._spare))]
+        sources = [metadata, *(stored(policy)["keys"] for policy in reversed(self._fallbacks))]
         for source in (source for source in sources if "http" in source):
             if _outline(source) == _outline(keys):
                 keys["http"], keys["tools"] = source["http"], source["tools"]
@@ -82,15 +82,15 @@ class ReplayPolicy:
                 " again"
             )
 
-    def _spare_secrets(self) -> Policy | None:
-        return next((policy for policy in reversed(self._spare) if policy.secrets), None)
+    def _policy_with_secrets(self) -> Policy | None:
+        return next((policy for policy in reversed(self._fallbacks) if policy.secrets), None)
 
     def _restore_secrets(self) -> None:
         usable = {}
-        spare = self._spare_secrets()
+        source = self._policy_with_secrets()
         for name, secret in self._keys["secrets"].items():
             if "value" in secret:
-                is_there = bool(spare and name in spare.secrets and spare.secrets[name].value)
+                is_there = bool(source and name in source.secrets and source.secrets[name].value)
             else:
                 is_there = secret.get("from_env", "") in os.environ
                 is_there = is_there or os.path.exists(secret.get("from_file", ""))
@@ -136,7 +136,7 @@ class ReplayPolicy:
         keys["labels"] = keys["labels"] | {"replay_of": receipt.id}
         if receipt.runner == "container":  # without its writes it may now score too low for one
             keys["runner"] = "container"
-        if receipt.reason == "timeout":  # which may have been the call's own, and not the policy's
+        if receipt.reason == "timeout":  # the limit may have been the call's, not the policy's
             keys["timeout"] = min(keys["timeout"] or receipt.duration, receipt.duration)
 
 

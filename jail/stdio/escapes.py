@@ -25,10 +25,10 @@ _ORDINARY_BYTES = bytes(code for code in range(0x80) if code not in _NORMAL and 
 
 # Save and restore the cursor, keypad modes, index, tab stop, reset; then line sizes and fonts.
 _ESCAPES = {*"78=>DEHMc", "#3", "#4", "#5", "#6", "#8", "%G"}
-_ESCAPES |= {slot + font for slot in "()" for font in "0AB"}
+_ESCAPES |= {selector + font for selector in "()" for font in "0AB"}
 # Moving, erasing, scrolling, tabs and colours; then sideways scrolling, cursor shape, soft reset.
 _DRAWING = {*"@ABCDEFGHIJKLMPSTXZ`abdefgmrsu", " @", " A", " q", "!p"}
-# Cursor position, status, device attributes and size. The answers hold no text of the asker's.
+# Cursor position, status, device attributes and size. The program cannot choose the answers' text.
 _QUESTIONS = {"5n", "6n", "?6n", "c", "0c", ">c", ">0c", "14t", "16t", "18t"}
 _MOUSE_AND_FOCUS = {9, 1000, 1002, 1003, 1004, 1005, 1006, 1007, 1015, 1016}
 # Private modes that are put back at the end, with their usual state.
@@ -83,13 +83,13 @@ class EscapeFilter:
         for at in range(is_csi, len(piece)):
             if not " " <= piece[at] <= last:
                 if not " " <= piece[at] <= "~":
-                    return piece[at:]  # broken off
+                    return piece[at:]  # a character that cannot belong to the sequence ends it
                 body = piece[is_csi : at + 1]
                 return (self._csi(body) if is_csi else self._escape(body)) + piece[at + 1 :]
         return None
 
     def _string(self, piece: str, following: str | None) -> str | None:
-        # A line's end breaks it off too, or one stray byte would swallow all later output.
+        # A newline also ends the string, or one stray byte would swallow all later output.
         if ends := [at for at in (piece.find(BEL), piece.find("\n")) if at >= 0]:
             at = min(ends)
             return self._link(piece[:at], BEL) + piece[at + 1 :] if piece[at] == BEL else piece[at:]

@@ -6,14 +6,17 @@ import _signal
 import fcntl
 import os
 import time
+from itertools import islice
 
+from jail.kernel import procfs
 from jail.stdio.relay import Relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
+    from io import FileIO
 
-    from jail.runners.jailed_process import JailedProcess, Outcome
+    from jail.stdio.program import AnyOutcome, Program
 
 _WRITER_BLOCKS_WITHIN = 0.5  # seconds
 _MAX_THREADS = 4096
@@ -26,13 +29,13 @@ class LimitedFile(Relay):
 
     def __init__(
         self,
-        ours: int,
+        ours: FileIO,
         file: int,
         tap: Callable[[bytes], None] | None,
         limit: int,
-        jailed: JailedProcess,
+        jailed: Program,
     ) -> None:
-        super().__init__(ours, file, ours, tap)
+        super().__init__(ours.fileno(), file, ours, tap)
         self.limit, self._jailed = limit, jailed
         self.exceeded = self._writer_was_told = False
         self._has_ended = False
@@ -41,8 +44,8 @@ class LimitedFile(Relay):
         self._has_ended = True
         super().drain(patience)
 
-    def correct(self, outcome: Outcome) -> Outcome:
-        """A writer that was not found has met only a broken pipe, or has noticed nothing."""
+    def correct(self, outcome: AnyOutcome) -> AnyOutcome:
+        """Report SIGXFSZ for a writer that was not found, and so got SIGPIPE or nothing."""
         if outcome.reason not in ("exited", "signaled"):
             return outcome
         went_unnoticed = outcome.returncode == 0 and not self._writer_was_told
@@ -65,9 +68,11 @@ class LimitedFile(Relay):
         self.close()
 
     def _signal_writers(self) -> bool:
-        """A pipe does not say who wrote. Unread, it soon blocks whoever goes on writing."""
+        """A pipe does not say who wrote, so stop reading and look for threads that block on it."""
         pipe, deadline = os.fstat(self.ours), time.monotonic() + _WRITER_BLOCKS_WITHIN
-        while (threads := list(_threads(self._jailed.pid))) and time.monotonic() < deadline:
+        while time.monotonic() < deadline:
+            if not (threads := list(islice(_threads(self._jailed.pid), _MAX_THREADS))):
+                break
             if told := [thread for pid, thread in threads if _signal_if_writing(pid, thread, pipe)]:
                 # Closing the pipe adds SIGPIPE, which would overtake a signal that still waits.
                 while any(map(_is_pending, told)) and time.monotonic() < deadline:
@@ -79,17 +84,12 @@ class LimitedFile(Relay):
 
 def _threads(program: int) -> Iterator[tuple[int, str]]:
     """The pid and the folder in /proc of each thread of `program` and its descendants."""
-    pids, count = [program], 0
-    while pids and count < _MAX_THREADS:
-        pid = pids.pop()
+    for pid in (program, *(task.pid for task in procfs.descendants(program))):
         try:
-            for name in os.listdir(f"/proc/{pid}/task"):
-                count += 1
-                yield pid, (thread := f"/proc/{pid}/task/{name}")
-                with open(f"{thread}/children") as children:
-                    pids += map(int, children.read().split())
+            names = os.listdir(f"/proc/{pid}/task")
         except OSError:
-            continue  # it has ended
+            continue  # the process has ended
+        yield from ((pid, f"/proc/{pid}/task/{name}") for name in names)
 
 
 def _signal_if_writing(pid: int, thread: str, pipe: os.stat_result) -> bool:

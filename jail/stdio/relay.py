@@ -11,37 +11,40 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from io import FileIO
 
 CHUNK = 1 << 16
-MAX_LEFTOVER = 1 << 21  # more than a pty can hold, so a background writer cannot keep us
+MAX_LEFTOVER = 1 << 21  # more than a pty holds; bounds the draining of a background writer
 _CLOSES_WITHIN = 10  # milliseconds, for a process that is ending together with the program
 _FIONREAD = 0x541B
 _LARGEST_PIPE = 1 << 20  # that an ordinary user may ask for
 
 
 class Relay:
-    """From `source` to `sink`. `ours` is the one of them that leads to the jail, and that we own.
+    """Copies bytes from `source` to `sink`, and shows them to `tap`.
 
-    `tap` sees all that passes. Without a source, `data` is sent; without a sink, nothing is.
+    `ours` is whichever of the two leads to the jail. The relay closes that one and not the other.
+    Without a source, `data` is sent. Without a sink, only `tap` gets the bytes.
     """
 
     def __init__(
         self,
         source: int | None,
         sink: int | None,
-        ours: int,
+        ours: FileIO,
         tap: Callable[[bytes], None] | None = None,
         data: bytes | memoryview = b"",
     ) -> None:
-        self.source, self.sink, self.ours, self._tap = source, sink, ours, tap
-        self.is_output = source == ours
+        self.source, self.sink, self._tap = source, sink, tap
+        self._owned, self.ours = ours, ours.fileno()
+        self.is_output = source == self.ours
         self.error: OSError | None = None  # output was lost
-        self.loss = ""  # why something else did not arrive
+        self.loss = ""  # why input did not arrive
         self._pending = memoryview(data).cast("B")
-        self._open = True
-        os.set_blocking(ours, False)
-        # The caller's descriptor may be shared, so it stays blocking. Poll promises this much.
-        roomy = sink is None or sink == ours or stat.S_ISREG(os.fstat(sink).st_mode)
+        os.set_blocking(self.ours, False)
+        # The caller's descriptor may be shared, so it must stay blocking. After poll, a write of
+        # PIPE_BUF bytes is the largest that cannot block.
+        roomy = sink is None or sink == self.ours or stat.S_ISREG(os.fstat(sink).st_mode)
         self._piece = CHUNK if roomy else select.PIPE_BUF
 
     def interest(self) -> tuple[int, int] | None:
@@ -69,7 +72,7 @@ class Relay:
             left -= count
 
     def finish(self, patience: float | None) -> None:
-        """The last `drain`."""
+        """Drain for the last time."""
         self.drain(patience)
 
     def _flush(self, patience: float | None) -> bool:
@@ -96,16 +99,14 @@ class Relay:
 
     def close(self) -> None:
         self.source, self._pending = None, memoryview(b"")
-        if self._open:
-            self._open = False
-            os.close(self.ours)
+        self._owned.close()
 
     def _read(self) -> int:
         try:
             data = b"" if self.source is None else os.read(self.source, CHUNK)
         except BlockingIOError:
             return 0
-        except OSError:  # a pty says EIO where a pipe says nothing
+        except OSError:  # a pty ends with EIO, where a pipe ends with an empty read
             data = b""
         if not data:
             self.source = None

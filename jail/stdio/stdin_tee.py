@@ -1,4 +1,4 @@
-"""Standard input that others read as well, of which only what the program reads is taken.
+"""Shared standard input, from which only the bytes that the program reads are removed.
 
 A plain relay would swallow input that is meant for the next reader, such as the rest of a shell's
 script. Each class here shows the program a copy through a pipe, and looks at how much of the copy
@@ -12,23 +12,26 @@ import fcntl
 import os
 import select
 
+from jail.kernel import descriptors
 from jail.stdio.relay import CHUNK, Relay, unread_bytes
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from io import FileIO
 
     Tap = Callable[[bytes], None] | None
 
 _SPLICE_F_NONBLOCK = 2
+_PEEK = _socket.MSG_PEEK | _socket.MSG_DONTWAIT
 _MAX_MESSAGE = 1 << 20  # more than a socket's buffer allows a datagram to be
 
 
 class PipeInput(Relay):
     """From a pipe or a FIFO, which `tee` copies without emptying."""
 
-    def __init__(self, source: int, ours: int, tap: Tap) -> None:
-        super().__init__(source, ours, ours, tap)
+    def __init__(self, source: int, ours: FileIO, tap: Tap) -> None:
+        super().__init__(source, ours.fileno(), ours, tap)
         self._shown = 0
         fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 1)  # one page, so that "writable" means "all read"
 
@@ -36,7 +39,7 @@ class PipeInput(Relay):
         return (self.ours, select.POLLOUT) if self._shown else super().interest()
 
     def step(self) -> None:
-        self._settle()
+        self._consume_what_was_read()
         try:
             assert self.source is not None
             self._shown = self._show(self.source)
@@ -57,55 +60,58 @@ class PipeInput(Relay):
     def _take(self, source: int, count: int) -> bytes:
         return os.read(source, min(count, unread_bytes(source)))
 
-    def _settle(self) -> None:
+    def _consume_what_was_read(self) -> None:
         if self._shown and self.source is not None:
             count, self._shown = self._shown - unread_bytes(self.ours), 0
             if count > 0 and (data := self._take(self.source, count)) and self._tap:
                 self._tap(data)
 
     def close(self) -> None:
-        self._settle()
+        self._consume_what_was_read()
         super().close()
 
 
 class SocketInput(PipeInput):
     """From a socket, with MSG_PEEK. A datagram is taken whole once any of it has been read."""
 
-    _peeked = b""
-    _read_so_far = 0
+    def __init__(self, source: int, ours: FileIO, tap: Tap) -> None:
+        super().__init__(source, ours, tap)
+        self._socket = descriptors.dup_socket(source)
+        self._peeked, self._read_so_far = b"", 0
 
     def _show(self, source: int) -> int:
-        self._peeked = self._peeked or _receive(source, _MAX_MESSAGE, _socket.MSG_PEEK)
+        self._peeked = self._peeked or self._socket.recv(_MAX_MESSAGE, _PEEK)
         return os.write(self.ours, memoryview(self._peeked)[self._read_so_far :])
 
     def _take(self, source: int, count: int) -> bytes:
         data = self._peeked[self._read_so_far : self._read_so_far + count]
         self._read_so_far += count
         if self._read_so_far == len(self._peeked):
-            self._remove(source)
+            self._remove()
         return data
 
-    def _remove(self, source: int) -> None:
+    def _remove(self) -> None:
         count, self._read_so_far, self._peeked = self._read_so_far, 0, b""
         try:
             if count:
-                _receive(source, count, 0)
+                self._socket.recv(count, _socket.MSG_DONTWAIT)
         except OSError:
             pass  # another reader was quicker
 
     def close(self) -> None:
-        self._settle()
+        self._consume_what_was_read()
         if self.source is not None:
-            self._remove(self.source)
+            self._remove()
+        self._socket.close()
         super().close()
 
 
 class FileInput(Relay):
     """From a file that can seek. Its position moves at the end, by as much as was read."""
 
-    def __init__(self, source: int, ours: int, theirs: int, tap: Tap) -> None:
-        """`theirs` is a copy of the program's end, which can be measured after ours is shut."""
-        super().__init__(source, ours, ours, tap)
+    def __init__(self, source: int, ours: FileIO, theirs: int, tap: Tap) -> None:
+        """`theirs` is a copy of the program's end, to count unread bytes once ours is closed."""
+        super().__init__(source, ours.fileno(), ours, tap)
         self._file, self._theirs = source, theirs
         self._start = self._position = os.lseek(source, 0, os.SEEK_CUR)
 
@@ -134,15 +140,6 @@ class FileInput(Relay):
             if reached > self._start:
                 os.lseek(self._file, reached, os.SEEK_SET)
         super().close()
-
-
-def _receive(fd: int, count: int, flags: int) -> bytes:
-    # With SOCK_NONBLOCK in its type, the object leaves the shared descriptor's mode alone.
-    sock = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK, 0, fd)
-    try:
-        return sock.recv(count, flags | _socket.MSG_DONTWAIT)
-    finally:
-        sock.detach()
 
 
 def _unreadable(error: OSError) -> str:

@@ -16,7 +16,7 @@ import select
 import stat
 import time
 
-from jail.kernel import handles
+from jail.kernel import descriptors, handles
 from jail.launcher.wire import MAX_FDS
 from jail.receipt import Event
 from jail.stdio.relay import Relay
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import BinaryIO
 
-    from jail.runners.jailed_process import JailedProcess, Outcome
     from jail.stdio.file_output import LimitedFile
+    from jail.stdio.program import AnyOutcome, Program
     from jail.stdio.terminal import Terminal
 
 PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in `subprocess`. Here PIPE means that we collect it.
@@ -50,19 +50,19 @@ class Streams:
         self.log_error: OSError | None = None
         self.given: dict[int, int] = {}  # the program's number: our descriptor
         self.standard, self._extra = standard, [fd for fd in extra if fd > 2]
-        self._to_close: list[int] = []
-        self._held: list[int] = []
-        self._copies: list[tuple[int, int, int]] = []
+        self._program_ends: list[io.FileIO] = []
+        self._held: list[io.FileIO] = []
+        self._copies: list[tuple[io.FileIO, int, int]] = []  # with the original and its position
         self._room: int | None = None
         self._logs: dict[int, BinaryIO] = {}
-        self._other_user = self._is_lasting = False
+        self._other_user = self._in_sandbox = False
         self._file_size_limit: int | None = None
         self._limited_files: list[LimitedFile] = []
         self._losses: dict[str, str] = {}  # what was dropped: why
         if len(self._extra) > MAX_FDS - 3:
             raise ValueError(f"pass_fds takes at most {MAX_FDS - 3} descriptors")
         kinds = [_status(fd).st_mode for fd in self._extra]
-        self.passes_files = any(stat.S_ISREG(kind) for kind in kinds)  # which it could chmod
+        self.passes_files = any(stat.S_ISREG(kind) for kind in kinds)  # the program could chmod one
 
     def known_input(self) -> bytes | None:
         """The standard input, as far as it can be read without taking it away."""
@@ -76,16 +76,20 @@ class Streams:
 
     def connect(
         self,
-        jailed: JailedProcess,
+        jailed: Program,
         limit: int | None,
         logs: dict[int, BinaryIO],
         attended: bool,
         file_size_limit: int | None = None,
     ) -> None:
-        """`logs` take a copy of the standard streams. `attended`: the caller only waits for us."""
+        """Fill `given`, with a relay for each descriptor that may not enter the jail itself.
+
+        `limit` caps collected output, and `logs` get a copy of the standard streams. `attended`
+        says that the caller does nothing but wait, so its terminal may be taken at once.
+        """
         self._room, self._logs, self._file_size_limit = limit, logs, file_size_limit
         self._other_user = jailed.enforcement.setup.host_user is not None
-        self._is_lasting = bool(jailed.enforcement.setup.lasting)
+        self._in_sandbox = bool(jailed.enforcement.setup.lasting)
         seen: dict[tuple[int, int], int] = {}
         for number, fd in enumerate(self.standard):
             if fd == PIPE:
@@ -95,7 +99,7 @@ class Streams:
             elif fd != DEVNULL:
                 status = _status(fd)
                 identity = status.st_dev, status.st_ino
-                if number == 2 and identity in seen and not logs:  # keeps their order
+                if number == 2 and identity in seen and not logs:  # one pipe keeps the order
                     self.given[2] = self.given[seen[identity]]
                 elif self._pass_standard(number, fd, status, jailed, attended) and number:
                     seen[identity] = number
@@ -104,16 +108,17 @@ class Streams:
             if stat.S_ISREG(status.st_mode) and _access(fd) == os.O_RDONLY:
                 self._pass_input_file(fd, fd, status)
             elif self.terminal and self.terminal.device == status.st_rdev and os.isatty(fd):
-                self.given[fd] = self.terminal.slave
+                self.given[fd] = self.terminal.slave.fileno()
             elif os.isatty(fd) and status.st_rdev != _PTY_MASTER:
-                self._pass_input(fd, fd) if _access(fd) == os.O_RDONLY else self._relay(
-                    fd, fd, jailed
-                )
+                if _access(fd) == os.O_RDONLY:
+                    self._pass_input(fd, fd)
+                else:
+                    self._relay(fd, fd, jailed)
             else:
                 self._pass_as_it_is(fd, fd, status)
 
     def _pass_standard(
-        self, number: int, fd: int, status: os.stat_result, jailed: JailedProcess, attended: bool
+        self, number: int, fd: int, status: os.stat_result, jailed: Program, attended: bool
     ) -> bool:
         if stat.S_ISCHR(status.st_mode) and status.st_rdev == _NULL_DEVICE:
             return False  # the jail has its own
@@ -125,9 +130,9 @@ class Streams:
                 roles = number == 0, os.isatty(self.standard[1])
                 self.terminal = Terminal(jailed, outer, roles, attended, self._tap)
                 self.relays += self.terminal.relays
-                self._to_close.append(self.terminal.slave)
+                self._program_ends.append(self.terminal.slave)
             if self.terminal.device == status.st_rdev:
-                self.given[number] = self.terminal.slave
+                self.given[number] = self.terminal.slave.fileno()
                 return True
         if number == 0 and stat.S_ISREG(status.st_mode):
             self._pass_input_file(number, fd, status)
@@ -146,7 +151,7 @@ class Streams:
         return True
 
     def _writable_twin(self, terminal: int) -> int:
-        """Standard input may have the terminal open for reading only."""
+        """A descriptor that can write to `terminal`, which may itself be open only to read."""
         for fd in (terminal, *self.standard[1:]):
             is_same = fd >= 0 and os.fstat(fd).st_rdev == os.fstat(terminal).st_rdev
             if is_same and _access(fd) != os.O_RDONLY:
@@ -155,7 +160,7 @@ class Streams:
 
     def _pass_as_it_is(self, number: int, fd: int, status: os.stat_result) -> None:
         if self._other_user and _is_pipe(status):
-            # Or `> /dev/stdout` would fail: it reopens the pipe, which belongs to root.
+            # `> /dev/stdout` reopens the pipe, which belongs to root, and would otherwise fail.
             bit = stat.S_IROTH if _access(fd) == os.O_RDONLY else stat.S_IWOTH
             if not status.st_mode & bit:
                 os.fchmod(fd, stat.S_IMODE(status.st_mode) | bit)
@@ -163,40 +168,40 @@ class Streams:
 
     def _pass_input_file(self, number: int, fd: int, status: os.stat_result) -> None:
         """A copy can be sized, mapped and rewound as the file could, which a pipe cannot."""
-        most = _least(MAX_COPIED_INPUT, _own_file_size_limit())  # which binds the copy too
+        most = _least(MAX_COPIED_INPUT, _own_file_size_limit())  # RLIMIT_FSIZE covers a memfd
         if not 0 < status.st_size <= (most or 0) or _access(fd) == os.O_WRONLY:
             self._pass_input(number, fd)
             return
-        copy = handles.memfd_create("input", sealable=True)
+        copy = descriptors.sealable_memfd("input")
         done, start = 0, os.lseek(fd, 0, os.SEEK_CUR)
         self._copies.append((copy, self._hold(fd), start))
         while done < status.st_size and (data := os.pread(fd, 1 << 20, done)):
             if tap := self._tap(number):
                 tap(data[max(start - done, 0) :])
-            done += os.write(copy, data)
-        os.lseek(copy, start, os.SEEK_SET)
+            done += os.write(copy.fileno(), data)
+        copy.seek(start)
         fcntl.fcntl(copy, handles.F_ADD_SEALS, handles.ALL_SEALS)
-        self.given[number] = copy
+        self.given[number] = copy.fileno()
 
     def _hold(self, fd: int) -> int:
-        """The caller may close its own descriptor as soon as the program has started."""
-        self._held.append(os.dup(fd))
-        return self._held[-1]
+        """A copy of `fd`, since the caller may close its own once the program has started."""
+        self._held.append(descriptors.dup(fd))
+        return self._held[-1].fileno()
 
-    def _pipe(self, number: int, *, outward: bool) -> int:
+    def _pipe(self, number: int, *, outward: bool) -> io.FileIO:
         """Give the program one end of a new pipe, and return the other."""
-        read, write = os.pipe()
+        read, write = descriptors.pipe()
         ours, theirs = (read, write) if outward else (write, read)
-        self._to_close.append(theirs)
+        self._program_ends.append(theirs)
         if self._other_user:
-            os.fchmod(theirs, 0o602 if outward else 0o604)
-        self.given[number] = theirs
+            os.fchmod(theirs.fileno(), 0o602 if outward else 0o604)
+        self.given[number] = theirs.fileno()
         return ours
 
     def _pass_input(self, number: int, fd: int) -> None:
         from jail.stdio import stdin_tee
 
-        fd = self._hold(fd)  # first, since nothing would close our end if this failed
+        fd = self._hold(fd)  # first, so that running out of descriptors leaves no pipe behind
         mode, tap = os.fstat(fd).st_mode, self._tap(number)
         ours = self._pipe(number, outward=False)
         relay: Relay
@@ -207,10 +212,10 @@ class Streams:
         elif not stat.S_ISCHR(mode) and _can_seek(fd):
             relay = stdin_tee.FileInput(fd, ours, self._hold(self.given[number]), tap)
         else:  # a device, which has no way to look ahead or to put back
-            relay = Relay(fd, ours, ours, tap)
+            relay = Relay(fd, ours.fileno(), ours, tap)
         self.relays.append(relay)
 
-    def _relay(self, number: int, fd: int, jailed: JailedProcess) -> None:
+    def _relay(self, number: int, fd: int, jailed: Program) -> None:
         fd, tap = self._hold(fd), self._tap(number)
         limit = _least(self._file_size_limit, _own_file_size_limit()) if _is_file(fd) else None
         ours = self._pipe(number, outward=True)
@@ -224,13 +229,13 @@ class Streams:
 
             self.relays.append(FilteredOutput(ours, fd, tap, may_ask=False))
         else:
-            self.relays.append(Relay(ours, fd, ours, tap))
+            self.relays.append(Relay(ours.fileno(), fd, ours, tap))
 
     def _send(self, data: bytes) -> None:
         ours = self._pipe(0, outward=False)
         if tap := self._tap(0):
             tap(data)
-        self.relays.append(relay := Relay(None, ours, ours, data=data))
+        self.relays.append(relay := Relay(None, ours.fileno(), ours, data=data))
         relay.step()
 
     def _collect(self, number: int) -> None:
@@ -246,10 +251,10 @@ class Streams:
                 log(data)
 
         ours = self._pipe(number, outward=True)
-        self.relays.append(Relay(ours, None, ours, keep))
+        self.relays.append(Relay(ours.fileno(), None, ours, keep))
 
     def _tap(self, number: int) -> Callable[[bytes], None] | None:
-        """What is stored for the audit is collected output too, and has the same limit."""
+        """A function that copies stream `number` to its audit log, up to `max_output`."""
         log, limit = self._logs.get(number), self._room
         if log is None:
             return None
@@ -267,9 +272,9 @@ class Streams:
         return record
 
     def handed_over(self) -> None:
-        """The program has its ends. While we hold them too, no pipe can report its end."""
-        while self._to_close:
-            os.close(self._to_close.pop())
+        """Close our copies of the program's ends, or no pipe would ever report end of file."""
+        while self._program_ends:
+            self._program_ends.pop().close()
 
     def register(self, poll: select.poll) -> dict[int, Relay]:
         waiting = {}
@@ -287,14 +292,14 @@ class Streams:
             self.terminal.give_back()  # so that Ctrl-C works while the run is wound up
         return [relay.ours for relay in self.relays if relay.is_output and relay.source is not None]
 
-    def report_losses(self, outcome: Outcome, emit: Callable[[Event], None]) -> Outcome:
-        """After `drain`: an event for all that did not arrive, and the status that goes with it."""
+    def report_losses(self, outcome: AnyOutcome, emit: Callable[[Event], None]) -> AnyOutcome:
+        """After `drain`, emit an event for each loss, and correct the outcome to match."""
         for relay in self.relays:
             if relay.loss:
                 self._losses["input"] = relay.loss
             elif relay.is_stalled():
                 self._losses["output"] = "the last output was dropped: its reader had stalled"
-            elif self._is_lasting and relay.is_output and relay.has_writer():
+            elif self._in_sandbox and relay.is_output and relay.has_writer():
                 self._losses["output"] = (
                     "a background process still has this call's output open, and what it writes"
                     " from now on is dropped; redirect it to a file"
@@ -317,11 +322,11 @@ class Streams:
         while self._copies:
             copy, original, start = self._copies.pop()
             # As a shared descriptor would have moved, so that the next reader goes on from here.
-            if (reached := os.lseek(copy, 0, os.SEEK_CUR)) != start:
+            if (reached := copy.tell()) != start:
                 os.lseek(original, reached, os.SEEK_SET)
-            os.close(copy)
+            copy.close()
         while self._held:
-            os.close(self._held.pop())
+            self._held.pop().close()
 
 
 def _status(fd: int) -> os.stat_result:
@@ -363,20 +368,19 @@ _pipe_device: list[int] = []
 
 
 def _is_pipe(status: os.stat_result) -> bool:
-    """A pipe without a name, unlike a FIFO, is no file of the host's."""
+    """Whether it is an unnamed pipe. A FIFO is a host file, which the program could chmod."""
     if not _pipe_device:
-        ends = os.pipe()
-        _pipe_device.append(os.fstat(ends[0]).st_dev)
-        for end in ends:
-            os.close(end)
+        read, write = descriptors.pipe()
+        with read, write:
+            _pipe_device.append(os.fstat(read.fileno()).st_dev)
     return status.st_dev == _pipe_device[0]
 
 
 def _is_only_a_stream(fd: int, status: os.stat_result) -> bool:
-    """Any other socket could be pointed at a new peer, on the host's network."""
+    """Whether it is a pipe or a connected Unix stream. Other sockets can be given a new peer."""
     if not stat.S_ISSOCK(status.st_mode):
         return _is_pipe(status)
-    probe = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
+    probe = descriptors.dup_socket(fd)
     try:
         probe.getpeername()
         options = _socket.SO_DOMAIN, _socket.SO_TYPE
@@ -385,4 +389,4 @@ def _is_only_a_stream(fd: int, status: os.stat_result) -> bool:
     except OSError:
         return False
     finally:
-        probe.detach()
+        probe.close()

@@ -1,7 +1,8 @@
 """The caller's terminal, relayed through a pty of the jail's own.
 
 Keys are taken from the terminal only while the program wants them. Unless it is plainly
-interactive, it starts in the background of its pty, and its first read stops it and tells us.
+interactive, the program starts in the background of its pty. Its first read then stops it with
+SIGTTIN, which tells us that it wants keys.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ import _thread
 import fcntl
 import os
 import termios
+from io import FileIO
 
+from jail.kernel import descriptors
 from jail.kernel.waiting import is_readable
 from jail.stdio.escapes import EscapeFilter
 from jail.stdio.relay import Relay
@@ -21,18 +24,18 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-    from jail.runners.jailed_process import JailedProcess
+    from jail.stdio.program import Program
 
-INTERVAL = 0.1  # seconds between looks at the size and the foreground: a library gets no signals
+INTERVAL = 0.1  # seconds between polls of size and foreground; a library may not catch signals
 _IFLAG, _OFLAG, _LFLAG, _CC = 0, 1, 3, 6
 
 _lock = _thread.RLock()  # held while the controlling terminal is read, or changes hands
-_holder: list[Terminal] = []  # the one run that has it
-_questions: list[object] = []  # while there is one, no run may have it
+_holder: list[Terminal] = []  # the run, if any, that has the controlling terminal in raw mode
+_questions: list[object] = []  # open questions to the user, during which no run may take it
 
 
 class borrowed:
-    """For a question to the user, whose answer a program must neither get nor give."""
+    """Takes the terminal from all runs, so that none can read or forge the answer to a question."""
 
     def __enter__(self) -> None:
         with _lock:
@@ -48,13 +51,13 @@ class FilteredOutput(Relay):
     """The one way by which a jail's bytes reach a terminal."""
 
     def __init__(
-        self, ours: int, sink: int | None, tap: Callable[[bytes], None] | None, may_ask: bool
+        self, ours: FileIO, sink: int | None, tap: Callable[[bytes], None] | None, may_ask: bool
     ) -> None:
-        super().__init__(ours, sink, ours, tap)
+        super().__init__(ours.fileno(), sink, ours, tap)
         self._filter = EscapeFilter(may_ask=may_ask)
 
     def interest(self) -> tuple[int, int] | None:
-        return None if _questions else super().interest()  # or it could draw over the question
+        return None if _questions else super().interest()  # output could hide a question
 
     def convert(self, data: bytes) -> bytes:
         return self._filter.feed(data)
@@ -68,7 +71,7 @@ class FilteredOutput(Relay):
 
 class _Screen(FilteredOutput):
     def convert(self, data: bytes) -> bytes:
-        """Both terminals turn a newline into two characters, unless the outer one is raw."""
+        """The pty has turned LF into CR LF. Undo that if our terminal would do it again."""
         assert self.sink is not None
         data, flags = super().convert(data), _attributes(self.sink)[_OFLAG]
         return (
@@ -82,9 +85,9 @@ class _Keys(Relay):
     wanted = False
 
     def __init__(
-        self, jailed: JailedProcess, outer: int, master: int, tap: Callable[[bytes], None]
+        self, jailed: Program, outer: int, master: FileIO, tap: Callable[[bytes], None]
     ) -> None:
-        super().__init__(outer, master, master, tap)
+        super().__init__(outer, master.fileno(), master, tap)
         self._jailed = jailed
 
     def interest(self) -> tuple[int, int] | None:
@@ -100,7 +103,7 @@ class _Keys(Relay):
 class Terminal:
     def __init__(
         self,
-        jailed: JailedProcess,
+        jailed: Program,
         outers: tuple[int, int],
         roles: tuple[bool, bool],
         attended: bool,
@@ -121,12 +124,12 @@ class Terminal:
         self._last_keys = b""
         self._log = tap_for(0)
 
-        self._master, self.slave = jailed.open_terminal(is_input)
+        self._master, self.slave = map(FileIO, jailed.open_terminal(is_input))
         termios.tcsetattr(self.slave, termios.TCSANOW, _attributes(outer))
         self._copy_size()
         writable = fcntl.fcntl(display, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-        screen = os.dup(self._master)
-        self._keys = _Keys(jailed, outer, os.dup(self._master), self._typed)
+        screen = descriptors.dup(self._master.fileno())
+        self._keys = _Keys(jailed, outer, descriptors.dup(self._master.fileno()), self._typed)
         self.relays = [
             _Screen(screen, display if writable else None, tap_for(1), is_input),
             self._keys,
@@ -140,7 +143,7 @@ class Terminal:
                 self._take()
 
     def stopped(self, number: int) -> None:
-        """The program has stopped. It must not be able to stop us just by stopping itself."""
+        """Follow a stop of the program. We stop too only if the user typed Ctrl-Z."""
         if not self.is_input:
             return
         if number in (_signal.SIGTTIN, _signal.SIGTTOU):
@@ -169,13 +172,11 @@ class Terminal:
                 if saved is not None:
                     termios.tcsetattr(self._outer, termios.TCSANOW, saved)
             except termios.error:
-                pass  # it has hung up
+                pass  # the terminal has hung up
 
     def release(self) -> None:
         self.give_back()
-        if self._master >= 0:
-            os.close(self._master)
-            self._master = -1
+        self._master.close()
 
     def _may_take(self) -> bool:
         return not self._is_ours or (
@@ -183,7 +184,7 @@ class Terminal:
         )
 
     def _take(self) -> None:
-        """Make it raw, so that the pty does the echoing, the editing and the signals."""
+        """Make our terminal raw, so that the pty does the echoing, the editing and the signals."""
         self._saved = self._before = _attributes(self._outer)
         _holder.extend([self] if self._is_ours else [])
         raw = _attributes(self._outer)
@@ -208,7 +209,7 @@ class Terminal:
                 line = os.read(self._outer, 4096)
                 self._typed(line)
                 os.write(
-                    self._master,
+                    self._master.fileno(),
                     line if line[-1:] == b"\n" else line + self._before[_CC][termios.VEOF],
                 )
             except OSError:
@@ -243,5 +244,5 @@ class Terminal:
 def _attributes(fd: int) -> list[Any]:
     try:
         return termios.tcgetattr(fd)
-    except termios.error:  # it has hung up
+    except termios.error:  # the terminal has hung up
         return [0, 0, 0, 0, 0, 0, [b"\0"] * termios.NCCS]

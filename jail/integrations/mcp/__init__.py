@@ -1,1 +1,1 @@
-"""`pyjail mcp`: the tools, and the lasting Python behind `run_python`."""
+"""`pyjail mcp`: the tools, and the persistent Python behind `run_python`."""

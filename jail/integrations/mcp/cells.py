@@ -1,4 +1,4 @@
-"""The server's side of `run_python`. A cell can forge its whole report, so that is only text."""
+"""The server's side of `run_python`. A cell can forge its whole report, so none is trusted."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import anyio
 
-from jail.integrations.commands import Commands, Finished, in_thread, remarks
-from jail.text import printable, size
+from jail.integrations.commands import Commands, Finished, in_thread, printable, remarks
 
 MAX_FIGURES, MAX_IMAGE = 8, 3 << 20
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -22,7 +21,11 @@ _SIGNALS = {str(-number): number.name for number in signal.Signals}
 
 
 class Report(NamedTuple):
-    """`ready`: the cell was handed on. `new`: to a new worker. `died`: with this status."""
+    """What a call wrote to its standard error.
+
+    In `words`, `ready` says that the cell was handed on, `new` that a new session ran it, and
+    `died` that the session ended, with which status.
+    """
 
     words: dict[str, str]
     figures: list[bytes]
@@ -50,15 +53,19 @@ class Cells:
             env |= {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
             done = await self._commands.run_async(["python3", "-c", code], env=env, timeout=timeout)
             report = read_report(done.stderr)
-            said = remarks(done.receipt) + report.remarks + self._fate(done, report.words)
+            said = (
+                remarks(done.receipt)
+                + report.remarks
+                + self._remarks_on_variables(done, report.words)
+            )
             return done, report.figures, said
 
     def _install(self) -> None:
         source = resources.files("jail.integrations.mcp").joinpath("interpreter.py").read_bytes()
         self._commands.sandbox.write_file(f"{_HOME}/sitecustomize.py", source)
 
-    def _fate(self, done: Finished, words: dict[str, str]) -> list[str]:
-        """What became of the variables."""
+    def _remarks_on_variables(self, done: Finished, words: dict[str, str]) -> list[str]:
+        """Tell the model if earlier variables were lost, or out of this cell's reach."""
         self._is_installed = "ready" in words
         if done.receipt.runner == "container":
             risk = f"risk score {done.receipt.risk.score}"
@@ -93,10 +100,10 @@ def read_report(data: bytes) -> Report:
         elif line:  # from a Python that did not get as far as the hand-over
             report.remarks.append(_short(line))
     if rest := b"".join(lines[_MAX_REPORT_LINES:]):
-        report.remarks.append(f"{size(len(rest))} more of figures and messages left out")
+        report.remarks.append(f"{len(rest)} more bytes of figures and messages left out")
     if left_out:
         report.remarks.append(
-            f"figures left out: {left_out}; the limit is {MAX_FIGURES}, of {size(MAX_IMAGE)} each"
+            f"figures left out: {left_out}; the limit is {MAX_FIGURES}, of {MAX_IMAGE >> 20}M each"
         )
     return report
 

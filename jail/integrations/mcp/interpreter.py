@@ -1,12 +1,12 @@
-"""The lasting Python behind `run_python`. This file runs inside the sandbox, never outside.
+"""The persistent Python behind `run_python`. This file runs inside the sandbox, never outside.
 
 Each cell is an ordinary call, `python3 -c CELL`, so it is scored, approved, limited and recorded
 like any other. That Python loads this file as `sitecustomize`, and instead of running the cell it
 hands it on, with its own standard output, and waits:
 
-    python3 -c CELL --- socket --- keeper --- socket pair --- worker (holds the variables)
+    python3 -c CELL --- socket --- monitor --- socket pair --- session (holds the variables)
 
-If the call is killed, the keeper sees the socket close, interrupts the worker, and kills it if
+If the call is killed, the monitor sees the socket close, interrupts the session, and kills it if
 that does not help. It is a process of its own because C code can keep a thread from ever running.
 The call's standard error carries a report, one word and its text on each line: see `cells.py`.
 Only the standard library may be used, from Python 3.10 on.
@@ -36,24 +36,24 @@ def unix_socket() -> socket.socket:
 
 
 def hand_over(cell: str) -> int:
-    """Return the cell's status."""
+    """Pass the cell to the monitor, starting one if need be, and return the cell's status."""
     report(2, "ready")
-    # An escalated cell has another PID namespace, and must not find the worker in the plain jail.
+    # An escalated cell has another PID namespace, and must not find the session in the plain jail.
     own = os.stat("/proc/self/ns/pid")
     address = f"{HOME}/{own.st_dev}-{own.st_ino}"
-    keeper = unix_socket()
-    if keeper.connect_ex(address):
-        start_keeper(address, keeper)
-        keeper.connect(address)
-    socket.send_fds(keeper, [b"c" + os.fsencode(cell)], [1, 2])
+    monitor = unix_socket()
+    if monitor.connect_ex(address):
+        start_monitor(address, monitor)
+        monitor.connect(address)
+    socket.send_fds(monitor, [b"c" + os.fsencode(cell)], [1, 2])
     try:
-        return keeper.recv(1)[0]
+        return monitor.recv(1)[0]
     except (IndexError, OSError):
         report(2, "died")
         return 1
 
 
-def start_keeper(address: str, inherited: socket.socket) -> None:
+def start_monitor(address: str, inherited: socket.socket) -> None:
     if os.path.lexists(address):
         os.unlink(address)
     with unix_socket() as listener:
@@ -64,7 +64,7 @@ def start_keeper(address: str, inherited: socket.socket) -> None:
                 inherited.close()
                 os.setsid()
                 silence(0, 1, 2)
-                keep(listener)
+                serve_calls(listener)
             finally:
                 os._exit(1)
 
@@ -77,20 +77,20 @@ def silence(*fds: int) -> None:
         os.close(null)
 
 
-def keep(listener: socket.socket) -> None:
-    worker = None
+def serve_calls(listener: socket.socket) -> None:
+    session = None
     while True:
         with listener.accept()[0] as call:
             cell, fds, _, _ = socket.recv_fds(call, MAX_CELL + 1, 2)
             try:
                 if select.select([call], [], [], 0)[0]:
                     continue  # it was killed while it waited, so its cell must not run
-                if worker is None or not worker.is_alive():
+                if session is None or not session.is_alive():
                     report(fds[1], "new")
-                    worker = Worker([listener.fileno(), call.fileno(), *fds])
-                status = worker.run(cell, fds, call)
+                    session = Session([listener.fileno(), call.fileno(), *fds])
+                status = session.run(cell, fds, call)
                 if not status:
-                    report(fds[1], "died", str(worker.end()))
+                    report(fds[1], "died", str(session.end()))
                 call.send(status or b"\1")
             except OSError:
                 pass  # the call has been killed
@@ -99,19 +99,19 @@ def keep(listener: socket.socket) -> None:
                     os.close(fd)
 
 
-class Worker:
-    """The keeper's handle on it."""
+class Session:
+    """The process that runs cells and holds their variables, as the monitor sees it."""
 
-    def __init__(self, keepers_own: list[int]) -> None:
+    def __init__(self, inherited: list[int]) -> None:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._status: int | None = None
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                for fd in (*keepers_own, self._channel.fileno()):
+                for fd in (*inherited, self._channel.fileno()):
                     os.close(fd)
                 os.setsid()
-                work(theirs)
+                serve_cells(theirs)
             finally:
                 os._exit(1)
         theirs.close()
@@ -123,7 +123,7 @@ class Worker:
         return self._status is None
 
     def run(self, cell: bytes, fds: list[int], call: socket.socket) -> bytes:
-        """The cell's status, or nothing if the worker is lost."""
+        """The cell's status, or nothing if the session is lost."""
         socket.send_fds(self._channel, [cell], fds)
         # A child of the cell's may hold the channel open, so its closing is not the only sign.
         while not (ready := select.select([self._channel, call], [], [], 0.2)[0]):
@@ -143,7 +143,7 @@ class Worker:
         return self._status
 
 
-def work(channel: socket.socket) -> None:
+def serve_cells(channel: socket.socket) -> None:
     import itertools
     import warnings
 
@@ -218,7 +218,7 @@ def explained(error: BaseException) -> str:
 
 
 def show(text: str) -> None:
-    """Past `sys.stdout`, which a cell may have closed or sent elsewhere."""
+    """Write without `sys.stdout`, which a cell may have closed or sent elsewhere."""
     flush()
     for fd in (1, 2):
         try:
@@ -241,7 +241,7 @@ def reopen_streams() -> None:
 
 
 def flush() -> None:
-    """Ours are unbuffered, but a cell may have put streams of its own in their place."""
+    """Our streams are unbuffered, but a cell may have replaced them with its own."""
     for name in ("stdout", "stderr"):
         try:
             getattr(sys, name).flush()
@@ -250,7 +250,7 @@ def flush() -> None:
 
 
 def send_figures(value: object, reports: int) -> None:
-    """Every open pyplot figure, and the last expression if that is a figure."""
+    """Report every open pyplot figure, and the last expression if that is a figure."""
     pyplot, module = map(sys.modules.get, ("matplotlib.pyplot", "matplotlib.figure"))
     figures = [pyplot.figure(number) for number in pyplot.get_fignums()] if pyplot else []
     if module and isinstance(value, module.Figure) and value not in figures:

@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from jail import STDOUT, JailError, Sandbox
-from jail.extras import needs
-from jail.text import plural, printable
+from jail.integrations.extras import needs
 
 with needs("mcp"):
     from mcp.server.mcpserver import Image, MCPServer
@@ -24,6 +23,7 @@ with needs("mcp"):
         Commands,
         clipped,
         in_thread,
+        printable,
         remarks,
         shell,
         with_remarks,
@@ -75,7 +75,7 @@ class Tools:
         if data.startswith(PNG) and len(data) <= MAX_IMAGE:
             return _answer(b"", ["a PNG image"], images=[data])
         if b"\0" in data[:MAX_TEXT]:
-            return _answer(b"", [f"a binary file of {plural(len(data), 'byte')}"])
+            return _answer(b"", [f"a binary file of {_length(data)}"])
         return _answer(data, [] if data else ["an empty file"])
 
     async def write_file(self, path: str, content: str) -> CallToolResult:
@@ -83,7 +83,7 @@ class Tools:
         with _told_to_the_model():
             data = content.encode()
             await in_thread(lambda: self._sandbox.write_file(path, data))
-        return _answer(b"", [f"wrote {plural(len(data), 'byte')}"])
+        return _answer(b"", [f"wrote {_length(data)}"])
 
     async def diff(self, since: str = "") -> CallToolResult:
         """Show how the workspace differs from the user's copy, or from the snapshot `since`."""
@@ -128,11 +128,15 @@ def serve(sandbox: Sandbox, approves: bool) -> None:
 
 @contextlib.contextmanager
 def _told_to_the_model() -> Iterator[None]:
-    """The SDK withholds the text of any other exception."""
+    """Turn errors into `ToolError`, since the SDK hides the text of any other exception."""
     try:
         yield
     except (JailError, OSError, ValueError) as error:
         raise ToolError(_shortened(str(error))) from None
+
+
+def _length(data: bytes) -> str:
+    return "1 byte" if len(data) == 1 else f"{len(data)} bytes"
 
 
 def _shortened(message: str) -> str:
