@@ -1,61 +1,109 @@
-"""Time pyjail beside the alternatives, and print the ratios as Markdown.
+"""Time pyjail beside the alternatives and an earlier release, and print one Markdown table.
 
-    python scripts/benchmark [--humaneval HumanEval.jsonl.gz] [--chart FILE.svg] [ROW...]
+    python scripts/benchmark [--baseline PYTHON] [--humaneval FILE] [--chart FILE.svg] [ROW...]
 
-Every ratio compares medians from one run in which the contenders take turns.
+Each contender is a process of its own, and those of a row take turns. Ratios compare medians.
+The status is 1 if a row misses its aim, or is over a tenth slower than the baseline (a fifth, for
+a new folder each time), and 2 if something could not be measured.
 """
 
 import argparse
-import compileall
+import dataclasses
 import os
 import platform
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import chart
 import rows
-from timing import Row
+import table
+import timing
+from table import BASELINE, PYJAIL, Result
+from timing import Install
 
-import jail
+NAMES = [*rows.TIMED, "idle"]
+# Compile the package, as an installer would have, and see that it can run a program.
+_PREPARE = """
+import compileall, jail
+compileall.compile_dir(jail.__path__[0], quiet=2)
+done = jail.run(["/bin/true"], stdin=jail.DEVNULL, check=True)
+print(done.receipt.enforced["memory"], jail.__path__[0], sep="\\n")
+"""
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", metavar="ROW", help=f"some of: {', '.join(rows.ALL)}")
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("only", nargs="*", metavar="ROW", help=f"some of: {', '.join(NAMES)}")
+    parser.add_argument("--baseline", metavar="PYTHON", help="the Python of an earlier install")
     parser.add_argument("--humaneval", type=Path, help="HumanEval.jsonl.gz, for the rows on it")
     parser.add_argument("--chart", type=Path, help="write an SVG chart of the start-up times")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiply the number of calls")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiply the number of rounds")
     options = parser.parse_args()
-    if unknown := set(options.only) - set(rows.ALL):
+    if unknown := set(options.only) - set(NAMES):
         parser.error(f"no row is called {min(unknown)}")
-    compileall.compile_dir(jail.__path__[0], quiet=2)  # as an installer would have
+    if options.humaneval and not options.humaneval.is_file():
+        parser.error(f"--humaneval: {options.humaneval} is not a file")
+    if not 0 < options.scale <= 1000:
+        parser.error("--scale must be above 0, and at most 1000")
+    if options.baseline is not None:
+        if not (found := shutil.which(options.baseline)):
+            parser.error(f"--baseline: {options.baseline} is not a program; name a venv's python")
+        options.baseline = os.path.abspath(found)  # resolving its symlink would leave the venv
+    return options
 
-    results: list[Row] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["PYJAIL_HOME"] = f"{scratch}/state"
-        bench = rows.Bench(Path(scratch), options.scale, options.humaneval)
-        for name in options.only or rows.ALL:
-            print(f"{name} ...", file=sys.stderr)
-            results += rows.ALL[name](bench)
-        enforced = jail.run(["/bin/true"], cwd=bench.folder()).receipt.enforced["memory"]
+
+def measure(row: rows.Row, installs: dict[str, Install], scale: float) -> Result:
+    entries = {name: (install, row.pyjail) for name, install in installs.items()}
+    entries |= {name: (installs[PYJAIL], workload) for name, workload in row.others.items()}
+    rounds = max(round(row.schedule.rounds * scale), 1)
+    return Result(row, timing.take_turns(entries, dataclasses.replace(row.schedule, rounds=rounds)))
+
+
+def run(options: argparse.Namespace, scratch: Path) -> int:
+    installs, memory_limits = {}, {}
+    for name, python in {PYJAIL: sys.executable, BASELINE: options.baseline}.items():
+        if python:
+            installs[name] = Install(python, Path(tempfile.mkdtemp(dir=scratch)))
+            memory_limits[name], package = installs[name].output_of(_PREPARE).splitlines()
+            print(f"{name} is {package}", file=sys.stderr)
+
+    inputs = rows.Inputs(scratch, options.humaneval)
+    results, lines = [], []
+    for name in options.only or NAMES:
+        print(f"{name} ...", file=sys.stderr)
+        if name == "idle":
+            workload = ("true", "pyjail", inputs.folder())
+            idle = {who: timing.measure_idle(installs[who], workload) for who in installs}
+            lines.append(table.idle_cells(idle))
+            continue
+        for row in rows.TIMED[name](inputs):
+            results.append(measure(row, installs, options.scale))
+            lines.append(table.timed_cells(results[-1]))
 
     who = "root" if os.geteuid() == 0 else "an ordinary user"
     print(f"Linux {platform.release()}, {os.cpu_count()} cores,", end=" ")
-    print(f"Python {platform.python_version()}, as {who}, memory limit by {enforced}.\n")
-    print("| work | result | target | met |\n|---|---|---|---|")
-    for row in results:
-        if row.target:
-            print(
-                f"| {row.work} | {row.result} | {row.target} | {'yes' if row.met else '**no**'} |"
-            )
-    print("\n| work | contender | p50, ms | p99, ms |\n|---|---|---|---|")
-    for row in results:
-        for name, times in row.times.items():
-            print(f"| {row.work} | {name} | {times.p50 * 1e3:.2f} | {times.p99 * 1e3:.2f} |")
-    if options.chart:
-        options.chart.write_text(chart.draw([row for row in results if row.charted]))
-    return 0 if all(row.met for row in results) else 1
+    print(f"Python {platform.python_version()}, as {who},", end=" ")
+    print(f"memory limit by {memory_limits[PYJAIL]}.\n")
+    print(table.markdown(lines, BASELINE in installs))
+    if options.chart and (charted := [result for result in results if result.row.charted]):
+        options.chart.write_text(chart.draw(charted))
+    elif options.chart:
+        print("no chart was written, since none of these rows is charted", file=sys.stderr)
+    return 0 if all(result.meets_aim() and result.keeps_up() for result in results) else 1
+
+
+def main() -> int:
+    options = parse_arguments()
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            return run(options, Path(scratch))
+        except timing.Failed as error:
+            print(error, file=sys.stderr)
+            return 2
 
 
 sys.exit(main())

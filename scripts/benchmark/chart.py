@@ -2,27 +2,28 @@
 
 from html import escape
 
-from timing import Row
+from table import PYJAIL, Result
 
 WIDTH, LABELS, LINE = 720, 150, 22
 
 
-def draw(rows: list[Row]) -> str:
-    shown = [(row, {n: t for n, t in row.times.items() if n != "firejail"}) for row in rows]
-    longest = max(times.p50 for _, contenders in shown for times in contenders.values())
+def draw(results: list[Result]) -> str:
+    longest = max(result.median(name) for result in results for name in result.seconds)
     parts, y = [], 0
-    for row, contenders in shown:
+    for result in results:
         y += LINE + 8
-        parts.append(f'<text x="10" y="{y}" font-weight="bold">{escape(row.work)}</text>')
-        for name, times in contenders.items():
+        title = escape(result.row.work.replace("`", ""))
+        parts.append(f'<text x="10" y="{y}" font-weight="bold">{title}</text>')
+        for name in result.seconds:
+            median = result.median(name)
             y += LINE
-            length = times.p50 / longest * (WIDTH - LABELS - 80)
-            colour = "#0b6bcb" if name == "pyjail" else "#a9b1ba"
+            length = median / longest * (WIDTH - LABELS - 80)
+            colour = "#0b6bcb" if name == PYJAIL else "#a9b1ba"
             parts += [
                 f'<text x="{LABELS - 8}" y="{y}" text-anchor="end">{escape(name)}</text>',
                 f'<rect x="{LABELS}" y="{y - 13}" width="{length:.0f}" height="16"',
                 f'  fill="{colour}"/>',
-                f'<text x="{LABELS + length + 6:.0f}" y="{y}">{times.p50 * 1e3:.1f} ms</text>',
+                f'<text x="{LABELS + length + 6:.0f}" y="{y}">{median * 1e3:.1f} ms</text>',
             ]
     size = f'width="{WIDTH}" height="{y + LINE}"'
     head = (

@@ -1,68 +1,125 @@
-"""Taking turns, and comparing the medians."""
+"""Contenders, each in a process of its own, and the turns that they take."""
 
+import contextlib
+import json
+import os
 import random
-import statistics
+import subprocess
+import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
-Contenders = dict[str, Callable[[], object]]
+import psutil
+
+Workload = tuple[object, ...]  # the name of a function in workloads.py, and then its arguments
+IDLE_SECONDS = 2
+_CONTENDER = Path(__file__).resolve().with_name("contender.py")
 
 
-@dataclass
-class Times:
-    seconds: list[float] = field(default_factory=list)
-
-    @property
-    def p50(self) -> float:
-        return statistics.median(self.seconds)
-
-    @property
-    def p99(self) -> float:
-        return sorted(self.seconds)[min(int(len(self.seconds) * 0.99), len(self.seconds) - 1)]
+class Failed(Exception):
+    pass
 
 
 @dataclass
-class Row:
-    work: str
-    times: dict[str, Times]
-    result: str = ""
-    target: str = ""
-    met: bool = True
-    charted: bool = False
+class Install:
+    """One installed pyjail. Its `folder` holds a state folder that no other install uses."""
+
+    python: str
+    folder: Path
+
+    def environment(self) -> dict[str, str]:
+        # PYTHONPATH would make every install import the same pyjail.
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        return inherited | {"PYJAIL_HOME": str(self.folder / "state")}
+
+    def output_of(self, code: str) -> str:
+        options = {"cwd": tempfile.mkdtemp(dir=self.folder), "env": self.environment()}
+        done = subprocess.run([self.python, "-c", code], capture_output=True, text=True, **options)
+        if done.returncode:
+            raise Failed(f"{self.python} cannot run pyjail:\n{done.stderr.strip()}")
+        return done.stdout.strip()
 
 
-def interleave(
-    contenders: Contenders,
-    rounds: int,
-    *,
-    gap: float = 0.02,
-    burst: int = 1,
-    before: Callable[[], object] = lambda: None,
-    warm_up: int = 3,
-) -> dict[str, Times]:
-    """Each round gives everyone `burst` calls in a row, in a new order, after a `gap` of rest."""
-    times = {name: Times() for name in contenders}
-    order, shuffler = list(contenders), random.Random(0)
-    for number in range(-warm_up, rounds):
-        shuffler.shuffle(order)
-        for name in order:
-            before()
-            time.sleep(gap)
-            for _ in range(burst):
-                start = time.perf_counter()
-                contenders[name]()
+@dataclass
+class Schedule:
+    rounds: int
+    gap: float = 0.02  # seconds of rest before each turn
+    calls: int = 1  # in each turn, back to back
+    warm_up: int = 3  # rounds that are not recorded
+
+
+class Contender:
+    def __init__(self, process: subprocess.Popen[str], workload: Workload) -> None:
+        self.process, self._name = process, workload[0]
+        self._send([workload[0], workload[1:]])
+
+    def take_turn(self, gap: float, calls: int) -> list[float]:
+        self._send([gap, calls])
+        if not (answer := self.process.stdout.readline()):
+            raise Failed(f"the workload {self._name} failed under {self.process.args[0]}")
+        return json.loads(answer)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # the missing answer reports it
+            os.write(self.process.stdin.fileno(), json.dumps(message).encode() + b"\n")
+
+
+@contextlib.contextmanager
+def started(install: Install, workload: Workload) -> Iterator[Contender]:
+    with subprocess.Popen(
+        [install.python, _CONTENDER],
+        cwd=tempfile.mkdtemp(dir=install.folder),
+        env=install.environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield Contender(process, workload)
+        finally:
+            process.communicate()
+
+
+def take_turns(
+    entries: dict[str, tuple[Install, Workload]], schedule: Schedule
+) -> dict[str, list[float]]:
+    """Give every contender one turn in each round, in a new order. Return each call's seconds."""
+    seconds: dict[str, list[float]] = {name: [] for name in entries}
+    order, shuffler = list(entries), random.Random(0)
+    with contextlib.ExitStack() as stack:
+        contenders = {name: stack.enter_context(started(*entries[name])) for name in entries}
+        for number in range(-schedule.warm_up, schedule.rounds):
+            shuffler.shuffle(order)
+            for name in order:
+                turn = contenders[name].take_turn(schedule.gap, schedule.calls)
                 if number >= 0:
-                    times[name].seconds.append(time.perf_counter() - start)
-    return times
+                    seconds[name] += turn
+    return seconds
 
 
-def faster(work: str, times: dict[str, Times], other: str, floor: float) -> Row:
-    ratio = times[other].p50 / times["pyjail"].p50
-    return Row(work, times, f"{ratio:.2f}x the speed of {other}", f"{floor:g}x", ratio >= floor)
+class Idle(NamedTuple):
+    """What the processes beneath a caller cost between its calls."""
+
+    memory: int
+    measure: str
+    processes: int
+    wake_ups: int
 
 
-def no_slower(work: str, times: dict[str, Times], other: str, ceiling: float) -> Row:
-    ratio = times["pyjail"].p50 / times[other].p50
-    result = f"{ratio:.2f}x the time of {other}"
-    return Row(work, times, result, f"at most {ceiling:g}x", ratio <= ceiling)
+def measure_idle(install: Install, workload: Workload) -> Idle:
+    with started(install, workload) as caller:
+        for _ in range(10):
+            caller.take_turn(0.02, 1)
+        time.sleep(0.5)
+        helpers = psutil.Process(caller.process.pid).children(recursive=True)
+        switches = sum(sum(helper.num_ctx_switches()) for helper in helpers)
+        time.sleep(IDLE_SECONDS)
+        wake_ups = sum(sum(helper.num_ctx_switches()) for helper in helpers) - switches
+        try:
+            memory, measure = sum(helper.memory_full_info().pss for helper in helpers), "PSS"
+        except psutil.AccessDenied:  # the helpers are not dumpable, so only root can read their PSS
+            memory, measure = sum(helper.memory_info().rss for helper in helpers), "summed RSS"
+    return Idle(memory, measure, len(helpers), wake_ups)

@@ -1,0 +1,176 @@
+"""The calls that are timed. pyjail has its default policy, and every call must succeed.
+
+This file also runs under the baseline's Python, so it uses only pyjail's public names. A workload
+is a generator: it sets up, yields one `Work`, and cleans up when it is closed.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import jail
+
+TRUE = ["/bin/true"]
+THREADS = 2
+# No stream is inherited, or the result would depend on where the benchmark's own output goes.
+QUIET = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | {"check": True}
+CAPTURED = QUIET | dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
+PYJAIL = str(Path(sys.executable).with_name("pyjail"))
+_EDIT = "for i in 0 1 2 3 4 5 6 7 8 9; do echo more >> $i/$((i * 100)).txt; done"
+_COMMIT = "git add -A && git -c user.name=b -c user.email=b@example.com -c gc.auto=0 commit -qm b"
+
+
+class Work(NamedTuple):
+    call: Callable[[], object]
+    before: Callable[[], object] = lambda: None  # runs ahead of each turn, and is not timed
+    times_itself: bool = False  # `call` returns the seconds to record
+
+
+def _bubblewrap(cwd: str) -> list[str]:
+    system = ["--ro-bind", "/usr", "/usr", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    for name in ("/bin", "/lib", "/lib64"):
+        if os.path.exists(name):
+            link = os.path.islink(name)
+            system += ["--symlink", os.readlink(name), name] if link else ["--ro-bind", name, name]
+    flags = ["--unshare-all", "--die-with-parent", "--new-session"]
+    return ["bwrap", *flags, *system, "--bind", cwd, cwd, *TRUE]
+
+
+def _in_sandlock(cwd: str, **_: object) -> None:
+    import sandlock
+
+    readable = [path for path in ("/usr", "/lib", "/lib64", "/bin") if os.path.exists(path)]
+    if not sandlock.Sandbox(fs_readable=readable, fs_writable=[cwd]).run(TRUE).success:
+        raise RuntimeError("sandlock failed")
+
+
+_FIREJAIL = ["firejail", "--quiet", "--noprofile", "--net=none", "--seccomp", *TRUE]
+_RUN_TRUE: dict[str, Callable[..., object]] = {
+    "subprocess": lambda **options: subprocess.run(TRUE, **options),
+    "pyjail": lambda **options: jail.run(TRUE, **options),
+    "bubblewrap": lambda cwd, **options: subprocess.run(_bubblewrap(cwd), **options),
+    "firejail": lambda **options: subprocess.run(_FIREJAIL, **options),
+    "sandlock": _in_sandlock,
+}
+
+
+def true(tool: str, cwd: str, holding: int = 0) -> Iterator[Work]:
+    """`holding` is the number of bytes that the caller keeps in memory meanwhile."""
+    _held = b"x" * holding
+    yield Work(lambda: _RUN_TRUE[tool](cwd=cwd, **QUIET))
+
+
+def true_to_files(tool: str, cwd: str) -> Iterator[Work]:
+    """pyjail relays a host file through a pipe, which the others need not do."""
+    with tempfile.NamedTemporaryFile(dir=".") as out, tempfile.NamedTemporaryFile(dir=".") as err:
+        options = QUIET | {"stdout": out, "stderr": err}
+        yield Work(lambda: _RUN_TRUE[tool](cwd=cwd, **options))
+
+
+def true_in_new_folder(tool: str) -> Iterator[Work]:
+    folders: list[str] = []
+
+    def make_folder() -> None:
+        folders.append(tempfile.mkdtemp(dir=os.getcwd()))
+        Path(folders[-1], "file.txt").write_text("text\n")
+
+    yield Work(lambda: _RUN_TRUE[tool](cwd=folders[-1], **QUIET), make_folder)
+
+
+def first_call(tool: str, cwd: str) -> Iterator[Work]:
+    """One call in a new process, with the imports that it needs."""
+    call = {
+        "subprocess": f"import subprocess; subprocess.run({TRUE}, check=True)",
+        "pyjail": f"import jail; jail.run({TRUE}, check=True)",
+        "bubblewrap": f"import subprocess; subprocess.run({_bubblewrap(cwd)}, check=True)",
+    }[tool]
+    code = f"import time; t = time.perf_counter(); {call}; print(time.perf_counter() - t)"
+    yield Work(lambda: float(_unjailed(code, cwd).stdout), times_itself=True)
+
+
+def command(argv: list[str], cwd: str) -> Iterator[Work]:
+    yield Work(lambda: subprocess.run(argv, cwd=cwd, **QUIET))
+
+
+def pyjail_exec(options: list[str], cwd: str) -> Iterator[Work]:
+    yield from command([PYJAIL, "exec", *options, "--", *TRUE], cwd)
+
+
+def _unjailed(code: str, cwd: str) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run([sys.executable, "-c", code], cwd=cwd, **CAPTURED)
+
+
+@contextlib.contextmanager
+def _python_runner(preload: list[str] | None, cwd: str) -> Iterator[Callable[[str], object]]:
+    """Run code on a started `Interpreter`, or unjailed if `preload` is None."""
+    if preload is None:
+        yield lambda code: _unjailed(code, cwd)
+        return
+    with jail.Interpreter(preload) as interpreter:
+        yield lambda code: interpreter.run(code, cwd=cwd, **CAPTURED)
+
+
+def python(code: str, preload: list[str] | None, cwd: str) -> Iterator[Work]:
+    with _python_runner(preload, cwd) as run:
+        yield Work(lambda: run(code))
+
+
+def grade(programs: list[str], preload: list[str] | None, cwd: str) -> Iterator[Work]:
+    passes = itertools.count()
+
+    def run_all(run: Callable[[str], object]) -> None:
+        # A grader sees each program once, so no remembered risk score may help.
+        number = next(passes)
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(run, [f"{program}\n# {number}" for program in programs]))
+
+    with _python_runner(preload, cwd) as run:
+        yield Work(lambda: run_all(run))
+
+
+def pyjail_batch(programs: list[str], cwd: str) -> Iterator[Work]:
+    jobs = Path("jobs.jsonl").absolute()
+    lines = [json.dumps({"id": number, "python": code}) for number, code in enumerate(programs)]
+    jobs.write_text("\n".join(lines) + "\n")
+    argv = [PYJAIL, "batch", "--jobs", str(THREADS), "--preload", "typing", str(jobs)]
+
+    def run_all() -> None:
+        results = subprocess.run(argv, cwd=cwd, **CAPTURED).stdout.splitlines()
+        if [json.loads(line)["returncode"] for line in results] != [0] * len(programs):
+            raise RuntimeError("not every program passed")
+
+    yield Work(run_all)
+
+
+def sandbox(step: str, cwd: str) -> Iterator[Work]:
+    with jail.Sandbox(f"benchmark-{os.getpid()}", jail.Policy(workspace=cwd)) as box:
+
+        def edit() -> None:
+            box.run(_EDIT, shell=True, **QUIET)
+
+        if step == "call":
+            yield Work(lambda: box.run(TRUE, **QUIET))
+        elif step == "snapshot":
+            yield Work(box.snapshot, edit)
+        else:
+            saved = box.snapshot()
+            yield Work(lambda: box.rollback(saved), edit)
+
+
+def git_commit(cwd: str) -> Iterator[Work]:
+    repository = shutil.copytree(cwd, "repository")
+
+    def shell(line: str) -> None:
+        subprocess.run(line, shell=True, cwd=repository, **QUIET)
+
+    shell(f"git init -q && {_COMMIT}")
+    yield Work(lambda: shell(_COMMIT), lambda: shell(_EDIT))
