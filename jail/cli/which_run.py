@@ -21,8 +21,8 @@ from jail.cli.output import say
 from jail.plan_cache import current_folder
 from jail.receipt import Receipt
 from jail.sandbox.sandbox_policy import check_folder
-from jail.workspace import catalog
 from jail.workspace.diff import kept, unrecorded
+from jail.workspace.storage import catalog
 from jail.workspace.store import Store
 
 _MOST_LISTED = 5
