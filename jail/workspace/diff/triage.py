@@ -108,7 +108,8 @@ class Triage:
 
     def notes(self) -> list[str]:
         notes = [text.printable(note) for plan in self.repositories for note in plan.notes]
-        if self._left_out and counts.summary(tree.changes_of(self._edits), "file"):
+        # A run that wrote nothing but bytecode and caches is not worth a note.
+        if self._left_out and not all(map(counts.is_by_product, tree.by_path(self._edits))):
             count = text.plural(self._left_out.total(), "file")
             where = ", ".join(sorted(self._left_out))
             notes.append(f"left out {count} of bytecode and caches ({where}), which tools rebuild")
