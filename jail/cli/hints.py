@@ -9,7 +9,7 @@ from jail import text
 from jail.cli.output import shell_quote
 from jail.lifecycle import unapplied
 from jail.plan.view import PlanView
-from jail.workspace.changes import is_stored
+from jail.workspace.changes import is_stored, summary
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def not_applied(run: Run) -> Iterator[str]:
     assert run.receipt is not None
     if run.applied:
         yield from unapplied.left_over(run.applied, run.receipt, run.changes, in_python=False)
-    elif run.objection and run.changes:
+    elif run.objection and summary(run.changes):
         yield unapplied.not_applied(run.objection, run.receipt, run.changes, in_python=False)
 
 
@@ -139,18 +139,19 @@ def _discarded(receipt: Receipt) -> Iterator[str]:
 
 
 def _changes(run: Run, receipt: Receipt) -> Iterator[str]:
-    count, short = text.plural(len(run.changes), "file"), receipt.id[:8]
+    count, short = summary(run.changes), receipt.id[:8]
     short = f"--sandbox {receipt.sandbox}" if receipt.sandbox else short
     review = f"`pyjail diff {short}` shows them, `pyjail apply {short}` takes them"
     if run.applied:
-        yield f"applied {text.plural(len(run.applied.applied), 'changed file')}"
-    elif run.objection:
-        return  # see `not_applied`
-    elif run.changes and receipt.sandbox:
+        if done := summary(run.applied.applied, "changed file"):
+            yield f"applied {done}"
+    elif run.objection or not count:
+        return  # `not_applied` reports an objection
+    elif receipt.sandbox:
         yield f"{count} changed, in the sandbox: {review}"
     elif is_stored(run.changes):
         yield f"{count} changed: {review}; --sandbox NAME carries them to the next call"
-    elif run.changes and receipt.policy.get("changes") == "discard":
+    elif receipt.policy.get("changes") == "discard":
         yield f"{count} changed, and the changes were not kept"
-    elif run.changes:
+    else:
         yield f"{count} changed, and the changes were not kept, {unapplied.why_not_kept(receipt)}"

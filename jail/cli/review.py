@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
-from jail import errors, text
+from jail import errors
 from jail.audit import reader
 from jail.cli import completion, which_run
 from jail.cli.options import json_option, sandbox_option
@@ -170,7 +170,7 @@ def discard(run: str | None, sandbox: str | None, workspace: str | None, as_json
         print_json(source | {"discarded": [change.to_dict() for change in listed]})
     else:
         undo = f"; `pyjail sandbox rollback {sandbox} {snapshot}` undoes that" if snapshot else ""
-        say(f"discarded {text.plural(len(listed), 'change')} from {_name(run, sandbox)}{undo}")
+        say(f"discarded {_count(listed)} from {_name(run, sandbox)}{undo}")
 
 
 def _listed(run: str) -> list[Change]:
@@ -180,6 +180,10 @@ def _listed(run: str) -> list[Change]:
         if not kept.exists(run):
             raise
         return []  # a damaged pack can be dropped too
+
+
+def _count(listed: Iterable[Change]) -> str:
+    return contents.summary(listed, "change") or "0 changes"
 
 
 def _name(run: str | None, sandbox: str | None) -> str:
@@ -211,7 +215,7 @@ def _source(run: str | None, sandbox: str | None, changes: Changes) -> dict[str,
 
 
 def _report(done: Applied, source: str, forced: bool) -> None:
-    say(f"applied {text.plural(len(done.applied), 'change')} from {source}")
+    say(f"applied {_count(done.applied)} from {source}")
     if done.held_back:
         names = ", ".join(change.path for change in done.held_back[:_MOST_NAMES])
         rest = len(done.held_back) - _MOST_NAMES
