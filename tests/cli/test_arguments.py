@@ -1,5 +1,6 @@
 """`pyjail exec` is parsed without click, and has to mean what its help and usage errors say."""
 
+import json
 import random
 
 import click
@@ -62,3 +63,15 @@ def test_the_launcher_is_forked_before_the_policy_file_is_read(ws, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         execute.execute(["true"], {"policy_file": ["policy.toml"]})
     assert steps == ["fork", "read"]
+
+
+def test_a_run_that_cannot_be_planned_still_gets_its_receipt(ws, outside):
+    done = pyjail("exec", "--read", str(outside / "gone"), "--receipt", str(outside / "r"), "true")
+    assert (done.returncode, done.stderr.count("\n")) == (125, 1)
+    assert json.loads((outside / "r").read_text())["reason"] == "error"
+
+
+def test_the_program_cannot_read_the_options_from_the_jails_other_processes(ws):
+    script = "cat /proc/[0-9]*/cmdline; true"
+    done = pyjail("exec", "--label", "note=canary", "--", "sh", "-c", script)
+    assert "cmdline" in done.stdout and "canary" not in done.stdout

@@ -128,11 +128,13 @@ def test_signals_reach_the_program(ws, name):
         assert (process.stdout.read(), process.wait()) == (b"caught\n", 5)
 
 
-def test_the_plain_form_stays_within_its_import_budget(ws):
+@pytest.mark.parametrize("options", ["", "--timeout 30s --memory 512M --read /opt --env A=1 -q"])
+def test_exec_stays_within_its_import_budget(ws, options):
     pyjail("exec", "--", "true")  # compiles the filter, if no test has yet
     env = os.environ | {"PYTHONPATH": os.path.dirname(jail.__path__[0])}
-    code = "import sys; from jail.cli import main; sys.argv[1:] = 'exec', '--', '/bin/true'; main()"
-    done = bare([sys.executable, "-S", "-X", "importtime", "-c", code], env=env)
+    code = "from jail.cli import main; main()"
+    words = ["exec", *options.split(), "--", "/bin/true"]
+    done = bare([sys.executable, "-S", "-X", "importtime", "-c", code, *words], env=env)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, "jail.lifecycle.run" in loaded) == (0, True)
     assert not loaded & {"click", "typing", "re", "json", "subprocess", "threading", "enum"}
