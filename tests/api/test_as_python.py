@@ -1,11 +1,13 @@
 """A warm call and a new interpreter are given the same program, and must do the same."""
 
+import bz2
 import functools
 import gzip
 import itertools
 import os
 import re
 import subprocess
+import sys
 import textwrap
 import time
 import uuid
@@ -237,6 +239,7 @@ def test_a_module_of_the_jobs_comes_before_a_preloaded_one(warm, venv, ws, path,
     env = ENV | {"PYTHONPATH": "lib"}
     expected = is_warm, cold(venv, "-c", code, env=env)[1]
     assert outcome(warm.run(code, env=env, **CAPTURE)) == expected
+    expected = is_warm, cold(venv, "script.py", env=env)[1]
     assert outcome(warm.run_file("script.py", env=env, **CAPTURE)) == expected
 
 
@@ -294,8 +297,10 @@ def test_what_a_preload_does_to_the_streams(venv, source):
 
 
 def test_files_that_were_never_closed_are_whole(warm):
-    code = "import gzip, os; os.kept = open('a', 'w'); os.kept.write('A')\n"
-    code += "def f(): pass\nz = gzip.open('z', 'wt'); z.write('Z')"
+    # A new interpreter of Python 3.14 loses the end of such a gzip file too.
+    packer = gzip if sys.version_info < (3, 14) else bz2
+    code = f"import {packer.__name__} as packer, os; os.kept = open('a', 'w'); os.kept.write('A')\n"
+    code += "def f(): pass\nz = packer.open('z', 'wt'); z.write('Z')"
     changes = warm.run(code, check=True).changes
     assert changes.read_file("a") == b"A"
-    assert gzip.decompress(changes.read_file("z")) == b"Z"
+    assert packer.decompress(changes.read_file("z")) == b"Z"

@@ -164,7 +164,7 @@ if IS_ROOT:
         code = """
         import shutil, tempfile
         works()
-        for module in ("plan.seccomp.compiler", "runners.watchdog"):
+        for module in ("seccomp.compiler", "runners.watchdog"):
             __import__(f"jail.{module}")
         with tempfile.TemporaryDirectory() as folder:
             os.chmod(folder, 0o777)

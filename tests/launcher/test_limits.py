@@ -70,11 +70,11 @@ def test_memory_counts_the_whole_tree_and_ends_all_of_it(means):
     assert (done.receipt.reason, done.stdout) == ("memory", "")
 
 
-@pytest.mark.parametrize("sink", ["open('/tmp/f', 'wb')", "open(os.memfd_create('m'), 'wb')"])
+# conda-forge's Python 3.14 has no os.memfd_create.
+@pytest.mark.parametrize("sink", ["'/tmp/f'", "ctypes.CDLL(None).memfd_create(b'm', 0)"])
 def test_files_in_memory_count(means, sink):
-    code = (
-        f"import os, time\nf = {sink}\nfor _ in range(200): f.write(bytes(1 << 20))\ntime.sleep(30)"
-    )
+    code = f"import ctypes, time\nf = open({sink}, 'wb')\n"
+    code += "for _ in range(200): f.write(bytes(1 << 20))\ntime.sleep(30)"
     assert jailed(python(code), keys={"memory": "100M", "disk": None}).receipt.reason == "memory"
 
 
