@@ -5,7 +5,7 @@ COPY=$CACHE/checkout
 VENV=$CACHE/venv
 LOGS=$CACHE/logs
 UV=$CACHE/uv/bin/uv
-TEST_USER=pyjail-test
+TEST_USER=pyjail-test # Each task of the user stage adds its shard to this name.
 
 # What the `test` extra has beyond `test-core`, and is slow to import.
 HEAVY_MODULES=(
@@ -26,6 +26,12 @@ say() { printf '[%3d s] %s\n' "$SECONDS" "$*"; }
 die() {
     echo "scripts/test: $*" >&2
     exit 2
+}
+
+is_among() { # WORD WORDS...
+    local word
+    for word in "${@:2}"; do [[ $word != "$1" ]] || return 0; done
+    return 1
 }
 
 # Show a step's output only if it fails.
@@ -76,10 +82,10 @@ install_packages() {
 
 # useradd also grants the subordinate ids that rootless podman needs.
 make_user() {
-    id "$TEST_USER" &>/dev/null && return
-    say "adding the user $TEST_USER"
+    id "$1" &>/dev/null && return
+    say "adding the user $1"
     touch /etc/subuid /etc/subgid
-    quietly useradd --create-home --user-group --shell /bin/sh "$TEST_USER"
+    quietly useradd --create-home --user-group --shell /bin/sh "$1"
 }
 
 # Tests run on a copy: the ordinary user may be unable to enter the clone, and root would litter it.
@@ -94,28 +100,34 @@ copy_checkout() {
     /usr/bin/python3 -m compileall -qq "$COPY/jail" || true # The tests report a syntax error.
 }
 
-# uv is many times faster than pip, but does not read pip's settings. So it is told pip's index, and
-# where that is not enough, pip does the work.
-install_into() { # VENV REQUIREMENT
+# uv is many times faster than pip, but does not read pip's settings. So it is told pip's index.
+uv_install() { # VENV REQUIREMENT [OPTIONS OF uv]
     local index
     [[ -x $UV ]] || quietly "$1/bin/python" -m pip install --upgrade --target "$CACHE/uv" uv
     index=${PIP_INDEX_URL:-$("$1/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
     env ${index:+"UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}"} "$UV" pip install --quiet \
-        --cache-dir "$CACHE/uv-cache" --python "$1/bin/python" --editable "$2" </dev/null && return
+        --cache-dir "$CACHE/uv-cache" --python "$1/bin/python" --editable "${@:2}" </dev/null
+}
+
+install_into() { # VENV REQUIREMENT
+    uv_install "$@" && return
     say 'uv failed, so trying pip'
     quietly "$1/bin/python" -m pip install --no-compile --editable "$2"
 }
 
-make_venv() { # PYTHON FOLDER EXTRA
+# LOWEST is the project, with any extras, whose dependencies are to be the oldest that it allows.
+make_venv() { # PYTHON FOLDER EXTRA [LOWEST]
     local stamp
-    stamp=$({ echo "$1 $3" && "$1" -VV && cat "$COPY/pyproject.toml"; } | sha256sum)
+    stamp=$({ echo "$1 ${*:3}" && "$1" -VV && cat "$COPY/pyproject.toml"; } | sha256sum)
     [[ $(cat "$2/stamp" 2>/dev/null) != "$stamp" ]] || return 0
     say "installing the project and its test tools in $2"
     # Start afresh, so that a dependency dropped from pyproject.toml is really gone.
     quietly "$1" -m venv --clear "$2"
+    # The test tools have no lower bounds, so they come afterwards. That upgrades nothing.
+    [[ -z ${4:-} ]] || quietly uv_install "$2" "$4" --resolution lowest-direct
     install_into "$2" "$COPY[test-core]"
     # Neither the ordinary user nor the guest can save bytecode. Some packages ship bad samples.
-    "$2/bin/python" -m compileall -qq -j0 -x '/tests/' "$2/lib" &>/dev/null || true
+    [[ -n ${4:-} ]] || "$2/bin/python" -m compileall -qq -j0 -x /tests/ "$2/lib" &>/dev/null || true
     if [[ $3 != test-core ]]; then
         install_into "$2" "$COPY[$3]"
         # Most of these packages' files are never loaded, so compile only those that are.
@@ -123,13 +135,6 @@ make_venv() { # PYTHON FOLDER EXTRA
             env -u PYTHONDONTWRITEBYTECODE "$2/bin/python" -c 'import {}' &>/dev/null || true
     fi
     echo "$stamp" >"$2/stamp"
-}
-
-# Options that keep pytest from the test files that import what `test-core` leaves out.
-ignore_heavy_tests() {
-    local IFS='|'
-    { grep -rlE --include='test_*.py' "^(import|from) (${HEAVY_MODULES[*]%%.*})\b" tests || true; } |
-        sed 's/^/--ignore=/'
 }
 
 make_conda() { # VERSION FOLDER
@@ -154,6 +159,7 @@ find_python() {
         python=$("$candidate" -c 'import ensurepip, sys; print(sys.executable)' 2>/dev/null) &&
             return
     done
-    make_conda "$1" "$conda"
+    # Two tasks may get here at once, and they share the installer.
+    (flock 9 && make_conda "$1" "$conda") 9>"$CACHE/conda-lock"
     python=$conda/bin/python
 }
