@@ -113,8 +113,9 @@ class Popen(subprocess.Popen[AnyStr]):
                     self.kill()
             self.wait()
 
-    def __del__(self) -> None:
-        """The base class would reap a zombie here. A jailed run is finished by its own thread."""
+    # The base class would reap a zombie here, but a jailed run is finished by its own thread. This
+    # built-in does nothing, and unlike an empty method it cannot swallow a Ctrl-C.
+    __del__ = object.__init__
 
 
 def popen_in(context: RunContext, args: Command, options: dict[str, Any]) -> Popen[Any]:

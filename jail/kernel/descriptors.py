@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import _socket
 import os
+import select
+from _functools import partial  # type: ignore[import-not-found]  # `functools` is slow to load
 from io import FileIO
 from itertools import chain, starmap
 
@@ -19,10 +21,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+# `FileIO` refuses a directory. An epoll object is the only built-in that will own any descriptor.
+# Only its `fileno`, its `close` and `with` are of use.
+Folder = select.epoll
+
 
 def own(opener: Callable[..., int], *args: object, mode: str = "r") -> FileIO:
-    """Call a built-in such as `os.open`, and own its result. `FileIO` refuses a directory."""
+    """Call a built-in such as `os.open`, and own its result."""
     return next(map(FileIO, starmap(opener, [args]), [mode]))
+
+
+def open_folder(path: str | bytes, flags: int, dir_fd: int | None = None) -> Folder:
+    return next(map(Folder.fromfd, map(partial(os.open, dir_fd=dir_fd), [path], [flags])))
 
 
 def pipe() -> tuple[FileIO, FileIO]:

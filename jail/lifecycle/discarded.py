@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 
+from jail.kernel.descriptors import Folder, open_folder
 from jail.launcher.spec import Mount
 
 TYPE_CHECKING = False
@@ -47,7 +48,7 @@ class Layout:
 
 
 def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[str]:
-    """After the program has ended. Of a new folder, only the folder is named."""
+    """Call this after the program has ended. A new folder is named without its contents."""
     last = _last_layout[:]
     if not last or last[0][0] is not plan:
         _last_layout[:] = last = [(plan, Layout(plan, jailed.runner))]
@@ -56,7 +57,7 @@ def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[
     for mount in layout.private:
         home = mount.target if mount.source == "home" else home
         try:
-            written += _written(jailed.open_private(mount), mount.target, layout)
+            written += _written(Folder.fromfd(jailed.open_private(mount)), mount.target, layout)
         except OSError:
             continue  # this runner has no such folder, or the program has locked it
     if not written:
@@ -65,20 +66,18 @@ def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[
     return sorted(p for p in written if _is_looked_for(p, plan.workspace, home, named))[:MOST_PATHS]
 
 
-def _written(fd: int, folder: str, layout: Layout) -> Iterator[str]:
-    """Closes `fd`. It follows no link, and enters only folders that pyjail made."""
-    try:
-        with os.scandir(fd) as entries:
+def _written(opened: Folder, folder: str, layout: Layout) -> Iterator[str]:
+    """Closes `opened`. It follows no link, and enters only folders that pyjail made."""
+    with opened:
+        with os.scandir(fd := opened.fileno()) as entries:
             names = [entry.name for entry, _ in zip(entries, range(_MOST_ENTRIES), strict=False)]
         for name in names:
             if (path := f"{folder}/{name}") in layout.targets:
                 continue
             if path in layout.parents:
-                yield from _written(os.open(name, _FOLDER, dir_fd=fd), path, layout)
+                yield from _written(open_folder(name, _FOLDER, fd), path, layout)
             else:
                 yield path
-    finally:
-        os.close(fd)
 
 
 def _named(argv: list[str], cwd: str, home: str) -> set[str]:

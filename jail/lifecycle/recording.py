@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jail import errors
 from jail.audit import schedule, writer
+from jail.host import listener
 from jail.host.state import state_path
 from jail.text import printable, size
 from jail.workspace import changes
@@ -73,6 +74,8 @@ class Recorder:
 
     def begin(self, receipt: Callable[[], Receipt], pid: int) -> None:
         """Leaves a receipt that says "interrupted", should this process die."""
+        if self._level != "off" and not listener.can_listen():
+            warn_once("listener", listener.NOT_RECORDED, self._call.say)
         try:
             if self._level != "off":
                 writer.begin(receipt(), pid)
