@@ -6,6 +6,7 @@ import os
 import stat
 
 from jail.host.toolchains import SYSTEM_TREES
+from jail.kernel import descriptors
 from jail.launcher.spec import LAYER
 from jail.paths import within
 from jail.plan.grants import SHOWS_THE_HOST
@@ -33,14 +34,11 @@ class PlanView:
             return None
         try:
             # O_PATH first, because opening a device or a FIFO for reading has effects.
-            handle = os.open(source, os.O_PATH | os.O_NOFOLLOW)
-            try:
-                if not stat.S_ISREG(os.fstat(handle).st_mode):
+            with descriptors.open_folder(source, os.O_PATH | os.O_NOFOLLOW) as handle:
+                if not stat.S_ISREG(os.fstat(handle.fileno()).st_mode):
                     return None
-                with open(f"/proc/self/fd/{handle}", "rb") as file:
+                with open(f"/proc/self/fd/{handle.fileno()}", "rb") as file:
                     return file.read(limit)
-            finally:
-                os.close(handle)
         except OSError:
             return None
 
