@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from jail.lifecycle.run_context import RunContext
     from jail.policy import Policy
     from jail.receipt import Receipt
-    from jail.runners.launcher import Launcher
+    from jail.runners.helpers import Launcher
     from jail.runners.namespace.pool import Pool
 
 # A terminal sends these to a whole process group; the others are meant for one process.
@@ -77,7 +77,7 @@ def _fork_launcher() -> Launcher:
     # Imports make no garbage, and after the fork a search for it would copy pages. `_run` turns
     # the collector on again.
     gc.disable()
-    from jail.runners.launcher import Launcher
+    from jail.runners.helpers import Launcher
 
     return Launcher(fork=True)
 
@@ -103,9 +103,9 @@ def _start_jail(launcher: Launcher, policy: Policy | None, cwd: str | None) -> P
         jails.stop()
     elif plan:
         writes_terminal = os.isatty(1) or os.isatty(2)
-        kind = choice.kind_of_jail(reads_terminal=os.isatty(0), needs_init=writes_terminal)
+        start = choice.way_to_start(reads_terminal=os.isatty(0), needs_fork=writes_terminal)
         try:
-            jails.prepare(plan, kind)
+            jails.prepare(plan, start)
         except (OSError, errors.JailError):
             pass  # as above
     return jails

@@ -232,9 +232,10 @@ def _landlock() -> str:
 
 def _runtimes() -> Iterator[Check]:
     from jail.runners import container
+    from jail.runners.namespace import pool
 
     try:
-        found = container.probe()
+        found = container.probe(pool.shared)
     except errors.JailError as error:
         yield _from_error("containers", ABSENT, error)
         return

@@ -75,6 +75,3 @@ class BudgetMeter:
 
 def _over(name: str, cap: float) -> Refusal:
     return Refusal(f"budget.{name}", f"this would exceed budget.{name} = {cap}", 429)
-
-
-Ledger = BudgetMeter

@@ -41,7 +41,6 @@ class Gateway:
         self._policy = policy
         self._approve = approve
         self.meter: BudgetMeter = BudgetMeter(policy.budget, parent.meter if parent else None)
-        self.ledger = self.meter
         self.routes: Routes = Routes(policy, parent.routes if parent else None)
         self.vault = Vault(policy.secrets)
         self.dialer = Dialer(policy.resolve, trust.sources() if self.routes.hosts else ())

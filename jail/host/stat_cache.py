@@ -6,8 +6,6 @@ import errno
 import os
 import stat
 
-from jail.paths import within as within  # until jail/runners imports it from there
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable

@@ -51,7 +51,7 @@ class Ruleset:
 
     @classmethod
     def adopt(cls, fd: int) -> Ruleset:
-        """One that another process made, to enforce and not to add to."""
+        """One that another process made."""
         ruleset = cls.__new__(cls)
         ruleset.fd = fd
         return ruleset

@@ -22,13 +22,10 @@ _SHARED = {
 _BY_MACHINE = {  # name: (x86_64, aarch64)
     "capset": (126, 91),
     "clone": (56, 220),
-    "execve": (59, 221),
-    "futex": (202, 98),
     "memfd_create": (319, 279),
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
-    "rseq": (334, 293),
     "rt_sigaction": (13, 134),
     "rt_sigprocmask": (14, 135),
     "seccomp": (317, 277),

@@ -7,6 +7,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
 from struct import pack
 
 from jail.kernel.libc import call
@@ -35,10 +36,9 @@ PR_CAP_AMBIENT_RAISE = 2
 
 CAP_SYS_ADMIN = 21
 CAP_SETFCAP = 31
+CAP_WAKE_ALARM = 35
 SIGCHLD = 17
-ALL_SIGNALS = (1 << 64) - 1
-BLOCK, UNBLOCK, SET_MASK = range(3)
-WAIT_FOR_ALL = 0x40000000  # __WALL: also for a child whose exit signal is not SIGCHLD
+WAIT_FOR_ALL = 0x40000000  # __WALL: also for a traced thread
 _TIOCSCTTY = 0x540E
 _CAPABILITY_VERSION_3 = 0x20080522
 
@@ -60,30 +60,38 @@ def prctl(option: int, *args: int | bytes) -> None:
     call("prctl", option, *args, *[0] * (4 - len(args)))  # several options insist on the zeros
 
 
-def set_capabilities(mask: int, *, inheritable: bool = False) -> None:
-    halves = [(half, half, half * inheritable) for half in (mask & 0xFFFFFFFF, mask >> 32)]
-    call("capset", pack("Ii", _CAPABILITY_VERSION_3, 0), pack("6I", *halves[0], *halves[1]))
+def set_capabilities(permitted: int, effective: int, inheritable: int = 0) -> None:
+    words = [
+        mask >> at & 0xFFFFFFFF for at in (0, 32) for mask in (effective, permitted, inheritable)
+    ]
+    call("capset", pack("Ii", _CAPABILITY_VERSION_3, 0), pack("6I", *words))
 
 
 def keep_capabilities_over_exec() -> None:
     """For an ordinary user in a user namespace of their own, who would lose them all."""
     with open("/proc/sys/kernel/cap_last_cap") as file:
         count = int(file.read()) + 1
-    set_capabilities((1 << count) - 1, inheritable=True)
+    set_capabilities(*[(1 << count) - 1] * 3)
     for capability in range(count):
         prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability)
 
 
-def drop_privileges() -> None:
-    """Give up every capability, and every way of gaining one through `execve`."""
+def drop_privileges(permitted: int = 0) -> None:
+    """Give up every other capability, and every way of gaining one through `execve`."""
     try:
         for capability in range(64):
             call("prctl", PR_CAPBSET_DROP, capability)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # past the last one this kernel has
+        # EINVAL: past the last one that this kernel has. EPERM: the bounding set is not ours to
+        # change, and under no_new_privs it grants nothing.
+        if error.errno not in (errno.EINVAL, errno.EPERM):
             raise
-    set_capabilities(0)
+    set_capabilities(permitted, 0)
     prctl(PR_SET_NO_NEW_PRIVS, 1)
+
+
+def raise_descriptor_limit() -> None:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
 
 def take_terminal(fd: int) -> None:
@@ -101,9 +109,9 @@ def close_all_but(keep: Iterable[int]) -> None:
     call("close_range", first, 0x7FFFFFFF, 0)  # gVisor refuses a larger bound
 
 
-def mask_signals(how: int, signals: int) -> None:
-    """`signals` has a bit for each. Python's own function would build a set of the old ones."""
-    call("rt_sigprocmask", how, pack("Q", signals), None, 8)
+def unblock_signals() -> None:
+    """Python's own function would build a set of the old ones."""
+    call("rt_sigprocmask", _signal.SIG_SETMASK, bytes(8), None, 8)
 
 
 def heed_signals() -> None:

@@ -1,4 +1,4 @@
-"""The processes below a subreaper, found and signalled without a PID namespace."""
+"""The one walk over /proc: finding a process's descendants, and signalling them safely."""
 
 from __future__ import annotations
 
@@ -7,52 +7,70 @@ import os
 import time
 
 from jail.kernel import handles
-from jail.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
 
-
-class Task(Record):
-    pid: int
-    parent: int
-    group: int
-    threads: int
-    born: int  # with the pid, this names one process for good
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
-def look_up(pid: int) -> Task | None:
+class Process:
+    """What /proc/PID/stat says. Raises OSError if the process has gone."""
+
+    def __init__(self, pid: int) -> None:
+        start, _, rest = read(f"/proc/{pid}/stat").rpartition(b") ")
+        if not (fields := rest.split()):
+            raise ProcessLookupError
+        self.pid, self.parent, self.group = pid, int(fields[1]), int(fields[2])
+        self.name = start.partition(b"(")[2]
+        self.threads = int(fields[17])
+        self.is_dead = fields[0] == b"Z" and self.threads == 1
+        self.own_cpu = (int(fields[11]) + int(fields[12])) / _TICKS_PER_SECOND
+        self.reaped_cpu = (int(fields[13]) + int(fields[14])) / _TICKS_PER_SECOND
+        self.born = int(fields[19])  # with the pid, this names one process for good
+        self.resident = int(fields[21]) * _PAGE_SIZE
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def look_up(pid: int) -> Process | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read().rpartition(b") ")[2].split()
-        return Task(pid, int(fields[1]), int(fields[2]), int(fields[17]), int(fields[19]))
-    except (OSError, IndexError):
+        return Process(pid)
+    except OSError:
         return None
 
 
-def descendants(root: int | None = None) -> list[Task]:
-    """Of `root`, or of this process."""
-    children: dict[int, list[Task]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        if task := look_up(int(name)):
-            children.setdefault(task.parent, []).append(task)
-    found = children.pop(root or os.getpid(), [])
-    for task in found:
-        found += children.pop(task.pid, [])
+def processes() -> list[Process]:
+    return [
+        found for name in os.listdir("/proc") if name.isdigit() and (found := look_up(int(name)))
+    ]
+
+
+def descendants(root: int, among: Iterable[Process] | None = None) -> list[Process]:
+    by_parent: dict[int, list[Process]] = {}
+    for process in processes() if among is None else among:
+        by_parent.setdefault(process.parent, []).append(process)
+    found = by_parent.pop(root, [])
+    for process in found:
+        found += by_parent.pop(process.pid, [])
     return found
 
 
-def send(tasks: Iterable[Task], number: int) -> int:
+def send(targets: Iterable[Process], number: int) -> int:
     """Signal those that are still there, and no stranger that has since been given a pid."""
     reached = 0
-    for task in tasks:
+    for target in targets:
         try:
-            pidfd = handles.pidfd_open(task.pid)
+            pidfd = handles.pidfd_open(target.pid)
         except OSError:
             continue
         try:
-            if (now := look_up(task.pid)) and now.born == task.born:
+            if (now := look_up(target.pid)) and now.born == target.born:
                 handles.pidfd_send_signal(pidfd, number)
                 reached += 1
         except ProcessLookupError:
@@ -62,32 +80,37 @@ def send(tasks: Iterable[Task], number: int) -> int:
     return reached
 
 
-def kill_all(reap: Callable[[], bool]) -> None:
-    """`reap` collects the dead and says whether a child is left. Each round reaches deeper.
+def children() -> list[int]:
+    """This process's own, youngest first."""
+    own = os.getpid()
+    try:
+        return [int(pid) for pid in reversed(read(f"/proc/self/task/{own}/children").split())]
+    except FileNotFoundError:  # a kernel without CONFIG_PROC_CHILDREN
+        return [process.pid for process in reversed(processes()) if process.parent == own]
 
-    It rests only while nothing changes, or a program that keeps forking and exiting would always
-    be a step ahead.
+
+def kill_descendants(reap: Callable[[], bool]) -> None:
+    """For a subreaper. `reap` collects the dead, and says whether a child is left.
+
+    Orphans come to this process, so each round reaches deeper. It rests only while nothing
+    changes, or a program that keeps forking and exiting would always be a step ahead.
     """
     own_group = os.getpgrp()
-    children: list[int] = []
+    found: list[int] = []
     while reap():
-        before, children = children, _children()
-        for pid in children:  # not yet reaped, so the pid is still theirs
+        before, found = found, children()
+        for pid in found:  # not yet reaped, so the pid is still theirs
             os.kill(pid, _signal.SIGKILL)
             # A group's members are all of one session, and every session down here is the run's.
             if (group := os.getpgid(pid)) != own_group:
-                try:
-                    os.killpg(group, _signal.SIGKILL)
-                except ProcessLookupError:
-                    pass
-        if children == before:
+                kill(-group, _signal.SIGKILL)
+        if found == before:
             time.sleep(0.0005)
 
 
-def _children() -> list[int]:
-    own = os.getpid()
+def kill(pid: int, number: int) -> None:
+    """As `os.kill`, but a target that has gone is no error."""
     try:
-        with open(f"/proc/self/task/{own}/children", "rb", buffering=0) as file:
-            return [int(pid) for pid in reversed(file.read().split())]
-    except FileNotFoundError:  # a kernel without CONFIG_PROC_CHILDREN
-        return [task.pid for task in reversed(descendants()) if task.parent == own]
+        os.kill(pid, number)
+    except ProcessLookupError:
+        pass

@@ -10,4 +10,4 @@ def is_readable(fd: int, seconds: float = 0) -> bool:
     """A pidfd is readable once its process has ended."""
     poll = select.poll()
     poll.register(fd, select.POLLIN)
-    return bool(poll.poll(min(seconds, _LONGEST) * 1000))
+    return bool(poll.poll(min(max(seconds, 0), _LONGEST) * 1000))

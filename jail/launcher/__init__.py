@@ -1,11 +1,13 @@
 """What runs in the helper processes. Standard library only.
 
-    caller --- launcher          forking.py: forks jails on request, and never sees a job
-       |          `- init        init.py: PID 1 of one jail; builds it, then supervisor.py
-       |              `- program program.py: confines itself, waits, then runs one job
-       `--- a socket to each
+    caller --- launcher ---- init ---- program
+                  `--- supervisor
 
-Most jails have a worker (worker.py) between the launcher and init, whose memory they borrow in
-place of a fork. In a sandbox, init (lasting.py) forks one supervisor for each call. spec.py holds
-what the caller sends, and wire.py how it travels.
+The launcher (launcher.py) forks an init for each jail, and never sees a job. init builds the jail
+(build.py), gives up its rights (confine.py), starts the program (program.py) and waits for it
+(init.py). The supervisor (supervisor.py) stays outside, and holds every jail to its deadline and
+its limits. The caller has a socket to each of the three: spec.py holds what it sends, and wire.py
+how that travels.
+
+The files at this level, with kernel/, are the default boundary. The folders hold the rest.
 """

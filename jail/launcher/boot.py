@@ -6,6 +6,7 @@ import sys
 
 CHANNEL_FD = 3
 CALLER_FD = 4  # a pidfd
+SUPERVISOR_FD = 5
 
 # The package is found by its own path: its parent on sys.path could shadow the standard library,
 # and so could the current folder, which `-c` puts there for a warm interpreter.

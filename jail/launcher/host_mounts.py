@@ -1,4 +1,4 @@
-"""The launcher's own view of the host, from which every mount of a jail is cut."""
+"""The launcher's own view of the host, from which every mount of a jail is cloned."""
 
 from __future__ import annotations
 
@@ -31,21 +31,14 @@ def leave_the_host(privileged: bool) -> None:
 
 
 class HostMounts:
-    """Descriptors that lead back to the host. A program never holds one."""
+    """Descriptors that lead back to the host. No confined process holds one."""
 
-    def __init__(self, privileged: bool, caller: int) -> None:
+    def __init__(self, privileged: bool) -> None:
         self.privileged = privileged
-        self.caller = caller  # a pidfd
         self.landlock = landlock.abi()
         self.proc = os.open("/proc", os.O_PATH)
         self.mounts = self.current_mounts()
         self._mappings: dict[tuple[tuple[int, int], int], int] = {}
-
-    def for_one_jail(self) -> HostMounts:
-        """For an init in a worker's memory, whose descriptors the next one will not have."""
-        own = object.__new__(HostMounts)
-        vars(own).update(vars(self), _mappings=dict(self._mappings))
-        return own
 
     def current_mounts(self) -> int:
         return os.open("self/ns/mnt", os.O_RDONLY, dir_fd=self.proc)
@@ -56,7 +49,7 @@ class HostMounts:
             self._mappings[key] = identity.id_mapping(self.proc, owner, host_user)
         return self._mappings[key]
 
-    def cut(self, wanted: Mount, host_user: int | None) -> int:
+    def clone_mount(self, wanted: Mount, host_user: int | None) -> int:
         """A detached mount of `wanted.source`. Call it from within `self.mounts`."""
         with step(f"open {wanted.source}", "stale"):
             recursive = wanted.kind in ("system", "bind")

@@ -28,7 +28,8 @@ def enter_user_namespace(proc: int, inside: tuple[int, int]) -> None:
     process.unshare(process.CLONE_NEWUSER)
     # The files under /proc/self belong to root for as long as we are not dumpable.
     process.prctl(process.PR_SET_DUMPABLE, 1)
-    write(proc, "self/setgroups", "deny")
+    if os.access("self/setgroups", os.F_OK, dir_fd=proc):  # gVisor has none
+        write(proc, "self/setgroups", "deny")
     write(proc, "self/uid_map", f"{inside[0]} {outside[0]} 1")
     write(proc, "self/gid_map", f"{inside[1]} {outside[1]} 1")
 
@@ -43,7 +44,7 @@ def leave_root(host_user: int | None) -> None:
     os.setresuid(host_user, host_user, host_user)
     # Hosts that deny user namespaces to ordinary users still grant them to CAP_SYS_ADMIN, and
     # mapping uid 0, where we have to stay root, takes CAP_SETFCAP.
-    process.set_capabilities(1 << process.CAP_SYS_ADMIN | 1 << process.CAP_SETFCAP)
+    process.set_capabilities(*[1 << process.CAP_SYS_ADMIN | 1 << process.CAP_SETFCAP] * 2)
 
 
 def shared_namespace(proc: int, inside: tuple[int, int], host_user: int | None) -> int:

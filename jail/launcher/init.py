@@ -1,106 +1,215 @@
-"""PID 1 of a jail. To audit the boundary, start at `build`, then read `program.confine`."""
+"""The parent of one program: the one loop that starts it, reaps, and reports how it ended.
+
+init keeps no deadline and no limit, so nothing is gained by stalling it: see supervisor.py.
+"""
 
 from __future__ import annotations
 
-import _socket
-import fcntl
+import _signal
 import os
-from struct import pack
+import resource
+import select
 
-from jail.kernel import process
-from jail.launcher import identity, wire
-from jail.launcher.cgroup import Group
-from jail.launcher.root import Root
-from jail.launcher.spec import TOOLS_SOCKET, Setup, unpack_mounts
-from jail.launcher.steps import report_failure, step
+from jail.kernel import handles, process, procfs
+from jail.launcher import program, wire
+from jail.launcher.confine import confine
+from jail.launcher.spec import Job
+from jail.launcher.steps import live_as, step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-    from jail.launcher.host_mounts import HostMounts
-    from jail.launcher.root import Template
-
-_SIOCSIFFLAGS = 0x8914
-_IFF_UP = 0x1
-_TIOCSPTLCK = 0x40045431
-_TIOCGPTPEER = 0x5441
+    from jail.launcher.build import Jail
+    from jail.launcher.events import Events
 
 
-class Jail:
-    """What init has built."""
+class Init:
+    """As PID 1, it ends the whole jail with the program. In a sandbox, it serves one call."""
 
-    def __init__(self, outside: HostMounts, setup: Setup, group: Group, root: Root) -> None:
-        self.outside, self.setup, self.group, self.root = outside, setup, group, root
-        self.users: int | None = None  # a user namespace that programs share, in a sandbox
-        self.hosts_runtime = setup.runtime
-        self.has_time = False  # whether its job is some way off
-        self.terminal = -1
+    def __init__(self, jail: Jail, channel: wire.Socket, events: Events) -> None:
+        self._jail, self._channel, self._events = jail, channel, events
+        self._handlers: dict[int, Callable[[int], None]] = {}
+        self._pid = -1
+        self._status: int | None = None
+        self._was_killed = False
+        self._has_caller = self._has_children = True
+        self._terminal: tuple[int, int] | None = None  # if it was opened ahead
 
-    def serve(self, channel: wire.Socket, order: tuple[Any, ...], fds: list[int]) -> None:
-        """Carry out an order that is about the jail, not about one program."""
+    def run(self) -> None:
+        meters = self._jail.meters()
+        wire.report(self._channel, "ready", *meters, fds=[*meters.values()])
+        if self._jail.setup.start == "terminal":
+            self._terminal = self._jail.open_terminal(True)
+        if self._jail.is_complete:
+            self._prepare()
+        self.wait_for_program()
+        # Whoever lets go of the jail last pays for taking it down, and that should not be the
+        # caller. In a sandbox, what the call left running also needs its denied calls answered,
+        # and its output may have been handed to another call's process.
+        while self._has_caller or self._collect(os.WNOHANG) or self._is_discarding():
+            self._turn()
+
+    def _prepare(self) -> None:
+        """The one branch: confine ourselves and later spawn the program, or fork it now."""
+        if self._jail.setup.start == "spawn":
+            listener = confine(self._jail.confinement(), [self._channel.fileno()], is_init=True)
+            self._handlers = {} if listener is None else {listener: self._events.answer}
+            wire.report(self._channel, "confined")
+            return
+        with step("start the program's process", "namespaces"):
+            for_caller, caller = wire.pair()
+            self._handover, init = wire.pair()
+            if (pid := os.fork()) == 0:
+                live_as(lambda: self._jail.be_program(caller, init), caller)
+        self._pid, pidfd = pid, handles.pidfd_open(pid)
+        self._jail.forked(pid)
+        self._handlers[self._handover.fileno()] = self._take_listener
+        wire.report(self._channel, "forked", fds=[pidfd, for_caller.fileno()])
+        os.close(pidfd)
+        for channel in (for_caller, caller, init):
+            channel.close()
+
+    def _spawn(self, job: Job, fds: list[int]) -> None:
+        if (highest := max(job.fds, default=0)) > 2:
+            self._handlers = {program.lift(fd, highest): to for fd, to in self._handlers.items()}
+        self._pid = program.start(job, fds, [self._channel])
+        wire.report(self._channel, "started", fds=[handles.pidfd_open(self._pid)])
+        if job.holds_pid:  # the caller cannot learn the pid of a process that has been reaped
+            self._obey(self._channel.fileno())
+
+    def wait_for_program(self) -> None:
+        while self._status is None and (self._has_caller or self._pid > 0):
+            self._turn()
+        if self._has_children and (self._was_killed or not self._jail.setup.is_sandbox):
+            self._kill_all()
+        self._events.finish()
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_time = round(usage.ru_utime + usage.ru_stime, 6)
+        self._tell("exit", self._status, cpu_time, self._largest(usage))
+
+    def _largest(self, usage: resource.struct_rusage) -> int:
+        # The resident size counts mapped files too, but those come in many pages to a fault.
+        return min(usage.ru_maxrss * 1024, usage.ru_minflt * resource.getpagesize())
+
+    def _turn(self) -> None:
+        if self._pid > 0 and self._reap not in self._handlers.values():
+            self._handlers[process.child_signals()] = self._reap
+        handlers = self._handlers | (
+            {self._channel.fileno(): self._obey} if self._has_caller else {}
+        )
+        poll = select.poll()
+        for fd in handlers:
+            poll.register(fd, select.POLLIN)
+        pid = self._pid
+        for fd, happened in poll.poll(self._events.rest()):
+            if happened & select.POLLIN or handlers[fd] == self._obey:
+                handlers[fd](fd)
+            else:
+                del self._handlers[fd]
+            if pid != self._pid:
+                break  # starting a program renumbers or replaces the other descriptors
+        self._events.tick()
+
+    def _obey(self, fd: int) -> None:
+        self._carry_out(*wire.take_order(self._channel))
+
+    def _carry_out(self, order: tuple[Any, ...], fds: list[int]) -> None:
         match order:
+            case "job", values:
+                self._spawn(Job(*values), fds)
             case "mount", mounts:
-                self.mount(mounts, complete=True)
-                wire.report(channel, "mounted")
+                self._jail.mount(mounts, complete=True)
+                self._prepare()
+            case "probe", rlimits:
+                self._events.probe(self._jail, rlimits)
+            case "terminal", controlling:
+                self._open_terminal(controlling)
+            case "signal group", number:
+                self._signal_group(number)
+            case ("foreground",):
+                self._hand_over_terminal()
+                self._tell("foreground")
+            case ("discard",):
+                self._handlers |= dict.fromkeys(fds, self._discard)
+            case ("kill" | "closed" as word,):
+                self._has_caller = word == "kill"
+                if self._status is None:
+                    self._was_killed = True
+                    self._kill_all()
             case "socket", family, kind:
-                # On a socket of its own, since the gateway asks from another thread.
-                answer = wire.adopt(fds[0])
-                try:
-                    made = self._make_socket(family, kind)
-                    wire.report(answer, "socket", fds=[made.fileno()])
-                    made.close()
-                except OSError as error:
-                    report_failure(answer, error)
-                answer.close()
+                self._jail.send_socket(family, kind, wire.adopt(fds[0]))
 
-    def mount(self, mounts: list[tuple[Any, ...]], *, complete: bool) -> None:
-        self.root.add(unpack_mounts(mounts))
-        if complete:
-            self.root.seal()
+    def _take_listener(self, fd: int) -> None:
+        del self._handlers[fd]
+        self._handlers |= dict.fromkeys(wire.take_report(self._handover).fds, self._events.answer)
 
-    def _make_socket(self, family: int, kind: int) -> wire.Socket:
-        made = _socket.socket(family, kind, _socket.IPPROTO_TCP if kind == _socket.SOCK_RAW else 0)
-        if family == _socket.AF_UNIX:
-            self.root.bind_socket(made, TOOLS_SOCKET)
-        return made
+    def _open_terminal(self, controlling: bool) -> None:
+        ends = self._terminal or self._jail.open_terminal(controlling)
+        wire.report(self._channel, "terminal", fds=ends)
+        os.close(ends[0])
+        # A process gets its controlling terminal only from its parent, at the fork.
+        if controlling and not self._terminal:
+            os.kill(self._pid, _signal.SIGKILL)
+            os.waitpid(self._pid, 0)
+            self._handlers.pop(self._handover.fileno(), None)
+            self._prepare()
 
-    def open_terminal(self, controlling: bool) -> tuple[int, int]:
-        master = os.open("/dev/ptmx", os.O_RDWR | os.O_NOCTTY)
-        fcntl.ioctl(master, _TIOCSPTLCK, pack("i", 0))
-        slave = fcntl.ioctl(master, _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY)
-        if user := self.setup.host_user:
-            os.fchown(slave, user, user)
-        if controlling:
-            # We lead the session, as a shell would. If the program did, the kernel would count
-            # its process group as orphaned and discard Ctrl-Z.
-            process.take_terminal(slave)
-        self.terminal = slave
-        return master, slave
+    def _signal_group(self, number: int) -> None:
+        if self._pid > 0 and self._status is None:
+            self._jail.signal_group(os.getpgid(self._pid), number)
 
+    def _hand_over_terminal(self) -> None:
+        try:
+            os.tcsetpgrp(self._jail.terminal, os.getpgid(self._pid))
+        except OSError:
+            return  # the program has taken the terminal itself, or has ended
+        self._signal_group(_signal.SIGCONT)
 
-def build(outside: HostMounts, template: Template, setup: Setup, name: str) -> Jail:
-    """Build a jail around this process, which was forked into a new PID namespace.
+    def _discard(self, pipe: int) -> None:
+        """A server that outlives its call would die of SIGPIPE if nobody read its output."""
+        try:
+            if os.read(pipe, 1 << 16):
+                return
+        except OSError:
+            pass
+        del self._handlers[pipe]
 
-    Its root holds the system's files alone. `Jail.mount` adds the plan's, before any job arrives.
-    """
-    process.prctl(process.PR_SET_NAME, b"pyjail-init")
-    os.setsid()  # or kill(0) from the jail would reach the launcher
-    with step("create the namespaces", "namespaces"):
-        process.unshare(process.CLONE_NEWIPC | process.CLONE_NEWUTS)
-        _socket.sethostname("pyjail")
-        if not setup.host_network:
-            process.unshare(process.CLONE_NEWNET)
-            _raise_loopback()
-    jail = Jail(outside, setup, Group(name, setup), Root(outside, template, setup))
-    if setup.lasting:
-        with step("create a user namespace", "namespaces"):
-            jail.users = identity.shared_namespace(outside.proc, setup.user, setup.host_user)
-    process.prctl(process.PR_SET_DUMPABLE, 0)
-    return jail
+    def _is_discarding(self) -> bool:
+        return self._discard in self._handlers.values()
 
+    def _reap(self, signals: int) -> None:
+        os.read(signals, 4096)
+        self._has_children = self._collect(os.WNOHANG | os.WUNTRACED)
 
-def _raise_loopback() -> None:
-    probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, pack("16sH22x", b"lo", _IFF_UP))
-    probe.close()
+    def _collect(self, flags: int) -> bool:
+        """Reap children. Return whether any is left."""
+        try:
+            while (ended := os.waitpid(-1, flags | process.WAIT_FOR_ALL))[0]:
+                pid, status = ended
+                if os.WIFSTOPPED(status):
+                    self._stopped(pid, status)
+                elif pid == self._pid and self._status is None:
+                    self._status = os.waitstatus_to_exitcode(status)
+        except ChildProcessError:
+            return False
+        return True
+
+    def _stopped(self, pid: int, status: int) -> None:
+        if pid == self._pid:
+            self._tell("stopped", os.WSTOPSIG(status))
+
+    def _kill_all(self) -> None:
+        """Nothing may still be writing when the caller reads the changes."""
+        if os.getpid() == 1:
+            procfs.kill(-1, _signal.SIGKILL)
+            self._collect(0)
+        else:
+            procfs.kill_descendants(lambda: self._collect(os.WNOHANG))
+
+    def _tell(self, *fields: object) -> None:
+        try:
+            wire.report(self._channel, *fields, wait=fields[0] == "exit")
+        except OSError:
+            pass  # the caller has gone, or has yet to read the last such report

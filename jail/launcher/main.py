@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 def main(rights: str, stage: str = "first", *preload: str) -> NoReturn:
-    """`rights` is "root", "user" or "bare".
+    """`rights` is "root", "user", "landlock_only", or "none" for a supervisor alone.
 
     The stage "first" may be followed by "again", and "cold" is always followed by "warm".
     """
-    process.close_all_but(range(boot.CALLER_FD + 1))
+    process.close_all_but(range(boot.SUPERVISOR_FD + 1))
     channel = wire.adopt(boot.CHANNEL_FD)
     live_as(lambda: _serve(channel, rights, stage, preload), channel)
 
@@ -33,10 +33,15 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
         os.setsid()
     if stage in ("first", "cold"):  # later, a thread's start may have given them handlers
         process.heed_signals()
-    if rights == "bare":  # the landlock runner, which makes no namespace
-        from jail.launcher.landlock_only import init
+    if rights == "none":
+        from jail.launcher.supervisor import supervise
 
-        init.keep(channel)
+        supervise()
+        return
+    if rights == "landlock_only":
+        from jail.launcher.landlock_only import reaper
+
+        reaper.main(channel)
         return
     if stage in ("first", "cold"):
         leave_the_host(rights == "root")
@@ -47,12 +52,11 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
         _restart_as(boot.command(python, rights, "warm", workspace, *modules, isolated=False), env)
     if stage == "first" and not landlock.abi() and os.stat("/proc/self/exe").st_uid == os.geteuid():
         _restart_as(boot.command(sys.executable, rights, "again", isolated=True), {})
-    from jail.launcher import forking  # no sooner, or a restart would import it twice
+    from jail.launcher.launcher import Launcher  # no sooner, or a restart would import it twice
 
     if stage == "warm":
         from jail.launcher.warm import preloading
 
-        forking.import_worker()  # afterwards, our package can no longer be found
         preloading.preload(*preload)
     os.umask(0)
     process.prctl(process.PR_SET_NAME, b"pyjail-launcher")
@@ -62,7 +66,7 @@ def _serve(channel: wire.Socket, rights: str, stage: str, preload: tuple[str, ..
     _signal.pthread_sigmask(_signal.SIG_SETMASK, [_signal.SIGCHLD, _signal.SIGTTOU])
     gc.freeze()  # a collection in a child would copy every page that it shares with us
     gc.enable()  # a caller that has forked us had it off
-    forking.Launcher(channel, rights).run()
+    Launcher(channel, rights).run()
 
 
 def _restart_as(command: list[str], env: dict[bytes, bytes]) -> NoReturn:

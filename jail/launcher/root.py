@@ -30,9 +30,9 @@ _NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
 _MAX_TERMINALS = 256
 
 # These describe the host, not the jail. All of /proc is read-only as well.
-_PROC_MASKS = ("cmdline", "kallsyms", "keys", "key-users", "sched_debug", "acpi", "scsi")
+PROC_MASKS = ("cmdline", "kallsyms", "keys", "key-users", "sched_debug", "acpi", "scsi")
 # File modes keep these from everyone but uid 0.
-_PROC_MASKS_FOR_ROOT = (
+PROC_MASKS_FOR_ROOT = (
     *("kcore", "kmsg", "kpagecgroup", "kpagecount", "kpageflags", "pagetypeinfo", "slabinfo"),
     *("sysrq-trigger", "timer_list", "tty", "vmallocinfo"),
 )
@@ -41,8 +41,8 @@ _PROC_MASKS_FOR_ROOT = (
 class Template:
     """The mount namespace that jails start from, and the names of the trees in it."""
 
-    def __init__(self, outside: HostMounts, mounts: Sequence[Mount]) -> None:
-        sources = [outside.cut(m, None) if m.kind in _FROM_HOST else None for m in mounts]
+    def __init__(self, host: HostMounts, mounts: Sequence[Mount]) -> None:
+        sources = [host.clone_mount(m, None) if m.kind in _FROM_HOST else None for m in mounts]
         self.links = [m for m in mounts if m.kind == "link" and m.target.count("/") == 1]
         self.trees = [m.target[1:] for m in mounts if m.kind != "link" and m.target.count("/") == 1]
         with step("build the system's files", "namespaces"):
@@ -58,14 +58,14 @@ class Template:
         tree.seal()
         for fd in (stage, *filter(None, sources)):  # or every jail would inherit them
             os.close(fd)
-        self.namespace = outside.current_mounts()
+        self.namespace = host.current_mounts()
 
 
 class Root(Tree):
     """The root of one jail. Making it moves this process in."""
 
-    def __init__(self, outside: HostMounts, template: Template, setup: Setup) -> None:
-        self._outside = outside
+    def __init__(self, host: HostMounts, template: Template, setup: Setup) -> None:
+        self._host = host
         with step("mount /proc", "proc"):
             # The kernel allows this only where a whole /proc is in sight: before we leave the host.
             # With hidepid, init cannot be seen from the jail at all.
@@ -79,10 +79,10 @@ class Root(Tree):
 
     def add(self, mounts: Sequence[Mount]) -> None:
         """Mount more, in order. Sources are opened now, so that none can be out of date."""
-        process.setns(self._outside.mounts)
+        process.setns(self._host.mounts)
         try:
-            cut, user = self._outside.cut, self._host_user
-            sources = [cut(m, user) if m.kind in _FROM_HOST else None for m in mounts]
+            clone, user = self._host.clone_mount, self._host_user
+            sources = [clone(m, user) if m.kind in _FROM_HOST else None for m in mounts]
         finally:
             process.setns(self._namespace)
         files = [m for m in mounts if m.kind == "file" and m.writable]
@@ -111,7 +111,7 @@ class Root(Tree):
     def _enter(self, template: Template, setup: Setup) -> None:
         process.setns(template.namespace)
         process.unshare(process.CLONE_NEWNS)
-        self._namespace = self._outside.current_mounts()
+        self._namespace = self._host.current_mounts()
         stage = mount.new("tmpfs", _PLAIN, mode="755")
         mount.attach(stage, mount.AT_FDCWD, "/stage")
         for name in ("top", "disk", "empty"):
@@ -139,12 +139,12 @@ class Root(Tree):
 
     def _new_ruleset(self, setup: Setup) -> landlock.Ruleset | None:
         """The second wall: whatever is not beneath this root cannot be opened at all."""
-        if not self._outside.landlock:
+        if not self._host.landlock:
             return None
         scopes = landlock.SCOPE_SIGNAL
         scopes |= 0 if setup.host_network else landlock.SCOPE_ABSTRACT_UNIX_SOCKET
         with step("create the Landlock rules"):
-            ruleset = landlock.Ruleset(self._outside.landlock, scopes)
+            ruleset = landlock.Ruleset(self._host.landlock, scopes)
             ruleset.allow(self._top, landlock.READ)
             ruleset.allow(os.open("/dev", FOLDER), landlock.DEVICES)
         return ruleset
@@ -160,7 +160,7 @@ class Root(Tree):
             mount.attach(proc, self._top, "proc")
             os.mknod("nothing", 0o444, dir_fd=self._stage)
             is_root = not setup.host_user and os.geteuid() == 0
-            for name in _PROC_MASKS + (_PROC_MASKS_FOR_ROOT if is_root else ()):
+            for name in PROC_MASKS + (PROC_MASKS_FOR_ROOT if is_root else ()):
                 try:
                     folder = stat.S_ISDIR(os.stat(name, dir_fd=proc).st_mode)
                 except FileNotFoundError:
@@ -201,7 +201,7 @@ class Root(Tree):
             "metacopy": "off",
             "index": "off",
         }
-        options = plain if self._outside.privileged else {"userxattr": None}
+        options = plain if self._host.privileged else {"userxattr": None}
         upper = f"disk/{self._private_folder(wanted, LAYER)}"
         tree = mount.new(
             "overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir="disk/work", **options

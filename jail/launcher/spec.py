@@ -54,10 +54,16 @@ class Setup(Record):
     cpus: float | None
     cpu_time: float | None
     cgroups: tuple[tuple[int, str, tuple[str, ...]], ...]  # version, parent, limits to enforce
-    seccomp: dict[str, Any]  # the fields of a `plan.seccomp.Filter`
-    lasting: bool = False  # a sandbox's jail, which serves many calls
-    runtime: bool = False  # its program is a container runtime, which does the confining
-    terminal: bool = False  # its program will read a terminal, which is opened ahead
+    sampled: tuple[str, ...]  # the limits that no cgroup holds, which are left to the watchdog
+    seccomp: dict[str, Any]  # the fields of a `seccomp.Filter`
+    # How init starts the program. "spawn" is the quickest. "fork" is for a job that needs something
+    # done in between, or an init with its rights, and "terminal" opens one first. With "runtime",
+    # the program is a container runtime, which does the confining. A "sandbox" serves many jobs.
+    start: str
+
+    @property
+    def is_sandbox(self) -> bool:
+        return self.start == "sandbox"
 
 
 def most_files(disk: int) -> int:
@@ -80,6 +86,23 @@ class Job(Record):
     new_session: bool = False
     new_group: bool = False
     python: bool = False  # `argv` is for the warm interpreter, in place of execve
+    holds_pid: bool = False  # the program is not reaped until the caller has looked up its pid
+
+
+class Watch(Record):
+    """What the supervisor is to hold one init's descendants to. Its meters travel beside it."""
+
+    pid: int  # of that init
+    deadline: float | None  # on the monotonic clock
+    memory: int | None
+    processes: int | None
+    cpus: float | None
+    cpu_time: float | None
+    disk: int | None
+    sampled: tuple[str, ...]
+    counted: dict[str, int]  # how the cgroups' counters stood at the start
+    kind: str = "run"  # or "sandbox", a "call" in one, or "landlock"
+    sandbox: int = 0  # for a call, the pid of the sandbox's init
 
 
 def pack_mounts(mounts: tuple[Mount, ...]) -> list[tuple[Any, ...]]:

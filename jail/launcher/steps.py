@@ -36,7 +36,8 @@ class step:
 
 
 def report_failure(channel: wire.Socket, error: BaseException) -> None:
-    details = error.args if isinstance(error, StepError) else (f"go on after {error!r}", 0, "")
+    said = f"{type(error).__name__}: {error}"
+    details = error.args if isinstance(error, StepError) else (f"go on after {said}", 0, "")
     try:
         wire.report(channel, "failed", *details, wait=False)
     except OSError:

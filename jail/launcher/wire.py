@@ -47,6 +47,11 @@ def adopt(fd: int) -> Socket:
     return channel
 
 
+def renumber(channel: Socket, fd: int) -> None:
+    """Give a detached socket another descriptor, so that all who hold the object can go on."""
+    Socket.__init__(channel, _socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, fd)
+
+
 def ask_for_senders(channel: Socket) -> None:
     """Have the kernel name each sender's pid, as the reader's PID namespace knows it."""
     channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
@@ -81,12 +86,9 @@ def take_order(channel: Socket) -> tuple[tuple[Any, ...], list[int]]:
     return marshal.loads(data) if data else ("closed",), fds
 
 
-def report(
-    channel: Socket, *fields: object, fds: Sequence[int] = (), wait: bool = True, sender: int = 0
-) -> None:
-    """A privileged process may name another pid as the `sender`."""
+def report(channel: Socket, *fields: object, fds: Sequence[int] = (), wait: bool = True) -> None:
     data = "\0".join(map(str, fields)).encode("utf-8", "surrogateescape")
-    _send(channel, data[:_MAX_MESSAGE], fds, 0 if wait else _socket.MSG_DONTWAIT, sender)
+    _send(channel, data[:_MAX_MESSAGE], fds, 0 if wait else _socket.MSG_DONTWAIT)
 
 
 def take_report(channel: Socket, *, wait: bool = True) -> Report:
@@ -96,11 +98,8 @@ def take_report(channel: Socket, *, wait: bool = True) -> Report:
     return message
 
 
-def _send(channel: Socket, data: bytes, fds: Sequence[int], flags: int, sender: int = 0) -> None:
+def _send(channel: Socket, data: bytes, fds: Sequence[int], flags: int) -> None:
     extras = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
-    if sender:
-        who = pack("iII", sender, os.getuid(), os.getgid())
-        extras.append((_socket.SOL_SOCKET, _socket.SCM_CREDENTIALS, who))
     channel.sendmsg([data], extras, flags | _socket.MSG_NOSIGNAL)
 
 

@@ -13,7 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.lifecycle.decision import Approve
+    from jail.lifecycle.approval import Approve
     from jail.plan.model import Plan
     from jail.receipt import Event
     from jail.stdio.streams import Streams
@@ -68,6 +68,7 @@ def job_for(call: Call, plan: Plan, streams: Streams, rlimits: dict[str, int | N
         call.new_session,
         call.new_group,
         call.python,
+        holds_pid=not call.attended,  # for `Popen.pid`
     )
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 
 from jail import errors, risk
-from jail.lifecycle.approval import Request as Request
-from jail.lifecycle.approval import ask as ask
+from jail.lifecycle.approval import Request, ask
 from jail.lifecycle.call import environment
 from jail.receipt import Event
 
@@ -14,7 +13,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.lifecycle.approval import Approve as Approve
     from jail.lifecycle.call import Call
     from jail.plan.model import Plan
     from jail.plan.view import PlanView

@@ -23,7 +23,7 @@ from jail.plan_cache import current_folder
 from jail.policy import Policy
 from jail.runners.choice import may_fall_back
 from jail.runners.failures import SetupFailure, explain
-from jail.runners.launcher import Warm
+from jail.runners.helpers import Warm
 from jail.runners.namespace.pool import Pool, reap
 from jail.text import printable
 

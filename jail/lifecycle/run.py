@@ -15,12 +15,13 @@ from jail.lifecycle import decision
 from jail.lifecycle.call import job_for
 from jail.lifecycle.discarded import discarded_paths
 from jail.lifecycle.events import EventLog
-from jail.lifecycle.recording import Recorder, recover, warn
+from jail.lifecycle.recording import Recorder, recover, warn, warn_once
 from jail.plan.model import describe
 from jail.policy import redacted
 from jail.receipt import FORMAT, Assessment, Event, Receipt, Usage
 from jail.runners.failures import SetupFailure, explain
 from jail.runners.jailed_process import Outcome
+from jail.text import printable
 from jail.workspace import changes as kept_changes
 
 TYPE_CHECKING = False
@@ -42,7 +43,7 @@ _last_described: tuple[Plan | None, dict[str, Any], list[dict[str, str]]] = (Non
 
 
 class Run:
-    """Call `start`, then `wait`, from one thread. `cell` takes signals from any."""
+    """Call `start`, then `wait`, from one thread. `jailed` takes signals from any."""
 
     jailed: JailedProcess
 
@@ -89,7 +90,6 @@ class Run:
     def _start(self, when_ready: Callable[[], None] | None) -> None:
         call, context, streams, emit = self.call, self._context, self.streams, self._events.add
         recover(call.say)
-        context.anticipate(call.cwd)
         self.plan = plan = context.plan(call.cwd)
         if not call.ours:
             self._risk = decision.assess(call, plan, context.view(plan), streams.known_input())
@@ -103,23 +103,25 @@ class Run:
         self.plan, self.jailed = plan, jailed = active.plan, active.jailed
         if call.say and jailed.runner == "container" and plan.policy.runner == "auto":
             call.say(f"{decision.summary(self._risk)}: running in a container ({jailed.runtime})")
+        if jailed.passed_over:
+            message = f"running in {jailed.runtime}, which is weaker ({jailed.passed_over})"
+            warn_once(message, printable(message), call.say)
         fsize = plan.policy.rlimits.get("fsize")
         streams.connect(jailed, plan.policy.max_output, self._recorder.logs, call.attended, fsize)
         job = job_for(call, plan, streams, jailed.enforcement.rlimits)
-        jailed.offer(job, fds := list(streams.given.values()))
-        self._recorder.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), jailed.root_pid)
+        self._recorder.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), jailed.init_pid)
         if streams.terminal:
             streams.terminal.look()
         if when_ready:
             when_ready()
-        jailed.start(job, fds, plan.policy.timeout)
+        jailed.start(job, list(streams.given.values()), plan.policy.timeout)
         streams.handed_over()
         jailed.await_exec()
 
     def abandon(self) -> None:
         """After an interrupt, which may have come between two steps that each tidy up."""
         try:
-            if self.receipt is None and hasattr(self, "cell") and self.jailed.is_open():
+            if self.receipt is None and hasattr(self, "jailed") and self.jailed.is_open():
                 self.jailed.kill("interrupted")
                 self.wait()
         finally:
@@ -140,7 +142,7 @@ class Run:
         """Serve the run until it is over, or until `deadline` on the monotonic clock."""
         try:
             if self._active:
-                self._active.order_ahead()
+                self._active.greet_spares()
             while self.jailed.outcome is None:
                 if deadline is not None and time.monotonic() >= deadline:
                     return False
@@ -155,17 +157,18 @@ class Run:
     def _turn(self, deadline: float | None) -> None:
         jailed, streams = self.jailed, self.streams
         poll = select.poll()
-        poll.register(channel := jailed.fileno(), select.POLLIN)
+        for fd in (channels := jailed.channels()):
+            poll.register(fd, select.POLLIN)
         waiting = streams.register(poll)
         now = time.monotonic()
         until = min(deadline or now + 3600, jailed.next_tick or now + 3600)
         if streams.terminal:
             until = min(until, now + _TERMINAL_INTERVAL)
         for fd, _ in poll.poll(max(until - now, 0) * 1000):
-            if fd == channel:
-                jailed.receive(self._events.add, self._stopped)
-            else:
+            if fd not in channels:
                 waiting[fd].step()
+            elif jailed.outcome is None:
+                jailed.receive(fd, self._events.add, self._stopped)
         if jailed.outcome is not None:
             return
         if (streams.overflowed or streams.log_error) and not jailed.kill_reason:
@@ -227,7 +230,7 @@ class Run:
         # A reader that has stalled may hold up a program that ended by itself, not a killed one.
         has_crashed = outcome.reason == "signaled" and -outcome.returncode in _CRASHES
         still_held = streams.drain(None if outcome.reason == "exited" or has_crashed else GRACE)
-        if still_held and self.jailed.enforcement.setup.lasting:
+        if still_held and self.jailed.enforcement.setup.is_sandbox:
             self.jailed.discard(still_held)
         outcome = streams.report_losses(outcome, self._events.add)
         if streams.overflowed and outcome.reason in ("exited", "signaled"):
@@ -276,7 +279,7 @@ class Run:
             if self.applied:
                 lines += unapplied.left_over(self.applied, receipt, changes, in_python=True)
         # An open sandbox lists no changes for each call. There, only a status of 0 would mislead.
-        elif changes or not (self._context.single or receipt.returncode):
+        elif kept_changes.summary(changes) or not (self._context.single or receipt.returncode):
             lines.append(unapplied.not_applied(self.objection, receipt, changes, in_python=True))
         if self.call.say is None:  # the command has its own words, in cli/hints.py
             for line in lines:

@@ -6,9 +6,9 @@ import os
 import time
 
 from jail import errors
-from jail.lifecycle import decision, recording
-from jail.plan.memo import NO_EXTRAS, make_plan
+from jail.lifecycle import approval, recording
 from jail.plan.view import PlanView
+from jail.plan_cache import NO_EXTRAS, make_plan
 from jail.policy import Policy, needs_gateway
 from jail.runners import choice
 from jail.runners.failures import Replan
@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.gateway.budget import Ledger
+    from jail.gateway.budget import BudgetMeter
     from jail.gateway.gateway import Gateway
     from jail.gateway.session import Session
     from jail.lifecycle.call import Call
@@ -38,7 +38,7 @@ _last_view: list[tuple[Plan, PlanView]] = []
 
 
 class ActiveRun:
-    """One run's place in a venue."""
+    """One run's place in its context."""
 
     succeeded = False  # it exited with 0 and met no limit; set before `close`
 
@@ -67,15 +67,11 @@ class ActiveRun:
     def close(self) -> None:
         if self.session:
             self.session.close()
-        if self.jailed.worker:  # the next jail waits for this one's end
-            self.jailed.hang_up()
         self.jailed.close()
-        if self.pool:
-            self.pool.release(self.jailed)
 
-    def order_ahead(self) -> None:
+    def greet_spares(self) -> None:
         if self.pool:
-            self.pool.order_ahead(self.plan, self.jailed, unfilled=not self.was_filled)
+            self.pool.greet()
 
     def refill(self) -> None:
         if self.pool:
@@ -98,22 +94,22 @@ class RunContext:
         self.pool = jails
         self.extras: Extras = NO_EXTRAS
         self.gateway: Gateway | None = None
-        self._ledger: Ledger | None = None
-        self._approve: decision.Approve | None = None
+        self._meter: BudgetMeter | None = None
+        self._approve: approval.Approve | None = None
 
     def prepare(self) -> None:
-        """Read the secrets and start the budget. Runs that share a venue share these."""
+        """Read the secrets and start the budget. Runs that share a context share these."""
         policy = self.policy
-        if policy is DEFAULT_POLICY or self._ledger:
+        if policy is DEFAULT_POLICY or self._meter:
             return
         if needs_gateway(policy):
             from jail.gateway.gateway import Gateway
 
             self.use_gateway(Gateway(policy, self._approve_tool))
         elif policy.budget:
-            from jail.gateway.budget import Ledger
+            from jail.gateway.budget import BudgetMeter
 
-            self._ledger = Ledger(policy.budget)
+            self._meter = BudgetMeter(policy.budget)
 
     def use_gateway(self, gateway: Gateway) -> None:
         files = tuple((path, *rest) for path, rest in gateway.files.items())
@@ -122,14 +118,10 @@ class RunContext:
             files=self.extras.files + files,
             commands=_TOOLS if self.policy.tools else "",
         )
-        self.gateway, self._ledger = gateway, gateway.ledger
+        self.gateway, self._meter = gateway, gateway.meter
 
     def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
-        return bool(decision.ask(self._approve, decision.Request(kind, target, reasons)))
-
-    def anticipate(self, cwd: str | None) -> None:
-        if folder := self.sandbox is None and (self.policy.workspace or cwd):
-            self.pool.anticipate(folder)
+        return bool(approval.ask(self._approve, approval.Request(kind, target, reasons)))
 
     def plan(self, cwd: str | None) -> Plan:
         self.prepare()
@@ -146,14 +138,14 @@ class RunContext:
         return view
 
     def count_run(self) -> None:
-        if self._ledger:
-            self._ledger.count_run()
+        if self._meter:
+            self._meter.count_run()
 
     def enter(
         self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
     ) -> ActiveRun:
         def approve(kind: str, target: str, reasons: tuple[str, ...]) -> bool:
-            return bool(decision.ask(call.approve, decision.Request(kind, target, reasons)))
+            return bool(approval.ask(call.approve, approval.Request(kind, target, reasons)))
 
         try:
             active = self._open(call, plan, runner, deny_setid)
@@ -188,10 +180,10 @@ class RunContext:
             plan = choice.adapt(plan, runner)
             mode = plan.workspace_mode
             fills = fill if mode == "copy" or self.furnish else None
-            needs_init = self.gateway is not None or call.writes_terminal
-            kind = choice.kind_of_jail(reads_terminal=call.reads_terminal, needs_init=needs_init)
+            needs_fork = self.gateway is not None or call.writes_terminal
+            start = choice.way_to_start(reads_terminal=call.reads_terminal, needs_fork=needs_fork)
             active = ActiveRun(
-                plan, choice.open_process(self.pool, plan, runner, fills, deny_setid, kind)
+                plan, choice.open_process(self.pool, plan, runner, fills, deny_setid, start)
             )
         except Replan as again:
             if tries == 0:
@@ -217,7 +209,7 @@ class RunContext:
         return changes.apply() if changes else None
 
     def ended(self, call: Call, changes: Changes) -> None:
-        if changes and not self.has_policy and call.say is None:
+        if changes and not self.has_policy and call.say is None and kept_changes.summary(changes):
             message = (
                 "this run changed files, which stay off the host; see done.changes, or pass"
                 ' policy=jail.Policy(changes="apply") (or any policy, to silence this)'

@@ -7,7 +7,6 @@ import os
 import stat
 
 from jail import errors
-from jail.host import mounts
 from jail.host import user as host_user
 from jail.launcher.spec import LAYER, Mount
 from jail.paths import within
@@ -29,8 +28,6 @@ _SAMPLE = 64
 # Where an overlay might fail, `auto` copies a workspace that is no larger than this.
 _SMALL_FILES, _SMALL_BYTES = 1000, 32 << 20
 _TMPFS_USER_XATTRS = (6, 6)
-
-refused_devices = mounts.no_overlay  # until the namespace runner adds to that set itself
 
 
 def locate(

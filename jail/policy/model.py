@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from jail.policy import storage
-from jail.policy.keys import KEYS, Settings
-from jail.policy.keys import NETWORK_KEYS as NETWORK_KEYS
+from jail.policy.keys import KEYS, NETWORK_KEYS, Settings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""From a runner's name to its cell. Only the jail runner is loaded before it is needed."""
+"""From a runner's name to its process. Only the jail runner is loaded before it is needed."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def adapt(plan: Plan, runner: str) -> Plan:
     return plan
 
 
-def kind_of_jail(*, reads_terminal: bool, needs_init: bool) -> str:
-    """`needs_init`: before its program starts, the jail is to open a terminal or a socket."""
-    return "terminal" if reads_terminal else "served" if needs_init else "plain"
+def way_to_start(*, reads_terminal: bool, needs_fork: bool = False) -> str:
+    """The `start` of a jail's `Setup`, as far as the call decides it."""
+    return "terminal" if reads_terminal else "fork" if needs_fork else "spawn"
 
 
 def open_process(
@@ -44,22 +44,22 @@ def open_process(
     runner: str,
     fill: Callable[[JailConnection], None] | None,
     deny_setid: bool,
-    kind: str,
+    start: str,
 ) -> JailedProcess:
-    """A cell of its own for one run. `fill` copies the workspace into its layer."""
+    """A confined process for one run. `fill` copies the workspace into its layer."""
     if runner == "container":
         from jail.runners import container
 
-        return container.open_process(plan, fill, deny_setid)
+        return container.open_process(jails, plan, fill, deny_setid)
     if runner == "landlock":
         from jail.runners import landlock
 
         return landlock.open_process(plan, fill)
-    return jails.open(plan, JailedProcess, fill, kind=kind, deny_setid=deny_setid)
+    return jails.open(plan, JailedProcess, fill, start=start, deny_setid=deny_setid)
 
 
 def process_in(jail: SandboxConnection, plan: Plan, runner: str) -> JailedProcess:
-    """A cell for one call in a sandbox."""
+    """A confined process for one call in a sandbox."""
     if runner == "container":
         from jail.runners import container
 

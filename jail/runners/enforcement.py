@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jail import errors
+from jail.host.cgroups import cpus_allowed
 from jail.launcher.spec import Setup
 from jail.record import Record
 from jail.runners.failures import SetupFailure, explain
@@ -15,20 +16,19 @@ if TYPE_CHECKING:
     from jail.seccomp import Filter
 
 _BY_CGROUP = ("memory", "processes", "cpus", "cpu_time")
+_LEAST_SHARED_MEMORY = 32 << 20  # below this, what init takes would be missed
 
 
 class Enforcement(Record):
     setup: Setup
     filter: Filter
     enforced: dict[str, str]  # for the receipt
-    watched: frozenset[str]  # the limits that the watchdog looks after
     rlimits: dict[str, int | None]
     xattrs: str  # the namespace of an overlay's own attributes
-    suits_worker: bool = False
 
 
 def choose_enforcement(
-    policy: Policy, filtering: Filter, user: User, places: Places, host_user: int | None, kind: str
+    policy: Policy, filtering: Filter, user: User, places: Places, host_user: int | None, start: str
 ) -> Enforcement:
     if policy.audit == "full" and not filtering.notify:
         raise errors.PolicyError(
@@ -42,19 +42,19 @@ def choose_enforcement(
         if limit in places:
             groups.setdefault(places[limit], []).append(limit)
             enforced[limit] = f"cgroup{places[limit][0]}"
-    watched = frozenset(limit for limit in wanted if limit not in places)
+    sampled = tuple(limit for limit in wanted if limit not in places)
 
+    if start == "spawn" and not _can_spawn(policy, filtering):
+        start = "fork"
     rlimits = dict(policy.rlimits)
-    if policy.processes and "processes" in watched:
+    if policy.processes and "processes" in sampled:
         if user.exempt and host_user is None:
             failure = SetupFailure("hold root to a process limit", cause="root")
             raise explain(failure) from failure
         # The kernel counts by user namespace, and each jail has its own.
-        rlimits["nproc"] = min(policy.processes, rlimits.get("nproc") or policy.processes)
+        most = min(policy.processes, rlimits.get("nproc") or policy.processes)
+        rlimits["nproc"] = most + (start == "spawn")  # then init is in that namespace too
         enforced["processes"] = "rlimit"
-    if policy.cpu_time and "cpu_time" in watched:  # in case the caller is too busy to watch
-        backstop = int(policy.cpu_time) + 2
-        rlimits["cpu"] = min(backstop, rlimits.get("cpu") or backstop)
     for limit, means in (("timeout", "watchdog"), ("disk", "tmpfs"), ("max_output", "watchdog")):
         if getattr(policy, limit) is not None:
             enforced[limit] = means
@@ -68,19 +68,20 @@ def choose_enforcement(
         disk=policy.disk,
         memory=policy.memory,
         processes=policy.processes,
-        cpus=policy.cpus,
+        cpus=cpus_allowed(policy.cpus, places),
         cpu_time=policy.cpu_time,
         cgroups=tuple((*place, tuple(limits)) for place, limits in groups.items()),
+        sampled=sampled,
         seccomp=dict(vars(filtering)),
-        lasting=kind == "lasting",
-        runtime=kind == "runtime",
-        terminal=kind == "terminal",
+        start=start,
     )
-    xattrs = "trusted" if user.privileged else "user"
-    # A worker's init sleeps until the program starts, and so cannot answer a filter before that.
-    # The last mounts may take a second process in the program's cgroup.
-    stops_calls = filtering.watched or filtering.probed
-    is_plain = filtering.builtin and not stops_calls and policy.processes != 1
     return Enforcement(
-        setup, filtering, enforced, watched, rlimits, xattrs, kind == "plain" and is_plain
+        setup, filtering, enforced, rlimits, "trusted" if user.privileged else "user"
     )
+
+
+def _can_spawn(policy: Policy, filtering: Filter) -> bool:
+    """An init that spawns the program has the program's filter and limits, and must bear them."""
+    is_plain = filtering.builtin and not (filtering.watched or filtering.probed)
+    is_roomy = (policy.memory or _LEAST_SHARED_MEMORY) >= _LEAST_SHARED_MEMORY
+    return is_plain and is_roomy and policy.rlimits.keys() <= {"core"}

@@ -5,13 +5,16 @@ from __future__ import annotations
 import _signal
 import _socket
 import _thread
+import fcntl
 import os
 import time
 
 from jail import seccomp
-from jail.kernel import handles
+from jail.kernel import handles, procfs
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
+from jail.launcher.meters import Meters
+from jail.launcher.spec import Watch, pack_mounts
 from jail.receipt import Event
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
@@ -24,11 +27,9 @@ if TYPE_CHECKING:
 
     from jail.launcher.spec import Job, Mount
     from jail.runners.enforcement import Enforcement
-    from jail.runners.launcher import Worker
-    from jail.runners.watchdog import Watchdog
+    from jail.runners.helpers import Supervisor
 
-WATCHDOG_INTERVAL = 0.05
-_INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
+    Emit = Callable[[Event], None]
 
 
 class Outcome(Record):
@@ -39,22 +40,20 @@ class Outcome(Record):
 
 
 class JailConnection:
-    """A socket to a jail's init or supervisor. Its methods are safe from any thread."""
+    """A socket to a jail's init, and one to the supervisor. It is safe from any thread."""
 
-    worker: Worker | None = None  # the one that made it, if any
-
-    def __init__(self, channel: wire.Socket, enforcement: Enforcement) -> None:
-        self.enforcement = enforcement
-        self._channel = channel
-        self._fds: list[int] = []
+    def __init__(self, channel: wire.Socket, enforcement: Enforcement, supervisor: Supervisor):
+        self.enforcement, self._channel = enforcement, channel
+        self._supervisor: Supervisor | None = supervisor
+        self._watched: wire.Socket | None = None  # on which the supervisor reports
         self._lock = _thread.RLock()  # a signal handler may come back in
+        self._fds: list[int] = []
         ready = expect(channel, "ready")
         self._fds = ready.fds
-        self._root, self.layer = ready.fds[:2]  # a pidfd, and where the workspace's writes go
-        self.root_pid = ready.pid  # killing it ends the run
-
-    def fileno(self) -> int:
-        return self._channel.fileno()
+        self._meters = Meters(dict(zip(ready[1:], ready.fds, strict=True)))
+        self._init, self.layer = ready.fds[:2]  # a pidfd, and where the workspace's writes go
+        self.init_pid = ready.pid  # killing it ends the run
+        self._cgroup_lock = self._meters.fds.pop("lock", None)
 
     def order(self, *message: Any, fds: Sequence[int] = ()) -> None:
         with self._lock:
@@ -63,13 +62,31 @@ class JailConnection:
             except (BrokenPipeError, ConnectionResetError):
                 pass  # a dying init closes its socket well before its pidfd says so
             except OSError:
-                if fds and self._fds and not is_readable(self._root):
+                if fds and self._fds and not is_readable(self._init):
                     raise  # otherwise the jail has gone, and its socket says so
 
-    def ask(self, answer: str, *message: Any, fds: Sequence[int] = ()) -> list[int]:
-        """For orders given before the program starts, when nothing else can be on the way."""
-        self.order(*message, fds=fds)
-        return expect(self._channel, answer).fds
+    def mount(self, mounts: tuple[Mount, ...]) -> None:
+        """The last of the jail's mounts. Follow it with `await_ready`."""
+        self.order("mount", pack_mounts(mounts))
+
+    def await_ready(self) -> None:
+        expect(self._channel, "mounted")
+
+    def _watch(self, watch: Watch) -> None:
+        """From here on the limits hold, whatever becomes of the caller or of init."""
+        assert self._supervisor is not None
+        if watch.sampled:
+            self._meters.fds["usage"] = self._hold(handles.memfd_create("pyjail-usage"))
+        self._watched = self._supervisor.watch(watch, self._meters.fds)
+
+    def _limits(self, deadline: float | None, counted: dict[str, int]) -> Watch:
+        setup = self.enforcement.setup
+        limits = setup.memory, setup.processes, setup.cpus, setup.cpu_time, setup.disk
+        return Watch(self.init_pid, deadline, *limits, setup.sampled, counted, "run", 0)
+
+    def _hold(self, fd: int) -> int:
+        self._fds.append(fd)
+        return fd
 
     def make_socket(self, family: int, kind: int) -> socket.socket:
         """A socket that belongs to the jail's network namespace."""
@@ -90,13 +107,10 @@ class JailConnection:
     def check_room(self, files: int, size: int) -> None:
         """Told how much of the workspace has been copied. A tmpfs says itself when it is full."""
 
-    def signal_all(self, number: int) -> None:
-        self.order("signal all", int(number))
-
-    def kill_root(self) -> None:
+    def kill_init(self) -> None:
         """Returns when all below it are gone too, since PID 1 is the last to leave."""
-        self._signal(self._root, _signal.SIGKILL)
-        is_readable(self._root, GRACE)
+        self._signal(self._init, _signal.SIGKILL)
+        is_readable(self._init, GRACE)
 
     def _signal(self, pidfd: int, number: int) -> None:
         with self._lock:
@@ -106,183 +120,268 @@ class JailConnection:
             except ProcessLookupError:
                 pass
 
+    def is_open(self) -> bool:
+        return bool(self._fds)
+
     def close(self) -> None:
         """Whatever still runs is ended."""
         with self._lock:
-            fds, self._fds = self._fds, []
-            for fd in fds:
-                os.close(fd)
-            self._channel.close()
-
-    def hang_up(self) -> None:
-        """Closing alone does not end the jail, if a child that was forked meanwhile has a copy."""
-        with self._lock:
+            # Closing alone would not do, if a child that was forked meanwhile has copies.
+            if self._fds and self._cgroup_lock is not None:
+                fcntl.flock(self._cgroup_lock, fcntl.LOCK_UN)
             if self._fds:
                 self._channel.shutdown(_socket.SHUT_RDWR)
-
-    def is_open(self) -> bool:
-        return bool(self._fds)
+            self._let_go()
 
     def disown(self) -> None:
         """In a forked child, where the lock may be held by a thread that is not there."""
         self._lock = _thread.RLock()
-        self.close()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        while self._fds:
+            os.close(self._fds.pop())
+        for channel in (self._watched, self._channel):
+            if channel:
+                channel.close()
+        self._supervisor = None
 
     def __del__(self) -> None:
-        if hasattr(self, "_lock"):  # Ctrl-C can land before that
-            self.close()
+        if hasattr(self, "_fds"):  # Ctrl-C can land before that
+            self._let_go()
 
 
 class JailedProcess(JailConnection):
-    """Poll `fileno()`, call `receive` when it is readable, and `tick` at `next_tick`."""
+    """Poll `channels()`, call `receive` for each that is readable, and `tick` at `next_tick`."""
 
     runner = "jail"
     runtime: str | None = None
-    has_reported = False  # if so, its supervisor was in order to the end
+    passed_over = ""  # the stronger runtimes that failed to start, and why
+    sandbox_pid = 0  # of the init of the sandbox in which this is a call
     free_inodes: int | None = None  # of its disk at the start, if deleting a file frees none
-    _was_offered = False
-    _hand_over_due = 0.0
-    _program: wire.Socket
 
-    def __init__(
-        self, channel: wire.Socket, enforcement: Enforcement, *, wait: bool = True
-    ) -> None:
-        """Without `wait`, call `await_program` before anything else."""
-        super().__init__(channel, enforcement)
+    def __init__(self, channel: wire.Socket, enforcement: Enforcement, supervisor: Supervisor):
+        self._program: wire.Socket | None = None  # to init's fork, if it has made one
+        super().__init__(channel, enforcement, supervisor)
         self.outcome: Outcome | None = None
-        self.next_tick: float | None = None
-        self._give_up_at: float | None = None
-        self.kill_reason = ""
-        self._watchdog: Watchdog | None = None
-        self._meet_program(self._fds, wait=wait)
+        self.next_tick: float | None = None  # when to stop waiting for the helpers
+        self.kill_reason = self._exceeded = ""  # the caller's reason, and the supervisor's
+        self._program_fd = -1  # a pidfd
+        self._pid = 0
+        self._is_prepared = False
+        self._early_signals: list[int] = []
+        self._met: dict[str, int] = {}
+        self._hand_over_due = 0.0
 
-    def _meet_program(self, fds: list[int], *, wait: bool = True) -> None:
-        self._program, self._program_fd, self.pid = wire.adopt(fds.pop()), fds[2], 0
-        self._fds += [fd for fd in fds if fd not in self._fds]
-        if wait or is_readable(self._program.fileno()):
-            self.await_program()
-
-    def await_program(self) -> None:
-        self.pid = self.pid or expect(self._program, "ready").pid
-        # It may have died since, and in a sandbox a waiting program can outlive its supervisor.
-        if is_readable(self._program_fd) or is_readable(self._root):
+    def await_ready(self) -> None:
+        """Until a confined process waits for the job. It may be called again, as a last check."""
+        if not self._is_prepared:
+            self._meet_program()
+            self._is_prepared = True
+        # It may have died since, and in a sandbox a waiting program can outlive its init.
+        if is_readable(self._init) or (self._program and is_readable(self._program_fd)):
             raise SetupFailure()
+
+    def greet(self) -> None:
+        """Read a spare's last report if it has come, so that the next call does not have to."""
+        spawns = self.enforcement.setup.start == "spawn"
+        if spawns and not self._is_prepared and is_readable(self._channel.fileno()):
+            self.await_ready()
+
+    def _meet_program(self) -> None:
+        if self.enforcement.setup.start == "spawn":
+            expect(self._channel, "confined")
+            return
+        pidfd, channel = expect(self._channel, "forked").fds
+        if self._program:
+            self._program.close()
+        self._program_fd, self._program = self._hold(pidfd), wire.adopt(channel)
+        self._await_program(self._program)
+
+    def _await_program(self, program: wire.Socket) -> None:
+        expect(program, "ready")
+
+    @property
+    def pid(self) -> int:
+        """On the host. It is known for sure only for a job with `holds_pid`."""
+        if self._pid <= 0 and self._fds and self._program_fd >= 0:
+            status = procfs.read(f"/proc/self/fdinfo/{self._program_fd}")
+            self._pid = int(status.partition(b"\nPid:")[2].split()[0])
+        return self._pid
 
     def open_terminal(self, controlling: bool) -> list[int]:
         """The two ends of a pty of the jail's own: master, then slave."""
-        ends = self.ask("terminal", "terminal", controlling)
-        if (
-            controlling and not self.enforcement.setup.terminal
-        ):  # then it has to fork the program anew
-            self._program.close()
-            self._meet_program(expect(self._channel, "ready").fds)
+        self.order("terminal", controlling)
+        ends = expect(self._channel, "terminal").fds
+        if controlling and self.enforcement.setup.start != "terminal":  # init forks anew
+            self._meet_program()
         return ends
-
-    def offer(self, job: Job, fds: Sequence[int]) -> None:
-        """If it can, the program makes ready for the job meanwhile. Nothing runs before `start`."""
-        if self.worker and not self._was_offered:
-            wire.order_unless_gone(self._program, "offer", job._values(), fds=fds)
-            self._was_offered = True
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         """Follow it with `await_exec`."""
-        if self.enforcement.setup.lasting and not job.new_session:
-            job = job._replace(new_group=True)  # a signal to its group must spare its supervisor
-        if is_probed := self.enforcement.filter.probed:  # the probe must not miss the first calls
-            self.order("start", timeout, job.rlimits)
-        if self.worker:
-            self.offer(job, fds)
-            wire.order_unless_gone(self._program, "go")
-        else:
+        deadline = timeout and time.monotonic() + timeout
+        self._watching, self._holds_pid = self._own_limits(deadline), job.holds_pid
+        self._watch(self._watching)
+        self.next_tick = deadline and deadline + GRACE
+        if self.enforcement.filter.probed:
+            self.order("probe", job.rlimits)
+        if self._program:
+            self._pid = self.pid if job.holds_pid else 0  # while it cannot have ended
             wire.order_unless_gone(self._program, "job", job._values(), fds=fds)
-        if not is_probed:
-            self.order("start", timeout, job.rlimits)
-        now = time.monotonic()
-        self._give_up_at = self.next_tick = timeout and now + timeout + GRACE
-        if self.enforcement.watched and not self.enforcement.setup.lasting:
-            self.next_tick = now + WATCHDOG_INTERVAL
+        else:
+            self.order("job", job._values(), fds=fds)
+
+    def _own_limits(self, deadline: float | None) -> Watch:
+        if not self.sandbox_pid:
+            return self._limits(deadline, {})
+        # What earlier calls ran into is not this one's, and the sandbox's own watch samples.
+        self._meters.fds["program"] = self._program_fd
+        watch = self._limits(deadline, self._meters.counters())
+        return watch._replace(sampled=(), kind="call", sandbox=self.sandbox_pid)
 
     def await_exec(self) -> None:
-        """Raises SetupFailure unless the program's end of the socket closed, as execve does."""
-        if self.worker and self._give_up_at:  # its init sleeps until then, and keeps no deadline
-            if not is_readable(self._program.fileno(), max(self._give_up_at - time.monotonic(), 0)):
-                self._force("timeout")
-                return
-        expect(self._program, None)
+        """Raises SetupFailure if the program could not be started."""
+        if not self._answers(channel := self._program or self._channel):
+            return
+        if self._program:
+            expect(channel, None)  # `execve` closes the socket
+            return
+        try:
+            self._program_fd = self._hold(expect(channel, "started").fds[0])
+        except SetupFailure as failure:
+            if failure.cause != "gone":  # or it has met a limit already, as `receive` finds out
+                raise
+        if self._holds_pid:
+            self.order("pid", self.pid)
+        while self._early_signals and self._program_fd >= 0:
+            self.signal(self._early_signals.pop(0))
 
-    def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
-        report = wire.take_report(self._channel)
+    def _answers(self, channel: wire.Socket) -> bool:
+        """If not, a helper is stalled, and `tick` ends the run."""
+        due = self.next_tick
+        return not due or is_readable(channel.fileno(), max(due - time.monotonic(), 0))
+
+    def channels(self) -> list[int]:
+        watched = [self._watched.fileno()] if self._watched else []
+        return [*watched, self._channel.fileno()]
+
+    def receive(self, fd: int, emit: Emit, stopped: Callable[[int], None]) -> None:
+        if fd != self._channel.fileno():
+            self._hear_supervisor(emit)
+            return
+        match self._hear(self._channel, emit, stopped):
+            case None:
+                pass
+            case status, cpu_time, largest:
+                self._conclude(emit, status, cpu_time, largest)
+            case _:
+                self._force(emit)
+
+    def _hear(
+        self, channel: wire.Socket, emit: Emit, stopped: Callable[[int], None]
+    ) -> tuple[int, float, int] | tuple[()] | None:
+        """The ending that an init reports; nothing if it has gone or failed; None if it goes on.
+
+        init shares the program's confinement, so nothing that it says is taken on trust.
+        """
+        report = wire.take_report(channel)
         for fd in report.fds:
             os.close(fd)
-        match report:
-            case "exit", status, reason, cpu_time, peak, largest:
-                self.has_reported = True
-                self._conclude(int(status), reason, float(cpu_time), int(peak), int(largest))
-            case "event", kind, target, count:
-                if kind == "syscall" and target.isdigit():
-                    target = seccomp.call_name(int(target))
-                emit(Event(time.time(), kind, target, kind not in ("syscall", "limit"), int(count)))
-            case "stopped", number:
-                stopped(int(number))
-            case ("foreground",):
-                self._hand_over_due = 0.0
-            case _:  # the supervisor was killed, or has failed
-                self._force(self.kill_reason or ("error" if report else "signaled"))
+        try:
+            match report:
+                case "exit", status, cpu_time, largest if abs(int(status)) < 256:
+                    return int(status), min(max(0.0, float(cpu_time)), 1e12), max(int(largest), 0)
+                case "event", "limit", limit, _:
+                    self._note(emit, {limit: 1})
+                case "event", "syscall" | "exec" | "open" | "connect" as kind, target, count:
+                    if kind == "syscall" and target.isdigit():
+                        target = seccomp.call_name(int(target))
+                    emit(Event(time.time(), kind, target, kind != "syscall", max(int(count), 1)))
+                case "stopped", number:
+                    stopped(int(number))
+                case ("foreground",):
+                    self._hand_over_due = 0.0
+                case _:
+                    raise ValueError
+        except ValueError:
+            self.kill_reason = self.kill_reason or ("error" if report else "")
+            return ()
+        return None
 
-    def wait_for_report(self, emit: Callable[[Event], None]) -> None:
+    def _hear_supervisor(self, emit: Emit) -> None:
+        while self._watched and is_readable(self._watched.fileno()):
+            match wire.take_report(self._watched):
+                case "met", limit:
+                    self._note(emit, {limit: 1})
+                case "exceeded", reason:
+                    self._exceeded = self._exceeded or ("" if self.kill_reason else reason)
+                    self.next_tick = time.monotonic() + GRACE
+                case report:
+                    self._watched.close()
+                    self._watched = None
+                    if not report and not is_readable(self._init):
+                        self.kill("error")  # the supervisor has died, so no limit would hold
+
+    def _note(self, emit: Emit, met: dict[str, int]) -> None:
+        for limit, count in met.items():
+            if (new := count - self._met.get(limit, 0)) > 0:
+                self._met[limit] = count
+                emit(Event(time.time(), "limit", limit, False, new))
+
+    def _conclude(self, emit: Emit, status: int, cpu_time: float, largest: int) -> None:
+        """A limit may have been met since the supervisor's last look, so take one more."""
+        self._hear_supervisor(emit)
+        watch, counted = self._watching, self._meters.counters()
+        met, exceeded = self._meters.check(watch, counted)
+        self._note(emit, met)
+        sampled = self.enforcement.setup.sampled
+        if watch.cpu_time and "cpu_time" in sampled and cpu_time >= watch.cpu_time:
+            exceeded = "cpu_time"
+        if watch.memory and "memory" in sampled and largest > watch.memory:
+            exceeded = "memory"  # a peak that fell between two looks
+        # The caller's own kill counts only if the program had not ended before it.
+        killed_for = self.kill_reason if status == -_signal.SIGKILL else ""
+        reason = self._exceeded or killed_for or exceeded
+        status = -_signal.SIGKILL if reason else status
+        sampled_cpu, sampled_peak = self._meters.sampled_usage()
+        peak = 0 if watch.kind == "call" else counted["peak"]
+        self.outcome = Outcome(
+            status,
+            reason or ("signaled" if status < 0 else "exited"),
+            max(cpu_time, sampled_cpu),
+            peak or max(sampled_peak, largest),
+        )
+
+    def wait_for_report(self, emit: Emit) -> None:
         """After `kill`, when there are no streams left to serve."""
-        if is_readable(self.fileno(), GRACE):
-            self.receive(emit, lambda number: None)
+        if is_readable(self._channel.fileno(), GRACE):
+            self.receive(self._channel.fileno(), emit, lambda number: None)
         else:
-            self._force(self.kill_reason)
+            self._force(emit)
 
-    def _conclude(self, status: int, reason: str, cpu: float, peak: int, largest: int) -> None:
-        limit = self.enforcement.setup.memory
-        if "memory" in self.enforcement.watched and limit and largest > limit:
-            reason = reason or "memory"  # a peak that fell between two looks
-        if self._watchdog:
-            cpu, peak = max(cpu, self._watchdog.cpu_time), max(self._watchdog.peak_memory, largest)
-        if reason:
-            status = -_signal.SIGKILL
-        reason = reason or ("signaled" if status < 0 else "exited")
-        self.outcome = Outcome(status, reason, cpu, peak or largest)
+    def tick(self, emit: Emit) -> None:
+        """Should both init and the supervisor be stalled, the caller ends the run itself."""
+        if not is_readable(self._channel.fileno()):  # or we were the slow one
+            self._hear_supervisor(emit)
+            self.kill_reason = self.kill_reason or "timeout"
+            self._force(emit)
 
-    def tick(self, emit: Callable[[Event], None]) -> None:
-        now = time.monotonic()
-        if self._give_up_at is not None and now >= self._give_up_at:
-            if is_readable(self.fileno()):
-                return  # we were the slow one: its report is waiting
-            self._force(self.kill_reason or "timeout")
-        elif (
-            self.enforcement.watched and not self.enforcement.setup.lasting and not self.kill_reason
-        ):
-            if self._watchdog is None:
-                from jail.runners.watchdog import Watchdog
-
-                self._watchdog = Watchdog(self)
-            if exceeded := self._watchdog.look(emit):
-                self.kill(exceeded)
-            self.next_tick = time.monotonic() + WATCHDOG_INTERVAL
-        else:
-            self.next_tick = self._give_up_at
-
-    def _force(self, reason: str) -> None:
-        self._signal(self._program_fd, _signal.SIGKILL)
-        self.kill_root()
-        self.outcome = Outcome(-_signal.SIGKILL, reason)
+    def _force(self, emit: Emit) -> None:
+        """With no word from init, which has been killed, has failed or is stalled."""
+        if self._program_fd >= 0:
+            self._signal(self._program_fd, _signal.SIGKILL)
+        self.kill_init()
+        used = 0 if self._watching.kind == "call" else self._meters.counters()["cpu_ns"] / 1e9
+        self._conclude(emit, -_signal.SIGKILL, used, 0)
 
     def signal(self, number: int) -> None:
-        self._note_interrupt(number)
-        self._signal(self._program_fd, number)
+        if self._program_fd < 0:
+            self._early_signals.append(number)
+        else:
+            self._signal(self._program_fd, number)
 
     def signal_group(self, number: int) -> None:
-        self._note_interrupt(number)
         self.order("signal group", int(number))
-
-    def _note_interrupt(self, number: int) -> None:
-        """After the program's end, the caller may still be waiting for the gateway to deliver."""
-        if self.outcome and number in _INTERRUPTS:
-            self.kill_reason = self.kill_reason or "interrupted"
 
     def hand_over_terminal(self) -> None:
         self._hand_over_due = time.monotonic() + GRACE  # the answer is dropped if it finds no room
@@ -297,8 +396,8 @@ class JailedProcess(JailConnection):
     def kill(self, reason: str = "signaled") -> None:
         """End the program and all that it started."""
         self.kill_reason = self.kill_reason or reason
-        self._give_up_at = self.next_tick = time.monotonic() + GRACE
-        self.order("kill", reason)
+        self.next_tick = time.monotonic() + GRACE
+        self.order("kill")
 
     def may_have_made_files(self) -> bool:
         """One call, where looking through the private folders takes a dozen."""
@@ -310,10 +409,10 @@ class JailedProcess(JailConnection):
         return os.open(f"../{mount.source}", flags, dir_fd=self.layer)
 
     def discard(self, pipes: Sequence[int]) -> None:
-        """Have the supervisor read and drop what background processes still write."""
+        """Have init read and drop what background processes still write."""
         self.order("discard", fds=pipes)
 
-    def close(self) -> None:
-        super().close()
-        if hasattr(self, "_program"):
+    def _let_go(self) -> None:
+        super()._let_go()
+        if self._program:
             self._program.close()

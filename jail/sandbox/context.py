@@ -1,4 +1,4 @@
-"""A sandbox's venue: one lasting jail, and the store that makes its files outlast it."""
+"""Where a sandbox's calls take place: one jail, and the store that makes its files outlast it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from jail.policy import Policy
 from jail.receipt import Event
 from jail.runners import choice
 from jail.runners.failures import Replan, SetupFailure, explain
-from jail.runners.jailed_process import WATCHDOG_INTERVAL, JailConnection, JailedProcess
+from jail.runners.jailed_process import JailConnection, JailedProcess
 from jail.runners.namespace.sandbox import SandboxConnection
 from jail.sandbox import autoapply, transfer
 from jail.sandbox.git_identity import git_config
@@ -146,7 +146,7 @@ class SandboxContext(RunContext):
 
         try:
             self.jail = self.pool.open(
-                plan, SandboxConnection, fill if self.holds_files else None, kind="lasting"
+                plan, SandboxConnection, fill if self.holds_files else None, start="sandbox"
             )
         except Replan as again:
             raise again.error from None
@@ -248,7 +248,7 @@ class SandboxContext(RunContext):
         """End the jail. Its files are saved after the last process that could write has gone."""
         try:
             if self.jail.is_open():
-                self.jail.kill_root()
+                self.jail.kill_init()
             if save:
                 self.save()
         finally:
@@ -281,6 +281,7 @@ class SandboxContext(RunContext):
             )
         with self.lock:
             self.check_open()
+            self._note_kills()
             if self._out_of_time:
                 raise errors.RefusedError(
                     "refused: the sandbox has spent its cpu_time; open it again, or raise the limit"
@@ -341,6 +342,7 @@ class SandboxContext(RunContext):
             return None
         with self.lock:
             self.check_open()
+            self._note_kills()
             if self.store.is_being_written:
                 self._apply_is_due = True
                 recording.warn_once("deferred", _DEFERRED, call.say)
@@ -368,27 +370,25 @@ class SandboxContext(RunContext):
         return now[0] - requests, now[1] - upload, round(now[2] - spend, 12)
 
     def _keep(self, jail: SandboxConnection) -> None:
-        """The sandbox's own thread: limits that no cgroup holds, and saves against a crash."""
-        watchdog = None
-        while not self.closed.wait(
-            WATCHDOG_INTERVAL * 2 if jail.enforcement.watched else SAVE_AFTER / 2
-        ):
+        """The sandbox's own thread, which saves its files against a crash."""
+        while not self.closed.wait(SAVE_AFTER / 2):
             with self.lock:
                 if not jail.is_alive():
                     return
-                if jail.enforcement.watched:
-                    from jail.runners.watchdog import Watchdog
-
-                    watchdog = watchdog or Watchdog(jail)
-                    if exceeded := watchdog.look(self.emit):
-                        self.end_processes(exceeded)
-                        self._out_of_time |= exceeded == "cpu_time"
+                self._note_kills()
                 since = self._unsaved_since
                 if self.sandbox and since and time.monotonic() > since + self._save_after:
                     try:
                         self.save()
                     except errors.JailError as error:
                         recording.warn_once(self.sandbox, str(error), None)
+
+    def _note_kills(self) -> None:
+        """A background process that was killed at a limit may have left a file half written."""
+        if reasons := self.jail.take_kills():
+            self._auto.failed()
+            is_sampled = "cpu_time" in self.jail.enforcement.setup.sampled
+            self._out_of_time |= is_sampled and "cpu_time" in reasons  # else each call finds out
 
     def end_processes(self, reason: str) -> None:
         self._auto.failed()

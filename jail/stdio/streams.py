@@ -89,7 +89,7 @@ class Streams:
         """
         self._room, self._logs, self._file_size_limit = limit, logs, file_size_limit
         self._other_user = jailed.enforcement.setup.host_user is not None
-        self._in_sandbox = bool(jailed.enforcement.setup.lasting)
+        self._in_sandbox = jailed.enforcement.setup.is_sandbox
         seen: dict[tuple[int, int], int] = {}
         for number, fd in enumerate(self.standard):
             if fd == PIPE:

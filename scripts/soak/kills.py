@@ -21,7 +21,7 @@ from soak.report import PATIENCE, Report, Sizes
 VICTIMS = {
     "caller": ((), 3),
     "launcher": (("pyjail-launcher",), 3),
-    "worker": (("pyjail-worker", "pyjail-nursery"), 4),
+    "supervisor": (("pyjail-superv",), 4),
     "init": (("pyjail-init",), 5),
     "spare": (("pyjail-spare",), 4),
     "runtime": (("runtime", "runsc", "runc", "crun", "exe", "gvisor"), 1),
@@ -96,7 +96,7 @@ class Trial:
         named = sorted((p for p in found if found[p].startswith(VICTIMS[victim][0])), key=_pid)
         if victim == "runtime":
             named = [process for process in named if _has_command_line(process)]
-        elif pick < _AIMED and victim in ("launcher", "worker", "init"):
+        elif pick < _AIMED and victim in ("launcher", "init"):
             named, pick = _above_the_program(named, found), pick / _AIMED
         if not named:
             return False

@@ -66,7 +66,7 @@ if IS_ROOT:
             f"""#!{sys.executable}
 import json
 from jail.host import restrictions
-from jail.runners.launcher import Launcher
+from jail.runners.helpers import Launcher
 launchers = Launcher(fork=True), Launcher()
 [launcher.await_start() for launcher in launchers]
 labels = [open(f"/proc/{{launcher.pid}}/attr/apparmor/current").read() for launcher in launchers]

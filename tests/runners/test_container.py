@@ -19,6 +19,7 @@ import jail
 from jail.runners import container
 from jail.runners.container import choosing, inside
 from jail.runners.container.engine import Container
+from jail.runners.namespace import pool
 from tests.runners.conftest import Runner
 from tests.support import (
     IN_GUEST,
@@ -99,14 +100,26 @@ def test_with_no_runtime_risky_code_is_refused(only):
 
 def test_a_broken_runtime_gives_way_to_the_next(only, ws):
     (ws / "file").write_text("old\n")
-    done = jail.run(f"{RISKY} >>file", shell=True, policy=only("runc", runsc="exit 0"))
+    policy = only("runc", runsc=f"echo error: {(why := uuid.uuid4().hex)} >&2")
+    with pytest.warns(UserWarning, match=f"runc, which is weaker .runsc: error: {why}"):
+        done = jail.run(f"{RISKY} >>file", shell=True, policy=policy)
     assert (done.returncode, done.receipt.runtime) == (0, "runc")
     assert done.changes.read_file("file") == b"old\nhi\n"
 
 
+def test_a_runsc_that_needs_the_folder_beside_it_starts(only, tmp_path):
+    """As releases do that keep the rest of gVisor in gvisor-bin."""
+    real = shutil.which("runsc")
+    policy = only("runc", runsc='exec "${0%/*}/gvisor-bin/runsc" "$@"')
+    (tmp_path / "bin" / "gvisor-bin").mkdir()
+    shutil.copy(real, tmp_path / "bin" / "gvisor-bin" / "runsc")
+    done = jail.run(RISKY, shell=True, policy=policy, capture_output=True)
+    assert (done.stdout, done.receipt.runtime) == (b"hi\n", "runsc")
+
+
 def test_a_broken_runtime_is_remembered(only, monkeypatch):
     policy, tried, real = only("runc", runsc="exit 0"), [], choosing._open
-    monkeypatch.setattr(choosing, "_open", lambda *args: tried.append(args[0]) or real(*args))
+    monkeypatch.setattr(choosing, "_open", lambda *args: tried.append(args[1]) or real(*args))
     for _ in range(2):
         jail.run(RISKY, shell=True, policy=policy)
     assert tried == ["runsc", "runc", "runc"]
@@ -143,7 +156,7 @@ def test_nor_is_one_in_a_workspace_under_usr(outside):
 def test_the_doctor_runs_no_runtime_from_the_current_folder(only, outside, monkeypatch):
     only(podman=f": >{outside}/ran")
     monkeypatch.chdir(os.environ["PATH"])
-    found = {name: detail for name, _, detail in container.probe()}
+    found = {name: detail for name, _, detail in container.probe(pool.shared)}
     assert not (outside / "ran").exists()
     assert "comes from the current folder" in found["podman"]
 
@@ -176,13 +189,13 @@ def test_an_engine_finds_no_helper_in_the_workspace(engine, only, ws, outside, m
     monkeypatch.setenv("PATH", f"{ws}/bin:bin::{ws}/out:{outside}/in:{trusted}")
     with pytest.raises(jail.UnavailableError):
         Runner(engine).run(["/bin/true"])
-    container.probe()
+    container.probe(pool.shared)
     assert set((outside / "paths").read_text().splitlines()) == {trusted}
 
 
 def test_the_doctor_tries_each_runtime(only):
     only("runsc", podman="echo 'Error: no storage' >&2; exit 125")
-    found = {name: (works, detail) for name, works, detail in container.probe()}
+    found = {name: (works, detail) for name, works, detail in container.probe(pool.shared)}
     assert [name for name in found if found[name][0]] == ["runsc"]
     assert found["podman"][1].startswith("Error: no storage; ")
     assert "apt install docker.io" in found["docker"][1]

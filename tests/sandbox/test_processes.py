@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import jail
-from jail.runners.launcher import Launcher
+from jail.runners.helpers import Launcher
 from jail.runners.namespace import pool
 from jail.workspace.store import Store
 from tests.sandbox.conftest import output, shell
@@ -169,7 +169,7 @@ def test_a_signal_sent_before_a_call_does_not_end_it(box, number):
     """On a busy host a signalled process may live on for a while. A stopped one surely does."""
 
     def waiting():
-        below = psutil.Process(box._context.jail.root_pid).children(recursive=True)
+        below = psutil.Process(box._context.jail.init_pid).children(recursive=True)
         return [one for one in below if one.name() == "pyjail-spare"]
 
     eventually(lambda: [one.status() for one in waiting()] == [psutil.STATUS_SLEEPING] * 2)
@@ -185,7 +185,7 @@ def test_a_killed_init_costs_the_processes_and_no_file(sandboxes, ws):
     box = sandboxes("task")
     box.write_file("state", "kept")
     seconds = background(box)
-    os.kill(box._context.jail.root_pid, signal.SIGKILL)
+    os.kill(box._context.jail.init_pid, signal.SIGKILL)
     eventually(lambda: not sleepers(seconds) and not box._context.jail.is_alive())
     assert output(box, "cat state .env") == "kept"
     assert [change.path for change in box.changes()] == ["state"]
@@ -224,7 +224,7 @@ import jail
 boxes = jail.Sandbox("task"), jail.Sandbox()
 boxes[0].write_file("state", "kept")
 boxes[0].Popen(["sleep", "{seconds}"])
-print(boxes[0]._context.jail.root_pid)"""
+print(boxes[0]._context.jail.init_pid)"""
     done = bare([sys.executable, "-W", "error", "-c", code])
     assert (done.returncode, done.stderr) == (0, "")
     assert not sleepers(seconds) and not psutil.pid_exists(int(done.stdout))
@@ -261,7 +261,7 @@ def test_kill_ends_one_call_with_all_that_it_started(sandboxes):
 
 
 def test_calls_leak_no_descriptor_or_process(box):
-    init = psutil.Process(box._context.jail.root_pid)
+    init = psutil.Process(box._context.jail.init_pid)
     output(box, "true")
     descriptors = psutil.Process().num_fds()
     for _ in range(20):

@@ -3,7 +3,7 @@
     init --- driver --- runsc, crun or runc --- the container's init --- program
 
 So the runtime is jailed too, and its container gets the jail's own mounts, network, limits and
-deadline. The container's init (runtime_init.py) connects to a socket here, and the driver hands
+deadline. The container's init (init.py) connects to a socket here, and the driver hands
 that connection to the caller. Afterwards it only passes on the signals that are sent to it.
 """
 
@@ -16,15 +16,12 @@ import os
 import select
 from struct import pack, unpack_from
 
-from jail.kernel import handles, landlock, libc, mount, process, seccomp
+from jail.kernel import handles, landlock, libc, mount, process, procfs, seccomp
 from jail.launcher import identity, wire
+from jail.launcher.build import NamespaceJail
 from jail.launcher.container.overlays import Overlays
 from jail.launcher.container.spec import BUNDLE, PRIVATE, SOCKET, Launch
 from jail.launcher.steps import StepError, live_as, step
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from jail.launcher.init import Jail
 
 _ROOT = f"{BUNDLE}/root"
 _BINARY = f"{PRIVATE}/runtime"
@@ -32,47 +29,60 @@ _SI_KERNEL = 0x80
 _SIGINFO_SIZE = 128
 
 
-def main(jail: Jail, caller: wire.Socket, supervisor: wire.Socket) -> None:
+class RuntimeJail(NamespaceJail):
+    """The same jail, with the driver for its program."""
+
+    def __init__(self, jail: NamespaceJail) -> None:
+        vars(self).update(vars(jail))
+
+    def be_program(self, caller: wire.Socket, init: wire.Socket) -> None:
+        _drive(self, caller, init)
+
+
+def _drive(jail: NamespaceJail, caller: wire.Socket, jails_init: wire.Socket) -> None:
     wire.report(caller, "ready")
     order, fds = wire.take_order(caller)
     if order[0] == "closed":
         return
     launch, (log, console) = Launch(*order[1]), fds
-    doors, ruleset = jail.group.doors, jail.root.ruleset
+    cgroup_fds, ruleset = jail.cgroups.join_fds, jail.root.ruleset
 
     listener = _build_bundle(jail, launch)
     with step("create a user namespace", "namespaces"):
         identity.leave_root(jail.setup.host_user)
-        identity.enter_user_namespace(jail.outside.proc, (0, 0))
-        identity.write(jail.outside.proc, "self/oom_score_adj", "1000")
+        identity.enter_user_namespace(jail.host.proc, (0, 0))
+        identity.write(jail.host.proc, "self/oom_score_adj", "1000")
         process.unshare(process.CLONE_NEWNS)
         process.prctl(process.PR_SET_DUMPABLE, 0)
     # Under gVisor, descriptors of this kernel's cgroups, rules and /proc would be of no use.
-    lent = [] if launch.own_kernel else [supervisor.fileno(), os.open("/proc", os.O_PATH), *doors]
+    lent = (
+        [] if launch.own_kernel else [jails_init.fileno(), os.open("/proc", os.O_PATH), *cgroup_fds]
+    )
     lent += [ruleset.fd] if lent and ruleset else []
-    process.close_all_but({caller.fileno(), listener.fileno(), log, console, *doors, *lent})
+    process.close_all_but({caller.fileno(), listener.fileno(), log, console, *cgroup_fds, *lent})
 
     signals = _take_signals(console if launch.own_kernel else None)
     runtime = _spawn(launch, console, log, caller)
     init = _accept(listener, runtime)
-    wire.order(init, "confine", launch.confinement, len(doors), fds=lent)
+    wire.order(init, "confine", launch.init_order, len(cgroup_fds), fds=lent)
     answer = wire.take_report(init)
     if answer != ("ready",):
         raise StepError(answer[1], int(answer[2])) if answer else StepError("start", 0, "runtime")
     if launch.own_kernel:
-        _move_descendants(doors)
+        _move_descendants(cgroup_fds)
     wire.report(caller, "started", fds=[init.fileno()])
     process.close_all_but([init.fileno(), signals, runtime, console])
     _forward_signals(signals, init, runtime)
 
 
-def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
+def _build_bundle(jail: NamespaceJail, launch: Launch) -> wire.Socket:
     """In a mount namespace of our own, where no program can see or alter it."""
     with step("build the container's bundle"):
-        own = jail.outside.current_mounts()
-        process.setns(jail.outside.mounts)
-        binary = mount.clone(launch.binary)
-        mount.restrict(binary, mount.MOUNT_ATTR_RDONLY | mount.MOUNT_ATTR_NOSUID)
+        own = jail.host.current_mounts()
+        process.setns(jail.host.mounts)
+        binary, *helpers = map(mount.clone, filter(None, (launch.binary, launch.helpers)))
+        for tree in (binary, *helpers):
+            mount.restrict(tree, mount.MOUNT_ATTR_RDONLY | mount.MOUNT_ATTR_NOSUID)
         # A runtime may mount a /proc only where a whole one is in sight, and the jail's is masked.
         proc = mount.new("proc", mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV)
         process.setns(own)
@@ -87,6 +97,9 @@ def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
         mount.attach(mount.new("tmpfs", 0, mode="777"), mount.AT_FDCWD, PRIVATE)
         _write(_BINARY, b"")
         mount.attach(binary, mount.AT_FDCWD, _BINARY)
+        for tree in helpers:
+            os.mkdir(beside := f"{PRIVATE}/{os.path.basename(launch.helpers)}")
+            mount.attach(tree, mount.AT_FDCWD, beside)
         _write(f"{BUNDLE}/config.json", launch.config)
         listener = _build_root(names, trees, launch.files)
         if jail.root.ruleset:  # its other rules are tied to the trees, which are the same
@@ -94,10 +107,10 @@ def _build_bundle(jail: Jail, launch: Launch) -> wire.Socket:
         return listener
 
 
-def _cover_with_overlays(jail: Jail, launch: Launch) -> None:
+def _cover_with_overlays(jail: NamespaceJail, launch: Launch) -> None:
     # The layers lie on /proc, which is no part of the container's root and is covered next.
     mount.attach(mount.new("tmpfs", 0, mode="755"), mount.AT_FDCWD, "/proc")
-    overlays = Overlays("/proc/layers", jail.outside.proc, launch.as_they_are)
+    overlays = Overlays("/proc/layers", jail.host.proc, launch.as_they_are)
     for path, inode in sorted(launch.overlaid.items()):
         overlays.cover(path, inode)
 
@@ -185,33 +198,28 @@ def _accept(listener: wire.Socket, runtime: int) -> wire.Socket:
     return init
 
 
-def _move_descendants(doors: list[int]) -> None:
+def _move_descendants(cgroup_fds: list[int]) -> None:
     """Put gVisor in the jail's cgroups. What it has used for booting stays outside the limits."""
     moved: set[int] = set()
     with step("join the cgroup", "cgroup"):
-        while doors and (threads := _descendant_threads() - moved):
+        while cgroup_fds and (threads := _descendant_threads() - moved):
             for thread in threads:
-                for door in doors:
+                for fd in cgroup_fds:
                     try:
-                        os.write(door, b"%d" % thread)
+                        os.write(fd, b"%d" % thread)
                     except ProcessLookupError:
                         pass
             moved |= threads
 
 
 def _descendant_threads() -> set[int]:
-    children: dict[int, list[tuple[int, list[str]]]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
+    threads: set[int] = set()
+    for found in procfs.descendants(os.getpid()):
         try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                parent = int(file.read().rpartition(b") ")[2].split()[1])
-            children.setdefault(parent, []).append((int(name), os.listdir(f"/proc/{name}/task")))
+            threads.update(map(int, os.listdir(f"/proc/{found.pid}/task")))
         except (FileNotFoundError, ProcessLookupError):
             continue
-    found = children.pop(os.getpid(), [])
-    for pid, _ in found:
-        found += children.pop(pid, [])
-    return {int(thread) for _, threads in found for thread in threads}
+    return threads
 
 
 def _forward_signals(signals: int, init: wire.Socket, runtime: int) -> None:

@@ -15,7 +15,6 @@ from struct import pack
 
 from jail.kernel import libc
 
-WAIT_ALL = 0x40000000  # __WALL: threads too
 _AT_FDCWD, _AT_NO_AUTOMOUNT = -100, 0x800
 # For statx and fstatat: the call's number, the argument with the flags, and that one's register.
 _STATX, _FSTATAT = {

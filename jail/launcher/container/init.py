@@ -1,8 +1,8 @@
-"""PID 1 of a container that a driver has started: see runtime.py.
+"""PID 1 of a container that a driver has started: see driver.py.
 
 A runtime reports a signal, a missing program and its own failure all as exit statuses, and passes
 on only three descriptors. So the job comes over a socket, and the truth goes back the same way.
-Limits and the deadline are kept from outside, and need nothing from this process.
+gVisor lets no descriptor out, so this init passes the job on to its fork by itself.
 """
 
 from __future__ import annotations
@@ -10,18 +10,22 @@ from __future__ import annotations
 import _signal
 import _socket
 import os
-import resource
-import select
 import time
 
-from jail.kernel import landlock, process, seccomp
-from jail.launcher import identity, program, wire
+from jail.kernel import landlock, process, procfs
+from jail.launcher import wire
+from jail.launcher.build import Jail
+from jail.launcher.confine import NEW, Confinement, confine
 from jail.launcher.container import gvisor
-from jail.launcher.container.spec import SOCKET, Confinement
-from jail.launcher.spec import Job
+from jail.launcher.container.spec import SOCKET, InitOrder
+from jail.launcher.events import Events
+from jail.launcher.init import Init
+from jail.launcher.spec import Job, Setup
 from jail.launcher.steps import live_as, step
 
-_TICK = 0.1
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def connect() -> wire.Socket:
@@ -35,126 +39,125 @@ def connect() -> wire.Socket:
 
 def main() -> None:
     channel = connect()
-    live_as(lambda: Init(channel).run(), channel)
+    live_as(lambda: ContainerInit(channel).run(), channel)
 
 
-class _LentRuleset(landlock.Ruleset):
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
+class _Container(Jail):
+    def __init__(self, order: InitOrder, lent: list[int], cgroups: int) -> None:
+        """`lent` is empty under gVisor. Otherwise: a socket, /proc, the cgroups and the rules."""
+        super().__init__(setup := Setup(*order.setup), [], {})
+        self.own_kernel = not lent
+        self.is_traced = self.own_kernel and gvisor.is_needed()
+        self.jails_init = wire.adopt(lent[0]) if lent else wire.pair()[0]  # it answers the filter
+        rules = lent[2 + cgroups :]
+        filters = [order.underneath, gvisor.tracing_filter() if self.is_traced else b""]
+        self._confinement = Confinement(
+            setup,
+            lent[1] if lent else os.open("/proc", os.O_RDONLY),
+            cgroup_fds=lent[2 : 2 + cgroups],
+            # The runtime's root is the only user that it can map, so the program goes one further.
+            user_namespace=NEW,
+            ruleset=landlock.Ruleset.adopt(rules[0]) if rules else None,
+            extra_filters=[program for program in filters if program],
+        )
+
+    def confinement(self) -> Confinement:
+        return self._confinement
+
+    def signal_group(self, group: int, number: int) -> None:
+        procfs.kill(-group, number)
 
 
-class Init:
-    def __init__(self, channel: wire.Socket) -> None:
-        self._channel = channel
-        (_, values, doors), lent = wire.take_order(channel)
-        self._confinement = Confinement(*values)
-        self._own_kernel = not lent
-        self._supervisor = wire.adopt(lent[0]) if lent else wire.pair()[0]
-        self._proc = lent[1] if lent else os.open("/proc", os.O_RDONLY)
-        self._doors, rules = lent[2 : 2 + doors], lent[2 + doors :]
-        self._ruleset = _LentRuleset(rules[0]) if rules else None
-        self._limit = self._confinement.processes
-        self._on_terminal: list[int] = []
-        self._terminal = self._pid = -1
-        self._status: int | None = None
+class _ThreadCount(Events):
+    """An rlimit refuses a fork without telling anyone, so look whether it has been reached."""
+
+    def __init__(self, channel: wire.Socket, jail: Jail) -> None:
+        super().__init__(channel, jail.setup.seccomp)
+        self._jail, self._limit = jail, jail.setup.processes
         self._next_count = 0.0
-        self._traces = self._own_kernel and gvisor.is_needed()
+
+    def rest(self) -> float | None:
+        return 100 if self._limit else None
+
+    def tick(self) -> None:
+        if time.monotonic() >= self._next_count:
+            self._next_count = time.monotonic() + 0.1
+            self.count()
+
+    def count(self) -> None:
+        others = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
+        if self._limit and sum(map(_threads, others)) >= self._limit:
+            self._limit = None
+            self.note("limit", "processes")
+
+
+def _threads(pid: str) -> int:
+    """gVisor's /proc/PID/stat does not count them."""
+    try:
+        return len(os.listdir(f"/proc/{pid}/task"))
+    except OSError:
+        return 0
+
+
+class ContainerInit(Init):
+    _jail: _Container
+    _events: _ThreadCount
+
+    def __init__(self, channel: wire.Socket) -> None:
+        (_, values, cgroups), lent = wire.take_order(channel)
+        jail = _Container(InitOrder(*values), lent, cgroups)
+        super().__init__(jail, channel, _ThreadCount(channel, jail))
+        self._on_terminal: list[int] = []
 
     def run(self) -> None:
-        if self._own_kernel:
+        if self._jail.own_kernel:
             with step("make /dev read-only"):
                 gvisor.protect_dev()
-        self._rehearse()
-        wire.report(self._channel, "ready")
-        signals = process.child_signals()
-        poll = select.poll()
-        for fd in (self._channel.fileno(), signals):
-            poll.register(fd, select.POLLIN)
-        while self._status is None:
-            for fd, _ in poll.poll(_TICK * 1000 if self._limit else None):
-                if fd == signals:
-                    os.read(signals, 4096)
-                    self._collect(os.WNOHANG | os.WUNTRACED)
-                elif not self._obey():
-                    return
-            if self._status is not None or time.monotonic() >= self._next_count:
-                self._count_threads()
-        _kill(-1, _signal.SIGKILL)
-        self._collect(0)
-        used = resource.getrusage(resource.RUSAGE_CHILDREN)
-        cpu_time = used.ru_utime + used.ru_stime
-        wire.report(self._channel, "exit", self._status, cpu_time, used.ru_maxrss * 1024)
-
-    def _rehearse(self) -> None:
-        """Find out that a program can be confined here while another runtime can still be tried."""
-        pid = os.fork()
-        if pid == 0:
-            live_as(self._confine, self._channel)
+        # Find out that a program can be confined here, while another runtime can still be tried.
+        if (pid := os.fork()) == 0:
+            live_as(self._rehearse, self._channel)
         if os.waitpid(pid, 0)[1]:
             os._exit(1)
+        wire.report(self._channel, "ready")
+        self.wait_for_program()
 
-    def _confine(self) -> None:
-        """The runtime's root is the only user that it can map, so the program goes one further."""
-        with step("create a user namespace"):
-            if self._own_kernel:  # gVisor has no `setgroups` file
-                process.unshare(process.CLONE_NEWUSER)
-                process.prctl(process.PR_SET_DUMPABLE, 1)
-                for name, inside in zip(("uid", "gid"), self._confinement.user, strict=True):
-                    identity.write(self._proc, f"self/{name}_map", f"{inside} 0 1")
-            else:
-                identity.enter_user_namespace(self._proc, self._confinement.user)
-        with step("drop privileges"):
-            process.drop_privileges()
-            if self._confinement.underneath:
-                seccomp.load(self._confinement.underneath, listen=False)
-            if self._traces:
-                seccomp.load(gvisor.tracing_filter(), listen=False)
+    def _rehearse(self) -> None:
+        confinement = self._jail.confinement()
+        confinement.cgroup_fds = ()  # or this would count as the program's
+        confine(confinement, [self._channel.fileno()])
 
-    def _be_program(self, parent: wire.Socket) -> None:
-        with step("join the cgroup", "cgroup"):
-            for door in self._doors:
-                os.write(door, b"0")
-        self._confine()
-        program.wait_and_run(parent, self._supervisor, self._confinement.seccomp, self._ruleset)
-
-    def _obey(self) -> bool:
-        order, fds = wire.take_order(self._channel)
+    def _carry_out(self, order: tuple[Any, ...], fds: list[int]) -> None:
         match order:
             case "terminal", numbers:
                 self._on_terminal = numbers
             case "job", values:
                 self._start(Job(*values), fds)
-            case _ if self._pid < 0:
-                pass
-            case "signal", number:
-                _kill(self._pid, number)
-            case "signal group", number:
-                _kill(-os.getpgid(self._pid), number)
-            case "signal terminal", number if self._terminal >= 0:
-                _kill(-os.tcgetpgrp(self._terminal), number)
-            case ("foreground",):
-                self._hand_over_terminal()
-                wire.report(self._channel, "foreground")
-        return bool(order[0] != "closed")
+            case "signal", number if self._pid > 0:
+                procfs.kill(self._pid, number)
+            case "signal terminal", number if self._jail.terminal >= 0:
+                procfs.kill(-os.tcgetpgrp(self._jail.terminal), number)
+            case _:
+                super()._carry_out(order, fds)
 
     def _start(self, job: Job, fds: list[int]) -> None:
+        jail = self._jail
         for index, number in enumerate(job.fds):
             # gVisor treats only the terminal that it was started on as one.
-            if self._own_kernel and number in self._on_terminal:
+            if jail.own_kernel and number in self._on_terminal:
                 os.dup2(0, fds[index])
             if number == job.terminal:
-                self._terminal = os.dup(fds[index])
-                if not self._own_kernel:
-                    process.take_terminal(self._terminal)
+                jail.terminal = os.dup(fds[index])
+                if not jail.own_kernel:
+                    process.take_terminal(jail.terminal)
         near, far = wire.pair()
         self._pid = os.fork()
         if self._pid == 0:
-            live_as(lambda: self._be_program(far), far)
+            live_as(lambda: jail.be_program(far, jail.jails_init), far)
         far.close()
-        self._supervisor.close()
+        jail.jails_init.close()
         answer = wire.take_report(near)
         if answer == ("ready",):
-            if self._traces:
+            if jail.is_traced:
                 with step("trace the program"):
                     gvisor.follow(self._pid)
             # In a group of its own, since under gVisor a signal to ours could end us.
@@ -162,47 +165,16 @@ class Init:
             answer = wire.take_report(near)
         for fd in fds:
             os.close(fd)
-        wire.report(self._channel, *answer or ("running",))
+        wire.report(self._channel, *answer or ("started",))
 
-    def _hand_over_terminal(self) -> None:
-        try:
-            os.tcsetpgrp(self._terminal, os.getpgid(self._pid))
-        except OSError:
-            return  # it has taken the terminal itself
-        _kill(-os.getpgid(self._pid), _signal.SIGCONT)
+    def _stopped(self, pid: int, status: int) -> None:
+        if not (self._jail.is_traced and gvisor.resume(pid, status)):
+            super()._stopped(pid, status)
 
-    def _collect(self, flags: int) -> None:
-        try:
-            while (found := os.waitpid(-1, flags | gvisor.WAIT_ALL))[0]:
-                pid, status = found
-                if not os.WIFSTOPPED(status):
-                    if pid == self._pid:
-                        self._status = os.waitstatus_to_exitcode(status)
-                elif not (self._traces and gvisor.resume(pid, status)) and pid == self._pid:
-                    wire.report(self._channel, "stopped", os.WSTOPSIG(status))
-        except ChildProcessError:
-            pass
+    def _reap(self, signals: int) -> None:
+        super()._reap(signals)
+        if self._status is not None:
+            self._events.count()  # before the rest are killed
 
-    def _count_threads(self) -> None:
-        """An rlimit refuses a fork without telling anyone, so look whether it has been reached."""
-        self._next_count = time.monotonic() + _TICK
-        if self._limit is None or self._pid < 0:
-            return
-        others = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-        if sum(map(_threads, others)) >= self._limit:
-            self._limit = None
-            wire.report(self._channel, "full")
-
-
-def _threads(pid: str) -> int:
-    try:
-        return len(os.listdir(f"/proc/{pid}/task"))
-    except OSError:
-        return 0
-
-
-def _kill(pid: int, number: int) -> None:
-    try:
-        os.kill(pid, number)
-    except ProcessLookupError:
-        pass
+    def _largest(self, usage: Any) -> int:
+        return int(usage.ru_maxrss * 1024)  # gVisor counts no page faults

@@ -10,19 +10,15 @@ if TYPE_CHECKING:
 
 OURS = "/.pyjail"  # in a container: the code of its init
 SOCKET = f"{OURS}/socket"
-PRIVATE = (
-    "/dev/shm"  # for the driver: covered with a tmpfs of its own, as every jail has this folder
-)
+PRIVATE = "/dev/shm"  # which every jail has. The driver covers it with a tmpfs of its own
 BUNDLE = f"{PRIVATE}/bundle"
 
 
-class Confinement(Record):
-    """What a container's init puts on the program."""
+class InitOrder(Record):
+    """What the init of a container that a driver has started is told."""
 
-    user: tuple[int, int]
-    seccomp: dict[str, Any]  # the fields of a `plan.seccomp.Filter`
-    underneath: bytes  # a filter to load before that one, if any
-    processes: int | None  # a limit that no cgroup reports on
+    setup: tuple[Any, ...]  # with `processes` only if no cgroup or watchdog reports on that limit
+    underneath: bytes  # a filter to load before the profile's, if any
 
 
 class Launch(Record):
@@ -36,16 +32,16 @@ class Launch(Record):
     overlaid: dict[str, tuple[int, int] | None]  # binds to put behind overlays, and their inodes
     as_they_are: list[str]  # mounts in those that need none
     host_filter: bytes  # for the runtime itself, if any
-    confinement: tuple[Any, ...]
+    init_order: tuple[Any, ...]
+    helpers: str  # a folder of programs that the runtime looks for beside itself, if it has one
 
 
-class Engagement(Record):
+class EngineOrder(Record):
     """What the init of a podman or docker container is told."""
 
     setup: tuple[Any, ...]  # its `cgroups` say what the engine has been asked to enforce
     underneath: bytes
-    layer: str  # the tmpfs that holds the workspace, if there is one; else any
-    private: list[str]  # every tmpfs
+    private: list[str]  # every tmpfs. The one that holds the workspace comes first
     granted: dict[str, tuple[int, int] | None]  # writable binds, and the inodes they must show
     links: dict[str, str]  # to make on a tmpfs
     files: dict[str, tuple[bytes, int]]  # likewise, with their contents and modes

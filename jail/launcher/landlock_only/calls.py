@@ -1,6 +1,6 @@
 """Calls that Landlock does not govern, and that ordinary programs cannot do without.
 
-The supervisor makes them on the program's behalf, on a descriptor that it has opened and checked.
+init makes them on the program's behalf, on a descriptor that it has opened and checked.
 It lets a call continue only for numbers in registers, which the program can no longer change.
 """
 
@@ -15,7 +15,7 @@ from struct import pack, unpack
 
 from jail.kernel import libc, process, procfs, seccomp
 from jail.kernel.mount import AT_EMPTY_PATH, AT_FDCWD
-from jail.launcher.events import Events
+from jail.launcher.tracing.calls import TracedCalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Refused(Exception):
     """The call is aimed at something of the host's."""
 
 
-class Calls(Events):
+class Calls(TracedCalls):
     def __init__(
         self, channel: wire.Socket, filtering: dict[str, Any], served: dict[int, str], files: Files
     ) -> None:
@@ -172,7 +172,7 @@ def _on_process(name: str, call: seccomp.Notification) -> int | None:
     number = _int(call.args[1])
     if not 0 <= number < _signal.NSIG:
         return errno.EINVAL
-    tree = procfs.descendants()
+    tree = procfs.descendants(os.getpid())
     if target > 0:
         chosen = [task for task in tree if task.pid == target]
     elif target == -1:

@@ -6,7 +6,6 @@ import errno
 import os
 
 from jail.kernel import landlock
-from jail.launcher.root import Root
 from jail.launcher.steps import step
 
 TYPE_CHECKING = False
@@ -21,11 +20,8 @@ _OF_THE_PROGRAM = "auxv cmdline comm environ fd limits maps smaps stat statm sta
 _RIGHTS = {"device": landlock.DEVICES, "folder": landlock.READ_DIR}
 
 
-class Files(Root):
-    ruleset: landlock.Ruleset
-
-    def __init__(self, version: int, layer: int) -> None:
-        self.layer = layer
+class Files:
+    def __init__(self, version: int) -> None:
         self.ruleset = landlock.Ruleset(version, landlock.SCOPE_SIGNAL)
         self._writable: list[str] = []
 
@@ -38,19 +34,17 @@ class Files(Root):
                 if wanted.identity not in (None, (status.st_dev, status.st_ino)):
                     raise OSError(errno.ESTALE, "")
             rights = landlock.WRITE if wanted.writable else _RIGHTS.get(wanted.kind, landlock.READ)
-            self._allow(fd, rights)
+            with step("add a Landlock rule"):
+                self.ruleset.allow(fd, rights)
             if wanted.writable:
                 self._writable.append(_path_of(fd))
             os.close(fd)
-
-    def seal(self) -> None:
-        """The program does that, when it enforces the rules."""
 
     def show_process(self, pid: int) -> None:
         for name in (*_OF_THE_MACHINE, *(f"{pid}/{name}" for name in _OF_THE_PROGRAM)):
             try:
                 # Left open: /proc makes new inodes for entries that it has dropped from its cache.
-                self._allow(os.open(f"/proc/{name}", os.O_PATH), landlock.READ)
+                self.ruleset.allow(os.open(f"/proc/{name}", os.O_PATH), landlock.READ)
             except (FileNotFoundError, PermissionError):
                 continue
 

@@ -1,10 +1,10 @@
-"""Init of a sandbox: a jail that stays, with one supervisor for each call.
+"""PID 1 of a sandbox: a jail that stays, with one more init for each call.
 
-    init --- warden --- supervisor --- program
+    sandbox's init --- call server --- a call's init --- program
 
-The warden puts the Landlock rules on itself, so that all calls share one domain: in separate ones,
-a call could not see the server that another had started. Init stays outside that domain, because
-a container runtime, whose supervisor it forks itself, has to mount.
+The call server puts the Landlock rules on itself, so that all calls share one domain: in separate
+ones, a call could not see the server that another had started. The sandbox's init stays outside
+that domain, because a container runtime, whose init it forks itself, has to mount.
 """
 
 from __future__ import annotations
@@ -14,28 +14,49 @@ import os
 import select
 import time
 
-from jail.kernel import handles, process
+from jail.kernel import process, procfs
 from jail.launcher import wire
+from jail.launcher.container.driver import RuntimeJail
+from jail.launcher.init import Init
 from jail.launcher.steps import live_as, report_failure, step
-from jail.launcher.supervisor import Supervisor, children, cpu_spent, signal_all
+from jail.launcher.tracing.calls import events_for
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.launcher.init import Jail
+    from collections.abc import Callable
 
-_CPU_TICK_MS = 500  # slower than a supervisor's, which can name the reason to its own call
+    from jail.launcher.build import Jail, NamespaceJail
 
 
-class _Brood:
+class _Children:
     """The helpers that this process has forked. It also inherits the orphans beneath them."""
 
     def __init__(self) -> None:
         self.pids: set[int] = set()
 
+    def fork(self, role: Callable[[], None], channel: wire.Socket) -> int:
+        if (pid := os.fork()) == 0:
+            live_as(role, channel)
+        self.pids.add(pid)
+        return pid
+
+    def serve(self, channel: wire.Socket, obey: Callable[[], bool]) -> None:
+        signals = process.child_signals()
+        poll = select.poll()
+        for fd in (channel.fileno(), signals):
+            poll.register(fd, select.POLLIN)
+        while True:
+            for fd, _ in poll.poll():
+                if fd == signals:
+                    os.read(signals, 4096)
+                    self.reap()
+                elif not obey():
+                    return
+
     def reap(self, flags: int = os.WNOHANG) -> None:
         """A helper that was killed, as by `pyjail kill`, takes all that ran under it along."""
         if self._collect(flags):
-            while orphans := set(children()) - self.pids:  # each round reaches deeper
+            while orphans := set(procfs.children()) - self.pids:  # each round reaches deeper
                 for pid in orphans:
                     os.kill(pid, _signal.SIGKILL)
                 time.sleep(0.001)
@@ -52,128 +73,95 @@ class _Brood:
         return was_killed
 
 
-class Lasting:
-    def __init__(self, jail: Jail, channel: wire.Socket) -> None:
+class SandboxInit:
+    def __init__(self, jail: NamespaceJail, channel: wire.Socket) -> None:
         self._jail, self._channel = jail, channel
-        self._warden: tuple[int, wire.Socket] | None = None
-        self._brood = _Brood()
+        self._server: tuple[int, wire.Socket] | None = None
+        self._children = _Children()
 
     def run(self) -> None:
-        jail = self._jail
-        wire.report(
-            self._channel, "ready", fds=[handles.pidfd_open(1), jail.root.layer, jail.root.disk]
-        )
-        signals = process.child_signals()
-        poll = select.poll()
-        for fd in (self._channel.fileno(), jail.outside.caller, signals):
-            poll.register(fd, select.POLLIN)
-        limit = jail.setup.cpu_time
-        kill_at = (limit or 0) + 1
-        while True:
-            for fd, _ in poll.poll(_CPU_TICK_MS if limit else None):
-                if fd == signals:
-                    os.read(signals, 4096)
-                    self._reap(os.WNOHANG)
-                elif fd == jail.outside.caller or not self._obey():
-                    return
-            if limit and (used := jail.group.cpu_time()) >= kill_at:
-                signal_all(_signal.SIGKILL)
-                kill_at = used + 1  # a later call must get far enough to be told why it ends
+        meters = self._jail.meters() | {"private": self._jail.root.disk}
+        wire.report(self._channel, "ready", *meters, fds=[*meters.values()])
+        self._jail.counters.pop("lock", None)  # or the end of one call would release it
+        self._children.serve(self._channel, self._obey)
 
     def _obey(self) -> bool:
         order, fds = wire.take_order(self._channel)
         match order:
             case "call", False:
-                self._reap(os.WNOHANG)
-                self._pass_to_warden(wire.adopt(fds[0]))
+                self._pass_to_server(wire.adopt(fds[0]))
             case "call", True:
-                self._jail.hosts_runtime = True
-                _fork_supervisor(self._jail, self._channel, wire.adopt(fds[0]), self._brood)
-                self._jail.hosts_runtime = False
-            case "signal all", number:
-                signal_all(number)
-            case ("clear",):
-                self._clear(fds[0])
-            case _:
-                self._jail.serve(self._channel, order, fds)
+                _fork_call(
+                    RuntimeJail(self._jail), self._channel, wire.adopt(fds[0]), self._children
+                )
+            case "mount", mounts:
+                self._jail.mount(mounts, complete=True)
+                wire.report(self._channel, "mounted")
+            case "socket", family, kind:
+                self._jail.send_socket(family, kind, wire.adopt(fds[0]))
+            case ("clear",):  # closing the descriptor tells the caller that no process is left
+                procfs.kill(-1, _signal.SIGKILL)
+                self._children.reap(0)
+                os.close(fds[0])
         return bool(order[0] != "closed")
 
-    def _clear(self, answer: int) -> None:
-        """End every process, then tell the CPU time used so far."""
-        signal_all(_signal.SIGKILL)
-        self._reap(0)
+    def _pass_to_server(self, call: wire.Socket) -> None:
+        self._children.reap()
         try:
-            os.write(answer, b"%f" % cpu_spent(self._jail))
-        except BrokenPipeError:
-            pass  # the caller was interrupted
-        os.close(answer)
-
-    def _pass_to_warden(self, call: wire.Socket) -> None:
-        try:
-            self._warden = self._warden or self._fork_warden(call)
-            pid, channel = self._warden
+            if self._server and self._server[0] not in self._children.pids:
+                self._server[1].close()
+                self._server = None
+            self._server = pid, channel = self._server or self._fork_server(call)
             os.kill(pid, _signal.SIGCONT)  # programs of an ordinary user share its uid
             wire.order(channel, "call", fds=[call.fileno()])
         except OSError as error:
             report_failure(call, error)
         call.close()
 
-    def _fork_warden(self, inherited: wire.Socket) -> tuple[int, wire.Socket]:
+    def _fork_server(self, inherited: wire.Socket) -> tuple[int, wire.Socket]:
         ours, theirs = wire.pair()
-        pid = os.fork()
-        if pid == 0:
+
+        def be_server() -> None:
             for channel in (ours, self._channel, inherited):
                 channel.close()
-            live_as(lambda: _be_warden(self._jail, theirs), theirs)
-        theirs.close()
-        self._brood.pids.add(pid)
-        return pid, ours
+            _serve_calls(self._jail, theirs)
 
-    def _reap(self, flags: int) -> None:
-        self._brood.reap(flags)
-        if self._warden and self._warden[0] not in self._brood.pids:
-            self._warden[1].close()
-            self._warden = None
+        try:
+            return self._children.fork(be_server, theirs), ours
+        finally:
+            theirs.close()
 
 
-def _be_warden(jail: Jail, channel: wire.Socket) -> None:
-    _block_signals()
-    process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
+def _serve_calls(jail: NamespaceJail, channel: wire.Socket) -> None:
+    _become_subreaper()
     if jail.root.ruleset:
         with step("enforce the Landlock rules"):
             jail.root.ruleset.enforce()
-    brood, signals = _Brood(), process.child_signals()
-    poll = select.poll()
-    for fd in (channel.fileno(), signals):
-        poll.register(fd, select.POLLIN)
-    while True:
-        for fd, _ in poll.poll():
-            if fd == signals:
-                os.read(signals, 4096)
-                brood.reap()
-            elif fds := wire.take_order(channel)[1]:
-                _fork_supervisor(jail, channel, wire.adopt(fds[0]), brood)
-            else:
-                return
+    children = _Children()
+
+    def obey() -> bool:
+        if fds := wire.take_order(channel)[1]:
+            _fork_call(jail, channel, wire.adopt(fds[0]), children)
+        return bool(fds)
+
+    children.serve(channel, obey)
 
 
-def _fork_supervisor(jail: Jail, own: wire.Socket, call: wire.Socket, brood: _Brood) -> None:
-    def supervise() -> None:
+def _fork_call(jail: Jail, own: wire.Socket, call: wire.Socket, children: _Children) -> None:
+    def be_init() -> None:
         own.close()
         os.setsid()
-        process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
-        _block_signals()
-        Supervisor(jail, call).run()
+        _become_subreaper()
+        Init(jail, call, events_for(call, jail.setup.seccomp)).run()
 
     try:
-        if (pid := os.fork()) == 0:
-            live_as(supervise, call)
-        brood.pids.add(pid)
+        children.fork(be_init, call)
     except OSError as error:
         report_failure(call, error)
     call.close()
 
 
-def _block_signals() -> None:
-    """Only init is spared the signals that a terminal or a `kill -1` sends."""
+def _become_subreaper() -> None:
+    process.prctl(process.PR_SET_CHILD_SUBREAPER, 1)
+    # Only PID 1 is spared the signals that a terminal or a `kill -1` sends.
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())

@@ -1,9 +1,9 @@
 """Noticing the limits that only make a system call fail, and that the kernel keeps no count of.
 
 A tmpfs has no high-water mark, and neither have RLIMIT_NPROC and RLIMIT_FSIZE. A program can run
-into one, ignore the error, tidy up and exit with 0. So the supervisor samples the disk, more often
-as it fills. Where the changes would be applied unasked, the seccomp filter also stops the calls
-that could erase the evidence (`plan.seccomp.compiler.PROBED`), and the probe looks first.
+into one, ignore the error, tidy up and exit with 0. The supervisor only samples the disk. So
+where the changes would be applied unasked, the seccomp filter also stops the calls
+that could erase the evidence (`seccomp.compiler.PROBED`), and the probe looks first.
 
 This guards against accidents and is no boundary: a hostile program needs no limit to spoil a file.
 """
@@ -16,7 +16,8 @@ import fcntl
 import os
 import stat
 
-from jail.launcher.events import path_argument
+from jail.launcher.meters import time_to_fill
+from jail.launcher.tracing.arguments import path_argument
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,8 +26,7 @@ if TYPE_CHECKING:
     from jail.kernel.seccomp import Notification
     from jail.launcher.spec import Setup
 
-_FILL_RATE = 4 << 30  # bytes a second, about the most that a tmpfs takes
-_SHORTEST_REST, _LONGEST_REST, _REST_WHILE_HOLDING = 0.001, 0.1, 0.005  # seconds
+_LONGEST_REST, _REST_WHILE_HOLDING = 0.1, 0.005  # seconds
 _MOST_HELD = 256  # descriptors
 _SHELLS_SLOTS = 256  # bash keeps its script at descriptor 255
 _O_TMPFILE = os.O_TMPFILE & ~os.O_DIRECTORY
@@ -58,13 +58,10 @@ class LimitProbe:
         self._fsize, self._nproc = rlimits.get("fsize"), rlimits.get("nproc")
         self._met: set[str] = set()
         self._held: list[int] = []
-        self._was_called = self._has_ended = False
+        self._was_called = False
         self._room = self._first_room = self._least_room = 1 << 62
-        if setup.disk and setup.seccomp.get("probed"):
-            self.look()
-            self._first_room = self._room
-        elif setup.disk:
-            self._room = setup.disk  # a run that is over in a moment is spared the look
+        self.look()
+        self._first_room = self._room
 
     def rest(self) -> float:
         """Seconds until the next `look`: less than the disk needs to fill."""
@@ -72,7 +69,7 @@ class LimitProbe:
             return _REST_WHILE_HOLDING
         if "disk" in self._met:
             return _LONGEST_REST
-        return min(max(self._room / _FILL_RATE, _SHORTEST_REST), _LONGEST_REST)
+        return min(time_to_fill(self._room), _LONGEST_REST)
 
     def look(self) -> None:
         if self._setup.disk:
@@ -87,19 +84,16 @@ class LimitProbe:
 
     def finish(self) -> None:
         """Follows the job's last `look`."""
-        self._has_ended = True
         while self._held:
             self._release(self._held[-1])
         # gVisor stops no calls for us, nor does a filter without a listener. Samples can miss the
         # moment when the disk was full, so there a run that came near it counts as having met it.
-        if self._setup.disk and self._setup.seccomp.get("probed") and not self._was_called:
+        if self._setup.disk and not self._was_called:
             if self._least_room < self._first_room // 2:
                 self._note("disk")
 
     def before_call(self, name: str, call: Notification) -> int | None:
         """The errno to fail the call with, or None to let it run."""
-        if self._has_ended:
-            return None
         self._was_called = True
         self.look()
         flags = call.args[_OPEN_FLAGS[name]] if name in _OPEN_FLAGS else 0
@@ -219,17 +213,3 @@ def _is_open_elsewhere(fd: int) -> bool:
     except OSError as error:
         return error.errno == errno.EAGAIN
     return False
-
-
-def tasks_in_namespace() -> int:
-    """The threads in this PID namespace, zombies included, apart from pyjail's supervisors."""
-    total = 0
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-                name, _, fields = file.read(1024).rpartition(b") ")
-            if pid != "1" and not name.endswith(b"(pyjail-init"):
-                total += int(fields.split()[17])
-        except (OSError, IndexError):
-            continue
-    return total

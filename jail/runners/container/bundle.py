@@ -6,13 +6,13 @@ import json
 import os
 from typing import Any
 
-from jail.host.stat_cache import within
 from jail.launcher import root
 from jail.launcher.container.spec import BUNDLE, PRIVATE
+from jail.paths import within
 from jail.plan.model import Plan
 from jail.runners.container import inside
 
-PROC_MASKS = [f"/proc/{name}" for name in root._PROC_MASKS + root._PROC_MASKS_FOR_ROOT]
+PROC_MASKS = [f"/proc/{name}" for name in root.PROC_MASKS]
 _CHANGING = ("private", "bind", "overlay", "view")
 
 
@@ -35,7 +35,8 @@ def config(runtime: str, plan: Plan) -> bytes:
     gvisor = runtime == "runsc"
     # Init needs these to map its own root into the program's user namespace, and to give away /dev.
     capabilities = ["CAP_SETFCAP", *(["CAP_CHOWN"] if gvisor else [])]
-    namespaces = ["pid", "mount", "ipc", "uts", *([] if gvisor else ["cgroup"])]
+    # The others keep the IPC namespace of the jail, whose System V memory the watchdog counts.
+    namespaces = ["pid", "mount", "uts", "ipc" if gvisor else "cgroup"]
     spec = {
         "ociVersion": "1.0.2",
         "hostname": "pyjail",

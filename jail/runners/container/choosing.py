@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jail import errors
+from jail.bounded_cache import BoundedCache
 from jail.launcher.spec import LAYER, Mount
-from jail.plan.memo import NO_EXTRAS, make_plan
+from jail.plan_cache import NO_EXTRAS, make_plan
 from jail.policy import Policy
 from jail.runners.container import nested, search
 from jail.runners.container.inside import CannotStart
@@ -19,14 +20,14 @@ from jail.text import printable
 if TYPE_CHECKING:
     from jail.plan.model import Plan
     from jail.runners.jailed_process import JailConnection, JailedProcess
+    from jail.runners.namespace.pool import Pool
     from jail.runners.namespace.sandbox import SandboxConnection
 
 RUNTIMES = ("runsc", "crun", "runc", "podman", "docker")  # strongest first
 _PACKAGES = {"docker": "docker.io"}
 _REST = 60.0  # seconds before a runtime that failed is tried again, if another can serve
-_MAX_REMEMBERED = 256
 
-_failed: dict[tuple[str, int, Policy], tuple[float, str]] = {}
+_failed: BoundedCache[tuple[str, int, Policy], tuple[float, str]] = BoundedCache(256)
 
 
 def preferred(plan: Plan, *, in_sandbox: bool) -> str:
@@ -39,10 +40,10 @@ def adapt(plan: Plan) -> Plan:
 
 
 def open_process(
-    plan: Plan, fill: Callable[[JailConnection], None] | None, deny_setid: bool
+    jails: Pool, plan: Plan, fill: Callable[[JailConnection], None] | None, deny_setid: bool
 ) -> JailedProcess:
     def attempt(name: str, binary: str) -> JailedProcess:
-        return _open(name, binary, plan, fill, deny_setid, plan.writable())
+        return _open(jails, name, binary, plan, fill, deny_setid, plan.writable())
 
     return _first_to_start(plan, attempt, in_sandbox=False)
 
@@ -53,17 +54,17 @@ def process_in(jail: SandboxConnection, plan: Plan) -> JailedProcess:
     )
 
 
-def probe() -> list[tuple[str, bool, str]]:
+def probe(jails: Pool) -> list[tuple[str, bool, str]]:
     """For each runtime: whether a container of it starts, and its path or else the fix."""
     try:
         here = [os.getcwd()]  # the workspace of a run from here
     except FileNotFoundError:
         here = []  # it has been deleted, and so holds no program
     here = [folder for folder in here if folder != "/"]  # which is never a workspace
-    return [(name, *_try(name, here)) for name in RUNTIMES]
+    return [(name, *_try(jails, name, here)) for name in RUNTIMES]
 
 
-def _try(name: str, here: list[str]) -> tuple[bool, str]:
+def _try(jails: Pool, name: str, here: list[str]) -> tuple[bool, str]:
     if (binary := _find(name, here)) is None:
         if ignored := search.find(name, ()):
             why = f"{ignored} is not run, because it comes from the current folder"
@@ -74,7 +75,7 @@ def _try(name: str, here: list[str]) -> tuple[bool, str]:
         plan = make_plan(policy, "/", NO_EXTRAS)  # which has an empty workspace
         if objection := _objection(name, plan, False):
             return False, printable(f"{objection}; use another runtime")
-        _open(name, binary, plan, None, False, here).close()
+        _open(jails, name, binary, plan, None, False, here).close()
     except Replan as again:
         return False, str(again.error)
     except (CannotStart, errors.JailError) as error:
@@ -84,6 +85,7 @@ def _try(name: str, here: list[str]) -> tuple[bool, str]:
 
 
 def _open(
+    jails: Pool,
     name: str,
     binary: str,
     plan: Plan,
@@ -93,7 +95,7 @@ def _open(
 ) -> JailedProcess:
     """No program in the `untrusted` places is run on the host."""
     if name in nested.RUNTIMES:
-        return nested.open_process(name, binary, plan, fill, deny_setid)
+        return nested.open_process(jails, name, binary, plan, fill, deny_setid)
     if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
         raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
     from jail.runners.container import engine
@@ -109,12 +111,12 @@ def _first_to_start(
         try:
             jailed = attempt(name, binary)
         except CannotStart as failure:
-            if len(_failed) >= _MAX_REMEMBERED:
-                _failed.clear()
             reasons[name] = str(failure)
             _failed[_key(name, plan.policy)] = time.monotonic() + _REST, str(failure)
         else:
             _failed.pop(_key(name, plan.policy), None)
+            stronger = [other for other in RUNTIMES[: RUNTIMES.index(name)] if reasons.get(other)]
+            jailed.passed_over = "; ".join(f"{other}: {reasons[other]}" for other in stronger)
             return jailed
     raise _none_works(plan.policy, reasons)
 

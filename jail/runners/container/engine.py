@@ -20,21 +20,24 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from jail import seccomp
+from jail.forks import fork_lock
 from jail.host import user
+from jail.host.removal import remove_tree
 from jail.kernel import handles
-from jail.kernel.waiting import is_readable
+from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
-from jail.launcher.container.spec import SOCKET, Engagement
+from jail.launcher.container.spec import SOCKET, EngineOrder
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
 from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
 from jail.runners.failures import SetupFailure, expect
+from jail.runners.helpers import Launcher
 from jail.runners.jailed_process import JailConnection, JailedProcess
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job, Mount
+    from jail.launcher.spec import Job, Mount, Watch
     from jail.plan.model import Plan
 
 _LIMITS = ("memory", "processes", "cpus", "cpu_time")
@@ -51,17 +54,18 @@ def open_process(
 ) -> JailedProcess:
     """No program in the `untrusted` places is run on the host."""
     deny_setid = deny_setid or plan.writes_host
-    enforcement = _settle(engine, plan, deny_setid)
+    enforcement = _enforcement(engine, plan, deny_setid)
     with ExitStack() as stack:
         try:
             container = stack.enter_context(Container(engine, untrusted))
             container.start(engine, binary, plan, enforcement, deny_setid)
             jailed = EngineProcess(container, enforcement, engine, plan)
+            stack.callback(jailed.close)
+            jailed.await_ready()
         except OSError as error:
             raise inside.CannotStart(str(error)) from None
         except SetupFailure as failure:
             raise inside.failed(failure, container.output()) from None
-        stack.callback(jailed.close)
         if fill:
             fill(jailed)
             protect_masks(plan, jailed.layer)
@@ -69,24 +73,24 @@ def open_process(
     return jailed
 
 
-def _settle(engine: str, plan: Plan, deny_setid: bool) -> Enforcement:
+def _enforcement(engine: str, plan: Plan, deny_setid: bool) -> Enforcement:
     policy, caller = inside.hardened(plan.policy), user.current()
     watch, probe = policy.audit == "full", policy.changes == "apply"
     filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe)
     if policy.image:  # the engine's own filter comes first, and allows no listener
         # A probed call would fail there. The supervisor samples the limits in its place.
         plain = seccomp.load(policy.seccomp, deny_setid=deny_setid)
-        filtering = inside.unattended(plain)._replace(probed=filtering.probed)
+        filtering = seccomp.without_listener(plain)._replace(probed=filtering.probed)
     limited = _LIMITS if commands.can_limit(engine) else ()
     places = dict.fromkeys(limited, (commands.cgroup_version(), ""))
     host_user = user.UNPRIVILEGED_ID if caller.ids[0] == 0 else None
-    enforcement = choose_enforcement(policy, filtering, caller, places, host_user, "plain")
+    enforcement = choose_enforcement(policy, filtering, caller, places, host_user, "fork")
     enforced = {
         limit: "runtime" if limit in limited else "watchdog" if limit == "disk" else means
         for limit, means in enforcement.enforced.items()
     }
     rlimits = enforcement.rlimits
-    if "processes" in enforcement.watched:  # init has the program's uid and user namespace
+    if "processes" in enforcement.setup.sampled:  # init has the program's uid and user namespace
         rlimits = rlimits | {"nproc": (rlimits["nproc"] or 0) + 1}
     setup = enforcement.setup._replace(user=(host_user, host_user) if host_user else caller.ids)
     return enforcement._replace(setup=setup, enforced=enforced, rlimits=rlimits)
@@ -96,8 +100,7 @@ class Container:
     """One container's stage, keeper and socket."""
 
     channel: wire.Socket
-    disks: list[int]
-    private: dict[str, int]  # the same, by their paths in the container
+    private: list[str]  # its private folders, in the order in which its init sends them
     env: dict[bytes, bytes]  # as its init found it
 
     def __init__(self, engine: str, untrusted: list[str]) -> None:
@@ -109,6 +112,7 @@ class Container:
         self.stage = Stage()
         self._hold(self.stage.lock)
         self._client_env = client.environment(engine, untrusted, self.stage.empty)
+        self.helper: Launcher | None = None  # the supervisor's process
 
     def __enter__(self) -> Container:
         return self
@@ -120,6 +124,8 @@ class Container:
         self, engine: str, binary: str, plan: Plan, enforcement: Enforcement, deny_setid: bool
     ) -> None:
         stage = self.stage
+        with fork_lock:
+            self.helper = Launcher(rights="none")
         stage.lay_out(plan, enforcement.setup.user, own_sys=engine == "podman")
         run = commands.run(
             engine, binary, plan, stage, enforcement.setup, deny_setid, self._client_env
@@ -132,12 +138,11 @@ class Container:
             self.channel = wire.adopt(listener.accept()[0].detach())
         self._held.callback(self.channel.close)
         wire.ask_for_senders(self.channel)
-        engagement = _engagement(plan, stage, enforcement)
-        wire.order(self.channel, "engage", engagement._values())
+        order = _order(plan, stage, enforcement)
+        wire.order(self.channel, "serve", order._values())
         self._await(self.channel.fileno(), ended, deadline)
         report = expect(self.channel, "started")
-        self.disks = [self._hold(fd) for fd in report.fds]
-        self.private = dict(zip(engagement.private, self.disks, strict=True))
+        self.private = order.private
         self.env = {name: value for name, _, value in map(_split, report[1:])}
 
     def bound(self, kind: int, path: str) -> socket.socket:
@@ -191,6 +196,11 @@ class Container:
     def close(self) -> None:
         """Returns when the container and the stage are gone, or the engine has stalled."""
         self._held.close()
+        helper, self.helper = self.helper, None
+        if helper:
+            helper.stop()
+            if os.getpid() != self._owner or not helper.reap(GRACE):
+                helper.disown()
         process, self._keeper = self._keeper, None
         if process and process.stdin:
             with suppress(OSError):
@@ -198,7 +208,7 @@ class Container:
         if os.getpid() != self._owner:  # a forked child lets go, and no more
             return
         if process is None:
-            keeper.remove_tree(self.stage.path)
+            remove_tree(self.stage.path, ignore_errors=True)
             return
         try:  # an engine that has stalled once is not waited for again
             process.wait(0 if self._stalled else inside.PATIENCE)
@@ -211,13 +221,11 @@ def _split(entry: str) -> tuple[bytes, bytes, bytes]:
     return os.fsencode(entry).partition(b"=")
 
 
-def _engagement(plan: Plan, stage: Stage, enforcement: Enforcement) -> Engagement:
-    private = sorted(stage.private, key=lambda target: stage.private[target].source != LAYER)
-    return Engagement(
+def _order(plan: Plan, stage: Stage, enforcement: Enforcement) -> EngineOrder:
+    return EngineOrder(
         setup=enforcement.setup._values(),
         underneath=b"" if plan.policy.image else inside.underneath(plan.policy),
-        layer=private[0],
-        private=private,
+        private=sorted(stage.private, key=lambda target: stage.private[target].source != LAYER),
         granted={m.target: m.identity for m in stage.binds.values() if m.writable},
         links=stage.links,
         files=stage.generated,
@@ -231,12 +239,14 @@ class EngineProcess(JailedProcess):
         self, container: Container, enforcement: Enforcement, engine: str, plan: Plan
     ) -> None:
         self._container, self._plan = container, plan
-        super().__init__(container.channel, enforcement)
+        assert container.helper and container.helper.supervisor
+        super().__init__(container.channel, enforcement, container.helper.supervisor)
         self.runtime = engine
-        if enforcement.watched:
-            from jail.runners.container.watchdog import EngineWatchdog
 
-            self._watchdog = EngineWatchdog(self, container.disks)
+    def _own_limits(self, deadline: float | None) -> Watch:
+        """The container's cgroup also counts what its init took to start."""
+        watch, started = super()._own_limits(deadline), self._meters.counters()["cpu_ns"] / 1e9
+        return watch._replace(cpu_time=watch.cpu_time and watch.cpu_time + started)
 
     def make_socket(self, family: int, kind: int) -> socket.socket:
         if family == socket.AF_UNIX:
@@ -244,8 +254,9 @@ class EngineProcess(JailedProcess):
         return super().make_socket(family, kind)
 
     def open_private(self, mount: Mount) -> int:
-        if (disk := self._container.private.get(mount.target)) is None:
+        if mount.target not in self._container.private:
             raise FileNotFoundError(mount.target)
+        disk = self._meters.disks[self._container.private.index(mount.target)]
         return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=disk)
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from types import CodeType
 
 from jail import seccomp
-from jail.host.stat_cache import within
 from jail.kernel import libc
 from jail.launcher.container.spec import OURS
+from jail.paths import within
 from jail.policy import Policy
 from jail.runners.failures import SetupFailure
 from jail.seccomp import bpf, rules
@@ -78,20 +78,10 @@ def underneath(policy: Policy) -> bytes:
         (bpf.JEQ, 0, 1, libc.NUMBERS["seccomp"]),
         (bpf.RETURN, 0, 0, rules.ALLOW),
     ]
-    return _pack(allow_seccomp) + unattended(seccomp.load("strict", deny_setid=False)).program
-
-
-def unattended(filtering: seccomp.Filter) -> seccomp.Filter:
-    """The same filter, failing denied calls by itself where it would have asked a listener."""
-    program = list(struct.iter_unpack("HBBI", filtering.program))
-    for index, (operation, _, _, value) in enumerate(program):
-        if (operation, value) == (bpf.RETURN, rules.USER_NOTIF):
-            program[index] = bpf.JUMP, 0, 0, len(program) - index - 1
-    program.append((bpf.LOAD, 0, 0, bpf.NUMBER))
-    for number, errno in filtering.errnos.items():
-        program += [(bpf.JEQ, 0, 1, number), (bpf.RETURN, 0, 0, rules.ERRNO | errno)]
-    program.append((bpf.RETURN, 0, 0, rules.ERRNO | filtering.default_errno))
-    return filtering._replace(program=_pack(program), notify=False, errnos={})
+    return (
+        _pack(allow_seccomp)
+        + seccomp.without_listener(seccomp.load("strict", deny_setid=False)).program
+    )
 
 
 def _pack(program: Sequence[tuple[int, ...]]) -> bytes:
@@ -109,7 +99,7 @@ def no_setid() -> bytes:
     for group, rule in guard.NO_SETID:
         calls |= {name: rules.reachable([rule, allow]) for name in group.split()}
     fields = compiler.compile_table(rules.Table("", machine, names, calls, allow), watch=False)
-    return unattended(seccomp.Filter(**fields, builtin=True)).program
+    return seccomp.without_listener(seccomp.Filter(**fields, builtin=True)).program
 
 
 def failed(failure: SetupFailure, output: bytes) -> CannotStart:

@@ -5,34 +5,32 @@ from __future__ import annotations
 import errno
 import fcntl
 import os
-import select
 import signal
 import stat
 import sys
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from jail import errors, seccomp
-from jail.host.stat_cache import within
 from jail.kernel import handles
 from jail.kernel.waiting import is_readable
 from jail.launcher import wire
-from jail.launcher.container.spec import Confinement, Launch
+from jail.launcher.container.spec import InitOrder, Launch
+from jail.paths import within
 from jail.plan import grants
 from jail.policy import needs_gateway
-from jail.receipt import Event
 from jail.runners.container import bundle, inside
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.jailed_process import JailConnection, JailedProcess
-from jail.runners.namespace import pool
 
 if TYPE_CHECKING:
-    from jail.launcher.spec import Job, Mount
+    from jail.launcher.spec import Job, Mount, Watch
     from jail.plan.model import Plan
-    from jail.runners.container.watchdog import RuntimeWatchdog
     from jail.runners.enforcement import Enforcement
+    from jail.runners.helpers import Supervisor
+    from jail.runners.jailed_process import Emit
+    from jail.runners.namespace.pool import Pool
     from jail.runners.namespace.sandbox import SandboxConnection
 
 RUNTIMES = ("runsc", "crun", "runc")
@@ -60,6 +58,7 @@ def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
 
 
 def open_process(
+    jails: Pool,
     runtime: str,
     binary: str,
     plan: Plan,
@@ -74,9 +73,7 @@ def open_process(
         policy = policy.replace(processes=min(threads, _MAX_PIDS))
     try:
         around = plan._replace(policy=policy)
-        jailed = pool.shared.open(
-            around, NestedProcess, fill, kind="runtime", deny_setid=deny_setid
-        )
+        jailed = jails.open(around, NestedProcess, fill, start="runtime", deny_setid=deny_setid)
     except errors.UnavailableError as error:
         raise inside.CannotStart(str(error)) from None
     return jailed.boot(runtime, binary, plan, deny_setid or plan.writes_host)
@@ -107,23 +104,20 @@ def _overlays(plan: Plan) -> tuple[dict[str, tuple[int, int] | None], list[str]]
 
 def process_in(runtime: str, binary: str, jail: SandboxConnection, plan: Plan) -> JailedProcess:
     # Descriptors of host files may be passed to any call.
-    return jail.jailed(NestedProcess, runtime=True).boot(runtime, binary, plan, True)
+    return jail.process(NestedProcess, runtime=True).boot(runtime, binary, plan, True)
 
 
 class NestedProcess(JailedProcess):
-    """Hears from the jail's supervisor as any cell does, and from the container's init too."""
+    """Its jail's program is the driver, so it hears from the container's init too."""
 
     runner = "container"
+    _program: wire.Socket  # to the driver, and once it has booted, to the container's init
 
-    def __init__(self, channel: wire.Socket, enforcement: Enforcement) -> None:
-        self._held = ExitStack()
-        super().__init__(channel, enforcement)
-        self._both = self._held.enter_context(select.epoll())
-        self._both.register(channel.fileno(), select.EPOLLIN)
+    def __init__(self, channel: wire.Socket, enforcement: Enforcement, supervisor: Supervisor):
+        super().__init__(channel, enforcement, supervisor)
         self._ending: tuple[int, float, int] | None = None  # status, CPU time, largest process
         self._hears_init = False
         self._slave = -1
-        self._discounting: RuntimeWatchdog | None = None
 
     def boot(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> NestedProcess:
         """Start the container, up to where it waits for its job."""
@@ -138,21 +132,14 @@ class NestedProcess(JailedProcess):
             self._read_console()  # the runtime's warnings are not the program's output
             self._program.close()
             self._program = init
-            if self.enforcement.watched and not self.enforcement.setup.lasting:
-                from jail.runners.container.watchdog import RuntimeWatchdog
-
-                self._watchdog = self._discounting = RuntimeWatchdog(self)
         except BaseException:
             self.close()
             raise
         return self
 
-    def _hold(self, fd: int) -> int:
-        self._held.callback(os.close, fd)
-        return fd
-
     def _launch(self, runtime: str, binary: str, plan: Plan, deny_setid: bool) -> Launch:
         policy, enforcement, gvisor = plan.policy, self.enforcement, runtime == "runsc"
+        setup = enforcement.setup
         profile = (policy if gvisor else inside.hardened(policy)).seccomp
         filtering = seccomp.load(
             profile,
@@ -160,20 +147,23 @@ class NestedProcess(JailedProcess):
             watch=policy.audit == "full",
             probe=policy.changes == "apply" and not gvisor,
         )
-        counted = policy.processes if gvisor or "processes" in enforcement.watched else None
+        counted = policy.processes if gvisor or "processes" in setup.sampled else None
         if counted and gvisor:  # which counts the container's init as well
             most = min(counted, policy.rlimits.get("nproc") or counted) + 1
             enforcement = enforcement._replace(
                 rlimits=enforcement.rlimits | {"nproc": most},
                 enforced=enforcement.enforced | {"processes": "runtime"},
             )
-        self.enforcement = enforcement._replace(watched=enforcement.watched - {"processes"})
-        confinement = Confinement(
-            user=enforcement.setup.user,
-            seccomp=dict(vars(inside.unattended(filtering) if gvisor else filtering)),
-            underneath=b"" if gvisor else inside.underneath(policy),
+        sampled = tuple(limit for limit in setup.sampled if limit != "processes")
+        self.enforcement = enforcement._replace(setup=setup._replace(sampled=sampled))
+        inner = setup._replace(
+            host_user=None,
             processes=counted,
+            sampled=() if gvisor else sampled,
+            seccomp=dict(vars(seccomp.without_listener(filtering) if gvisor else filtering)),
+            start="fork",
         )
+        order = InitOrder(inner._values(), b"" if gvisor else inside.underneath(policy))
         overlaid, as_they_are = _overlays(plan)
         return Launch(
             binary=binary,
@@ -184,7 +174,8 @@ class NestedProcess(JailedProcess):
             overlaid=overlaid,
             as_they_are=as_they_are,
             host_filter=inside.no_setid() if gvisor and deny_setid else b"",
-            confinement=confinement._values(),
+            init_order=order._values(),
+            helpers=_gvisor_helpers(binary, plan) if gvisor else "",
         )
 
     def _await_init(self, log: int, timeout: float) -> wire.Socket:
@@ -200,9 +191,6 @@ class NestedProcess(JailedProcess):
         master = self._console[0]
         return os.read(master, 1 << 16) if is_readable(master) else b""
 
-    def fileno(self) -> int:
-        return self._both.fileno()
-
     def open_terminal(self, controlling: bool) -> list[int]:
         master, self._slave = map(os.dup, self._console)
         return [master, self._slave]
@@ -215,57 +203,51 @@ class NestedProcess(JailedProcess):
                 fds = [_for_gvisor(fd, stack) for fd in fds]
             super().start(job, fds, timeout)
 
+    def _own_limits(self, deadline: float | None) -> Watch:
+        watch = super()._own_limits(deadline)
+        if not watch.sampled:
+            return watch
+        from jail.launcher.watchdog import baseline
+
+        return watch._replace(counted=baseline(self.init_pid))
+
     def await_exec(self) -> None:
+        if not self._answers(self._program):
+            return
         try:
-            expect(self._program, "running")
+            expect(self._program, "started")
         except SetupFailure as failure:
             if failure.cause != "gone":  # or it has met a limit already, as the supervisor will say
                 raise
-        self._both.register(self._program.fileno(), select.EPOLLIN)
         self._hears_init = True
 
-    def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
-        if not (self._hears_init and is_readable(self._program.fileno())):
-            super().receive(emit, lambda number: None)
-            return
-        report = wire.take_report(self._program)
-        for fd in report.fds:
-            os.close(fd)
-        try:
-            match report:
-                case "exit", status, cpu_time, largest if abs(int(status)) < 256:
-                    self._ending = int(status), _finite(cpu_time), int(largest)
-                case "stopped", number:
-                    stopped(int(number))
-                    return
-                case ("foreground",):
-                    self._hand_over_due = 0.0
-                    return
-                case ("full",):
-                    emit(Event(time.time(), "limit", "processes", False))
-                    return
-        except ValueError:
-            pass  # a program that has broken into init gets no more of a hearing
-        self._both.unregister(self._program.fileno())
-        self._hears_init = False
+    def channels(self) -> list[int]:
+        return [self._program.fileno()] * self._hears_init + super().channels()
 
-    def _conclude(self, status: int, reason: str, cpu: float, peak: int, largest: int) -> None:
-        """`status` is the driver's. Without word from init, the runtime itself has failed."""
-        if self._ending:
-            status, cpu, largest = self._ending
-        else:
-            reason, largest = reason or ("" if status == -signal.SIGKILL else "error"), 0
-        super()._conclude(status, reason, cpu, peak, largest)
-        if self._discounting and self.outcome:
-            known = cpu if self._ending else 0
-            self.outcome = self._discounting.discount(self.outcome, known, largest)
+    def receive(self, fd: int, emit: Emit, stopped: Callable[[int], None]) -> None:
+        """The container's init is heard out first, since the driver's end follows from its own."""
+        while self._hears_init and is_readable(self._program.fileno()):
+            if (ending := self._hear(self._program, emit, stopped)) is not None:
+                self._ending, self._hears_init = ending or None, False
+            if fd == self._program.fileno():
+                return
+        if fd != self._program.fileno():
+            super().receive(fd, emit, lambda number: None)
+
+    def _conclude(self, emit: Emit, status: int, cpu_time: float, largest: int) -> None:
+        """`status` is the driver's. Without word from the container, the runtime has failed."""
+        if self._ending is None and status != -signal.SIGKILL:
+            self.kill_reason, status = self.kill_reason or "error", -signal.SIGKILL
+        if self._ending is None and self._watching.sampled:
+            cpu_time = 0  # which would include the runtime's start
+        super()._conclude(emit, *self._ending or (status, cpu_time, 0))
 
     def _tell(self, *message: object) -> None:
         with self._lock:
             try:
                 wire.order(self._program, *message)
             except OSError:
-                pass  # the container has gone, and the supervisor says so
+                pass  # the container has gone, and the jail's init says so
 
     def signal(self, number: int) -> None:
         # As a jail's pidfd does. In the container, the same error would be the end of init.
@@ -279,18 +261,18 @@ class NestedProcess(JailedProcess):
     def _ask_for_foreground(self) -> None:
         self._tell("foreground")
 
-    def close(self) -> None:
-        with self._lock:
-            super().close()
-            self._held.close()
 
-
-def _finite(text: str) -> float:
-    return min(max(0.0, float(text)), 1e12)
+def _gvisor_helpers(binary: str, plan: Plan) -> str:
+    """Newer releases of runsc run further programs from a folder beside it."""
+    folder = f"{os.path.dirname(binary)}/gvisor-bin"
+    is_untrusted = any(within(os.path.realpath(folder), place) for place in plan.writable())
+    return folder if os.path.isdir(folder) and not is_untrusted else ""
 
 
 def _needs_jails_network(plan: Plan, enforcement: Enforcement) -> bool:
-    return enforcement.setup.lasting or enforcement.setup.host_network or needs_gateway(plan.policy)
+    return (
+        enforcement.setup.is_sandbox or enforcement.setup.host_network or needs_gateway(plan.policy)
+    )
 
 
 def _check_lengths(job: Job) -> None:

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from jail.host.stat_cache import within
+from jail.paths import within
 
 SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 

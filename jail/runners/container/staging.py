@@ -16,11 +16,11 @@ import tempfile
 import time
 
 from jail.host import user
-from jail.host.stat_cache import within
 from jail.host.state import state_folder, state_path
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.container.spec import OURS
 from jail.launcher.spec import TOOLS_SOCKET, Mount
+from jail.paths import within
 from jail.plan.grants import enclosing
 from jail.plan.model import Plan
 from jail.runners.container import inside, keeper

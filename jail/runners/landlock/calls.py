@@ -12,8 +12,8 @@ from errno import EACCES, ENOSYS, ENOTTY, EOPNOTSUPP, EPERM
 from typing import Any
 
 from jail import seccomp
+from jail.host import listener
 from jail.launcher.landlock_only import calls
-from jail.seccomp import cache
 from jail.seccomp.rules import (
     ALLOW,
     ERRNO,
@@ -115,17 +115,13 @@ def load(
     profile: str, *, host_network: bool, scoped: bool, watch: bool, probe: bool = False
 ) -> tuple[seccomp.Filter, dict[int, str]]:
     """The filter, and the calls that the supervisor has to serve, by number."""
-    text, default, host = seccomp.read(profile), seccomp.read("default"), os.uname()
-    options = "landlock", _SOURCES, host_network, scoped, watch, probe, host.machine, host.release
-    key = cache.key(default + text, len(default), *options)
-    found = cache.fetch(key)
-    if found is None:
-        from jail.seccomp import library
-
-        rules = ALWAYS + ([] if host_network else NO_NETWORK) + ([] if scoped else NO_SIGNAL_SCOPE)
-        found = _compile(profile, text, default, rules, watch, probe)
-        cache.store(key, found, library.path())
-    fields, served = found
+    listener.require("the landlock runner", "use --runner jail")
+    text, default = seccomp.read(profile), seccomp.read("default")
+    rules = ALWAYS + ([] if host_network else NO_NETWORK) + ([] if scoped else NO_SIGNAL_SCOPE)
+    fields, served = seccomp.cached(
+        ("landlock", _SOURCES, text, default, host_network, scoped, watch, probe),
+        lambda: _compile(profile, text, default, rules, watch, probe),
+    )
     if not fields["notify"]:
         raise seccomp.refusal(profile, "the landlock runner needs sendmsg; allow it")
     return seccomp.Filter(**fields, builtin=profile in seccomp.BUILTIN), served

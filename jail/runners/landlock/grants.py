@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from jail import errors
 from jail.host.mounts import KERNEL_FILESYSTEMS
-from jail.host.stat_cache import within
 from jail.kernel import landlock
 from jail.launcher.spec import Mount
+from jail.paths import within
 from jail.plan.model import Plan
-from jail.policy.model import NETWORK_KEYS
+from jail.policy.keys import NETWORK_KEYS
 from jail.text import printable
 
 OLDEST_ABI = 3  # before it, any file of the user's could be truncated

@@ -3,35 +3,34 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Sequence
 
-from jail import errors, text
+from jail import errors, plan_cache, text
 from jail.forks import fork_lock
 from jail.host.cgroups import Places
-from jail.host.stat_cache import within
 from jail.host.user import User
 from jail.kernel import landlock
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
-from jail.launcher.spec import Job, Mount, pack_mounts
-from jail.plan import memo
+from jail.launcher.landlock_only.disk import holds
+from jail.launcher.spec import Job, Mount, Watch
+from jail.paths import within
 from jail.plan.model import Plan
 from jail.receipt import Event
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
 from jail.runners.failures import Replan, SetupFailure, explain
+from jail.runners.helpers import Launcher
 from jail.runners.jailed_process import JailConnection, JailedProcess
 from jail.runners.landlock import calls, grants
 from jail.runners.landlock.staging import Staging
-from jail.runners.launcher import Launcher
 from jail.seccomp import Filter
 
 
-class Keeper(Launcher):
+class Reaper(Launcher):
     """A launcher for one run. When it has ended, so has all that the run started."""
 
-    def supervise(
+    def request_init(
         self, enforcement: Enforcement, version: int, served: dict[int, str], work: str
     ) -> wire.Socket:
         layer = os.open(work, os.O_RDONLY | os.O_DIRECTORY)
@@ -39,7 +38,7 @@ class Keeper(Launcher):
             near, far = wire.pair()
             wire.ask_for_senders(near)
             self._order(
-                "cell", enforcement.setup._values(), version, served, fds=(far.fileno(), layer)
+                "init", enforcement.setup._values(), version, served, fds=(far.fileno(), layer)
             )
             far.close()
         finally:
@@ -53,21 +52,21 @@ class Keeper(Launcher):
 
 class LandlockProcess(JailedProcess):
     runner = "landlock"
-    _keeper: Keeper | None = None
+    _reaper: Reaper | None = None
 
     def __init__(
         self,
         channel: wire.Socket,
         enforcement: Enforcement,
         plan: Plan,
-        keeper: Keeper,
+        reaper: Reaper,
         staging: Staging,
     ) -> None:
-        super().__init__(channel, enforcement)
-        self._plan, self._keeper, self._staging = plan, keeper, staging
+        assert reaper.supervisor is not None
+        super().__init__(channel, enforcement, reaper.supervisor)
+        self._plan, self._reaper, self._staging = plan, reaper, staging
         self._owner = os.getpid()
-        self._disk_was_full = False
-        self.private = staging.path + "/"
+        self._meters.fds["private"] = staging.fd
 
     def check_room(self, files: int, size: int) -> None:
         disk = self.enforcement.setup.disk
@@ -92,48 +91,36 @@ class LandlockProcess(JailedProcess):
         env.setdefault(b"GIT_CONFIG_NOSYSTEM", b"1")
         super().start(job._replace(cwd=cwd, env=env), fds, timeout)
 
-    def is_disk_full(self, emit: Callable[[Event], None], deleted: int = 0) -> bool:
+    def _own_limits(self, deadline: float | None) -> Watch:
+        return super()._own_limits(deadline)._replace(kind="landlock")
+
+    def _conclude(
+        self, emit: Callable[[Event], None], status: int, cpu_time: float, largest: int
+    ) -> None:
+        super()._conclude(emit, status, cpu_time, largest)
         limit = self.enforcement.setup.disk
-        if limit and not self._disk_was_full:
-            if self._staging.holds(limit - deleted):
-                self._disk_was_full = True
-                emit(Event(time.time(), "limit", "disk", False))
-        return self._disk_was_full
+        if limit and "disk" not in self._met and holds(self._staging.fd, limit):
+            self._note(emit, {"disk": 1})  # it has filled up since the last look
 
-    def tick(self, emit: Callable[[Event], None]) -> None:
-        if self._watchdog is None and self.enforcement.watched:
-            from jail.runners.landlock.watch import LandlockWatchdog
-
-            self._watchdog = LandlockWatchdog(self)
-        super().tick(emit)
-
-    def receive(self, emit: Callable[[Event], None], stopped: Callable[[int], None]) -> None:
-        super().receive(emit, stopped)
-        if self.outcome:
-            self.is_disk_full(emit)  # it may have filled up since the last look
-
-    def signal_all(self, number: int) -> None:
-        self.order("signal tree", int(number))
-
-    def kill_root(self) -> None:
+    def kill_init(self) -> None:
         with self._lock:
-            if self._keeper:
-                self._keeper.end_run()
+            if self._reaper:
+                self._reaper.end_run()
 
     def close(self) -> None:
-        keeper, self._keeper = self._keeper, None
+        reaper, self._reaper = self._reaper, None
         try:
-            if keeper and self._owner == os.getpid():
-                _clear(keeper, self._staging)
-            elif keeper:
-                keeper.disown()
-                self._staging.disown()
-        finally:
             super().close()
+        finally:
+            if reaper and self._owner == os.getpid():
+                _clear(reaper, self._staging)
+            elif reaper:
+                reaper.disown()
+                self._staging.disown()
 
 
 def open_process(plan: Plan, fill: Callable[[JailConnection], None] | None) -> JailedProcess:
-    """`fill` copies the workspace into the cell's layer."""
+    """`fill` copies the workspace into the run's private folder."""
     policy, version = plan.policy, landlock.abi()
     filtering, served = calls.load(
         policy.seccomp,
@@ -142,29 +129,30 @@ def open_process(plan: Plan, fill: Callable[[JailConnection], None] | None) -> J
         watch=policy.audit == "full",
         probe=policy.changes == "apply",
     )
-    staging, keeper, jailed = Staging(), None, None
+    staging, reaper, jailed = Staging(), None, None
     try:
         with fork_lock:
-            keeper = Keeper(bare=True)
-            enforcement = _enforcement(plan, filtering, keeper.user, keeper.cgroups())
-            channel = keeper.supervise(enforcement, version, served, staging.work)
-        jailed = LandlockProcess(channel, enforcement, plan, keeper, staging)
+            reaper = Reaper(rights="landlock_only")
+            enforcement = _enforcement(plan, filtering, reaper.user, reaper.cgroups())
+            channel = reaper.request_init(enforcement, version, served, staging.work)
+        jailed = LandlockProcess(channel, enforcement, plan, reaper, staging)
         if fill:
             fill(jailed)
             protect_masks(plan, jailed.layer)
         _generate_in_home(plan, staging.home)
         private = [Mount("private", place, place, writable=True) for place in staging.places]
-        jailed.ask("mounted", "mount", pack_mounts((*grants.rules(plan), *private)))
+        jailed.mount((*grants.rules(plan), *private))
+        jailed.await_ready()
         return jailed
     except BaseException as error:
-        if isinstance(error, SetupFailure) and error.cause == "gone" and keeper:
-            error = keeper.failure() or error
-        jailed.close() if jailed else _clear(keeper, staging)
+        if isinstance(error, SetupFailure) and error.cause == "gone" and reaper:
+            error = reaper.failure() or error
+        jailed.close() if jailed else _clear(reaper, staging)
         if not isinstance(error, SetupFailure):
             raise
         if error.cause != "stale":
             raise explain(error) from None
-        memo.forget()
+        plan_cache.forget()
         raise Replan(explain(error)) from None
 
 
@@ -178,11 +166,11 @@ def _generate_in_home(plan: Plan, home: str) -> None:
                 file.write(mount.data)
 
 
-def _clear(keeper: Keeper | None, staging: Staging) -> None:
-    if keeper:
-        keeper.end_run()
-        if not keeper.reap():
-            keeper.disown()
+def _clear(reaper: Reaper | None, staging: Staging) -> None:
+    if reaper:
+        reaper.end_run()
+        if not reaper.reap():
+            reaper.disown()
     staging.remove()
 
 
@@ -193,16 +181,13 @@ def _enforcement(plan: Plan, filtering: Filter, user: User, places: Places) -> E
     if policy.processes and "processes" not in places:
         by_watchdog.add("processes")
         policy = policy.replace(processes=None)
-    enforcement = choose_enforcement(policy, filtering, user, places, None, "plain")
+    enforcement = choose_enforcement(policy, filtering, user, places, None, "fork")
     enforced = enforcement.enforced | dict.fromkeys(by_watchdog, "watchdog")
     if "processes" in by_watchdog and not user.exempt:
-        enforced["processes"] = "rlimit"  # the supervisor sets it
+        enforced["processes"] = "rlimit"  # init sets it
     rlimits = dict(enforcement.rlimits)
     if policy.disk and not plan.writes_host:  # it would bind the host's files too
         rlimits["fsize"] = min(policy.disk, rlimits.get("fsize") or policy.disk)
-    return enforcement._replace(
-        setup=enforcement.setup._replace(processes=plan.policy.processes),
-        enforced=enforced,
-        watched=enforcement.watched | by_watchdog,
-        rlimits=rlimits,
-    )
+    sampled = (*enforcement.setup.sampled, *sorted(by_watchdog))
+    setup = enforcement.setup._replace(processes=plan.policy.processes, sampled=sampled)
+    return enforcement._replace(setup=setup, enforced=enforced, rlimits=rlimits)

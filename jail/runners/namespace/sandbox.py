@@ -1,4 +1,4 @@
-"""The caller's end of a sandbox's jail, which hands out one cell for each call."""
+"""The caller's end of a sandbox's jail, which hands out one confined process for each call."""
 
 from __future__ import annotations
 
@@ -7,61 +7,98 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from jail.forks import fork_lock
+from jail.kernel import procfs
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
+from jail.launcher.spec import Job
 from jail.runners.enforcement import Enforcement
 from jail.runners.failures import SetupFailure
+from jail.runners.helpers import Supervisor
 from jail.runners.jailed_process import JailConnection, JailedProcess
 from jail.runners.namespace.spares import SPARES
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 Made = TypeVar("Made", bound=JailedProcess)
 _ATTEMPTS = 4
 _LEAST_CPU = 0.001  # seconds: a limit cannot be zero
-# Seconds. The programs of an ordinary user can stop any helper but init, so no wait is endless.
+# Seconds. The programs of an ordinary user can stop any helper but PID 1, so no wait is endless.
 _PATIENCE, _PATIENCE_WITH_A_SPARE, _NUDGE = 30.0, 2.0, 0.02
 
 
 class _CallProcess(JailedProcess):
-    def await_program(self) -> None:
+    def _await_program(self, program: wire.Socket) -> None:
         # An earlier call may have signalled it, and on a busy host it can be slow to die. Only a
         # fresh answer shows that it will not take that signal for this call's program.
-        wire.order_unless_gone(self._program, "ready?")
-        self._wake()
-        super().await_program()
+        wire.order_unless_gone(program, "ready?")
+        self._wake(program)
+        super()._await_program(program)
+
+    def _meet_program(self) -> None:
+        self._wake(self._channel)
+        super()._meet_program()
+
+    def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
+        # A signal to the program's group must spare its init.
+        super().start(job if job.new_session else job._replace(new_group=True), fds, timeout)
 
     def await_exec(self) -> None:
-        self._wake()
+        assert self._program is not None
+        self._wake(self._program)
         super().await_exec()
 
-    def _wake(self) -> None:
+    def _wake(self, channel: wire.Socket) -> None:
         deadline = time.monotonic() + _PATIENCE
-        self._signal(self._root, signal.SIGCONT)
-        while not is_readable(self._program.fileno(), _NUDGE):
+        self._signal(self._init, signal.SIGCONT)
+        while not is_readable(channel.fileno(), _NUDGE):
             if time.monotonic() > deadline:
                 raise SetupFailure("start a call while the sandbox's programs stop it", cause="")
-            self._signal(self._program_fd, signal.SIGCONT)
+            self._signal(self._init, signal.SIGCONT)
+            self.signal(signal.SIGCONT)
 
 
 class SandboxConnection(JailConnection):
-    def __init__(self, channel: wire.Socket, enforcement: Enforcement) -> None:
-        super().__init__(channel, enforcement)
-        self.disk = f"/proc/self/fd/{self._fds[2]}"  # its private folders, from the host
-        self.cpu_left = enforcement.setup.cpu_time  # as of the last `clear`
+    def __init__(self, channel: wire.Socket, enforcement: Enforcement, supervisor: Supervisor):
         self._spares: list[wire.Socket] = []
         self._spares_lock = threading.Lock()
+        super().__init__(channel, enforcement, supervisor)
+        self.disk = f"/proc/self/fd/{self._meters.fds['private']}"  # its private folders
+        self.cpu_left = enforcement.setup.cpu_time  # as of the last `clear`
+
+    def await_ready(self) -> None:
+        super().await_ready()
+        watch = self._limits(None, {})._replace(kind="sandbox", disk=None)
+        if watch.cpu_time and "cpu_time" not in watch.sampled:
+            watch = watch._replace(cpu_time=watch.cpu_time + 1)  # a call's own watch comes first
+        if watch.sampled or watch.cpu_time:
+            self._watch(watch)
 
     def is_alive(self) -> bool:
-        return bool(self._fds) and not is_readable(self._root)
+        """Not if its supervisor has died, since the limits would no longer hold."""
+        return bool(
+            self._supervisor and self._supervisor.is_alive() and not is_readable(self._init)
+        )
+
+    def take_kills(self) -> set[str]:
+        """The limits for which the supervisor has killed its processes since the last time."""
+        reasons = set()
+        while self._watched and is_readable(self._watched.fileno()):
+            if not (report := wire.take_report(self._watched)):
+                break
+            if report[0] == "exceeded":
+                reasons.add(report[1])
+        return reasons
 
     def call(self) -> JailedProcess:
-        """A cell for a call behind the jail's own walls. Raises SetupFailure."""
-        return self.jailed(_CallProcess)
+        """For a call behind the jail's own walls. Raises SetupFailure."""
+        return self.process(_CallProcess)
 
-    def jailed(
-        self, make: Callable[[wire.Socket, Enforcement], Made], *, runtime: bool = False
+    def process(
+        self, make: Callable[[wire.Socket, Enforcement, Supervisor], Made], *, runtime: bool = False
     ) -> Made:
         """With `runtime`, its program is a container runtime. Raises SetupFailure."""
         failure = SetupFailure()
@@ -71,10 +108,13 @@ class SandboxConnection(JailConnection):
             patience = _PATIENCE_WITH_A_SPARE if channel else _PATIENCE
             channel = channel or self._request(runtime)
             try:
-                if is_readable(channel.fileno(), patience):
-                    return make(channel, self.enforcement)
+                if self._supervisor and is_readable(channel.fileno(), patience):
+                    made = make(channel, self.enforcement, self._supervisor)
+                    made.sandbox_pid = self.init_pid
+                    made.await_ready()
+                    return made
             except SetupFailure as error:
-                failure = error
+                failure = error.with_traceback(None)  # whose frames would hold the supervisor
             channel.close()
         raise failure
 
@@ -100,11 +140,12 @@ class SandboxConnection(JailConnection):
                 os.close(write)
         try:
             if not is_readable(read, GRACE * 5):
-                self.kill_root()
-            elif (used := os.read(read, 64)) and (limit := self.enforcement.setup.cpu_time):
-                self.cpu_left = max(limit - float(used), _LEAST_CPU)
+                self.kill_init()
         finally:
             os.close(read)
+        if (limit := self.enforcement.setup.cpu_time) and (init := procfs.look_up(self.init_pid)):
+            used = max(self._meters.counters()["cpu_ns"] / 1e9, init.reaped_cpu)
+            self.cpu_left = max(limit - used, _LEAST_CPU)
 
     def _request(self, runtime: bool) -> wire.Socket:
         with fork_lock:
@@ -117,10 +158,9 @@ class SandboxConnection(JailConnection):
         return near
 
     def _drop_spares(self) -> None:
-        spares, self._spares = getattr(self, "_spares", []), []
-        for spare in spares:
-            spare.close()
+        while self._spares:
+            self._spares.pop().close()
 
-    def close(self) -> None:
+    def _let_go(self) -> None:
         self._drop_spares()
-        super().close()
+        super()._let_go()

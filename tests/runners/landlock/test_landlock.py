@@ -14,7 +14,7 @@ import pytest
 
 import jail
 from jail.kernel import landlock
-from jail.runners.launcher import Launcher
+from jail.runners.helpers import Launcher
 from tests.support import PYJAIL, bare, eventually, jailed, python, sleepers, unique_seconds
 
 FS_IOC_GETFLAGS, FS_IOC_SETFLAGS = 0x80086601, 0x40086602
@@ -363,7 +363,7 @@ def test_a_program_that_keeps_changing_its_pid_is_caught(ws):
     os.close(read)
 
 
-@pytest.mark.parametrize("victim", ["pyjail-init", "pyjail-keeper"])
+@pytest.mark.parametrize("victim", ["pyjail-init", "pyjail-reaper"])
 def test_nothing_survives_a_killed_helper(ws, victim):
     seconds = unique_seconds()
     script = f"setsid sleep {seconds} & sleep {seconds}; true"

@@ -1,4 +1,4 @@
-"""The caller's end of one launcher process."""
+"""The caller's ends of a launcher and of its supervisor."""
 
 from __future__ import annotations
 
@@ -9,23 +9,21 @@ import sys
 
 from jail import errors
 from jail.host import cgroups, mounts, user
-from jail.host.stat_cache import within
 from jail.kernel import handles
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import boot, wire
 from jail.launcher.spec import pack_mounts
+from jail.paths import within
 from jail.record import Record
 from jail.runners.failures import SetupFailure, expect
 from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.launcher.spec import Mount, Setup
+    from jail.launcher.spec import Mount, Setup, Watch
     from jail.plan.model import Plan
 
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # some Pythons cannot start without them
-# Each execve leaves a little behind in a worker: some memory, and Python's count of its C depth.
-JAILS_PER_WORKER = 100
 
 
 class Warm(Record):
@@ -37,53 +35,66 @@ class Warm(Record):
     preload: tuple[str, ...]
 
 
-class Worker:
-    """The caller's end of a worker, which makes one jail after another until this is closed."""
+class Supervisor:
+    """It leaves when nothing refers to this object any more, and its last run has ended."""
 
-    def __init__(self, control: wire.Socket, crew: set[wire.Socket]) -> None:
-        self.control, self._crew = control, crew
-        self.jails = 0
-        crew.add(control)
+    def __init__(self, channel: wire.Socket) -> None:
+        self._channel = channel
 
-    def has_room(self) -> bool:
-        return self.control in self._crew and self.jails < JAILS_PER_WORKER
+    def watch(self, watch: Watch, meters: dict[str, int]) -> wire.Socket:
+        """Returns the socket on which it reports. Closing that ends the watch."""
+        near, far = wire.pair()
+        try:
+            fds = [far.fileno(), *meters.values()]
+            wire.order(self._channel, "watch", watch._values(), [*meters], fds=fds)
+        except (BrokenPipeError, ConnectionResetError):
+            near.close()
+            raise SetupFailure() from None
+        finally:
+            far.close()
+        return near
 
-    def dismiss(self) -> None:
-        """It leaves when the jails that it was asked for have ended."""
-        self._crew.discard(self.control)
-        self.control.close()
+    def is_alive(self) -> bool:
+        return self._channel.fileno() >= 0 and not is_readable(self._channel.fileno())
 
-    def __del__(self) -> None:
-        if hasattr(self, "jails"):  # Ctrl-C can make us lose it, even before that
-            self.dismiss()
+    def close(self) -> None:
+        self._channel.close()
+
+    __del__ = close
 
 
 class Launcher:
-    def __init__(self, warm: Warm | None = None, *, fork: bool = False, bare: bool = False) -> None:
-        """With `fork`, for a process that has one thread and has yet to read anything private."""
+    def __init__(self, warm: Warm | None = None, *, fork: bool = False, rights: str = "") -> None:
+        """With `fork`, for a process that has one thread and has yet to read anything private.
+
+        `rights` is as for `launcher.main`. By default it is all that the caller has.
+        """
         self.user = user.current()
-        self._crew: set[wire.Socket] = set()
         self._table = mounts.current()
         self._system: tuple[Mount, ...] | None = None
         self._places: cgroups.Places | None = None
         self._channel, theirs = wire.pair()
-        rights = "bare" if bare else "root" if self.user.privileged else "user"
+        near, supervisors = wire.pair()
+        self.supervisor: Supervisor | None = Supervisor(near)
+        rights = rights or ("root" if self.user.privileged else "user")
         opened: list[int] = []
         try:
             opened.append(handles.memfd_create("pyjail-launcher"))
             opened.append(handles.pidfd_open(os.getpid()))
             # Lifted first, or placing one descriptor could overwrite another.
-            for fd in (opened[0], theirs.fileno(), opened[1]):
+            for fd in (opened[0], theirs.fileno(), opened[1], supervisors.fileno()):
                 opened.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10))
-            places = dict(zip((2, boot.CHANNEL_FD, boot.CALLER_FD), opened[2:], strict=True))
+            numbers = 2, boot.CHANNEL_FD, boot.CALLER_FD, boot.SUPERVISOR_FD
+            places = dict(zip(numbers, opened[2:], strict=True))
             stage = "cold" if warm else "first"
             self.pid = _fork(places, rights) if fork else _spawn(places, rights, stage)
             self._log = opened.pop(0)  # its standard error
         except BaseException:
-            self._channel.close()
+            self.stop()
             raise
         finally:
             theirs.close()
+            supervisors.close()
             for fd in opened:
                 os.close(fd)
         self._pidfd = handles.pidfd_open(self.pid)
@@ -100,7 +111,7 @@ class Launcher:
 
     def can_serve(self, plan: Plan) -> bool:
         """Its mount table is a copy, which a mount made since then may have left behind."""
-        if user.current() is not self.user:
+        if user.current() is not self.user or not (self.supervisor and self.supervisor.is_alive()):
             return False
         if plan.host_mounts is self._table:
             return True
@@ -110,62 +121,27 @@ class Launcher:
         return not any(within(a, b) or within(b, a) for a in moved for b in sources)
 
     def request(
-        self,
-        system: tuple[Mount, ...],
-        setup: Setup,
-        mounts: tuple[Mount, ...],
-        *,
-        complete: bool,
-        has_time: bool,
-        worker: Worker | None,
-        may_hire: bool,
-    ) -> tuple[wire.Socket, Worker | None]:
-        """Have a jail built. Its init reports on the socket when it is ready.
-
-        A `worker` must be one whose last jail had this `system` and `setup`. Without one, the jail
-        is made by a new worker if `may_hire`, and is otherwise forked.
-        """
+        self, system: tuple[Mount, ...], setup: Setup, mounts: tuple[Mount, ...], *, complete: bool
+    ) -> wire.Socket:
+        """Have a jail built. Its init reports on the socket when it is ready."""
         near, far = wire.pair()
         try:
             wire.ask_for_senders(near)
-            values = None if worker or may_hire else setup._values()  # a worker is told once
-            wire.order(near, "build", values, pack_mounts(mounts), complete, has_time)
-            if worker:
-                wire.order_unless_gone(worker.control, "jail", fds=(far.fileno(),))
-            elif may_hire:
-                worker = self._hire(system, setup, far.fileno())
-            else:
-                self._fork_jail(system, setup, far.fileno())
-                return near, None
-            worker.jails += 1
-            return near, worker
+            wire.order(near, "build", setup._values(), pack_mounts(mounts), complete)
+            self.use_system(system)
+            self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=(far.fileno(),))
+            return near
         except BaseException:
             near.close()
             raise
         finally:
             far.close()
 
-    def _hire(self, system: tuple[Mount, ...], setup: Setup, channel: int) -> Worker:
-        control, theirs = wire.pair()
-        try:
-            wire.order(control, "setup", setup._values())
-            self._fork_jail(system, setup, channel, theirs.fileno())
-            return Worker(control, self._crew)
-        except BaseException:
-            control.close()
-            raise
-        finally:
-            theirs.close()
-
     def use_system(self, system: tuple[Mount, ...]) -> None:
         """Have the template built that the next jails start from."""
         if system is not self._system and system != self._system:
             self._order("template", pack_mounts(system))
         self._system = system
-
-    def _fork_jail(self, system: tuple[Mount, ...], setup: Setup, *fds: int) -> None:
-        self.use_system(system)
-        self._order("jail", [parent for _, parent, _ in setup.cgroups], fds=fds)
 
     def await_start(self) -> None:
         self._order("ping")
@@ -191,9 +167,7 @@ class Launcher:
 
     def stop(self) -> None:
         """It leaves when the last of its jails has."""
-        for control in list(self._crew):
-            control.close()
-        self._crew.clear()
+        self.supervisor = None
         self._channel.close()
 
     def reap(self, seconds: float = 0) -> bool:
@@ -209,6 +183,8 @@ class Launcher:
         return True
 
     def disown(self) -> None:
+        if self.supervisor:
+            self.supervisor.close()
         self.stop()
         pidfd, self._pidfd = self._pidfd, -1
         if pidfd >= 0:
