@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
     Emit = Callable[[Event], None]
 
+_INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
+
 
 class Outcome(Record):
     returncode: int
@@ -375,13 +377,20 @@ class JailedProcess(JailConnection):
         self._conclude(emit, -_signal.SIGKILL, used, 0)
 
     def signal(self, number: int) -> None:
+        self._note_interrupt(number)
         if self._program_fd < 0:
             self._early_signals.append(number)
         else:
             self._signal(self._program_fd, number)
 
     def signal_group(self, number: int) -> None:
+        self._note_interrupt(number)
         self.order("signal group", int(number))
+
+    def _note_interrupt(self, number: int) -> None:
+        """After the program's end, the caller may still be waiting for the gateway to deliver."""
+        if self.outcome and number in _INTERRUPTS:
+            self.kill_reason = self.kill_reason or "interrupted"
 
     def hand_over_terminal(self) -> None:
         self._hand_over_due = time.monotonic() + GRACE  # the answer is dropped if it finds no room
