@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
+import threading
 import time
 from collections.abc import Awaitable, Callable
 
@@ -42,10 +43,14 @@ class Listeners:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.keep_delivering = False  # read by `close`; any thread may clear it
+        self.keep_delivering = False  # read while closing; any thread may clear it
         self._steps: dict[socket.socket, Callable[[], None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._closing: asyncio.Task[None] | None = None
+        # Not an Event, whose lock a Ctrl-C can leave held. The loop would then hang in `set`.
+        self._until_closed = threading.Lock()
+        self._until_closed.acquire()
 
     def watch(self, sock: socket.socket, step: Callable[[], None]) -> None:
         """`step` takes one thing from `sock`, or raises BlockingIOError."""
@@ -121,7 +126,18 @@ class Listeners:
         while self._steps:  # answering a last lookup can add one
             self.remove(next(iter(self._steps)))
 
-    async def close(self) -> None:
+    def begin_closing(self) -> None:
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close())
+            self._closing.add_done_callback(lambda _: self._until_closed.release())
+
+    def wait_closed(self, seconds: float) -> bool:
+        """Call this from any thread but the loop's. Returns whether the closing has finished."""
+        if self._closing and self._closing.done():
+            return True
+        return self._until_closed.acquire(timeout=seconds)
+
+    async def _close(self) -> None:
         link, began = self._link, time.monotonic()
         link.is_closing = True
         self.remove_all()

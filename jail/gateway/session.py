@@ -7,7 +7,7 @@ import contextlib
 import functools
 import os
 import socket
-import threading
+import weakref
 from collections.abc import Callable
 
 from jail import errors
@@ -35,8 +35,6 @@ class Session:
         self._listeners = Listeners(link)
         self._loop = loop.shared_loop()
         self._process = os.getpid()
-        self._closed = threading.Event()
-        self._closing: asyncio.Task[None] | None = None
         try:
             self._open(policy)
         except BaseException as error:
@@ -47,6 +45,11 @@ class Session:
                     "see `pyjail doctor`"
                 ) from error
             raise
+        # The loop is about to hold the sockets, so a session lost to Ctrl-C would never free them.
+        self._when_collected = weakref.finalize(
+            self, _close_dropped, self._process, self._loop, self._listeners
+        )
+        self._when_collected.atexit = False
         self._loop.call_soon_threadsafe(self._listeners.start)
 
     def _open(self, policy: Policy) -> None:
@@ -101,18 +104,10 @@ class Session:
             ) from None
         self.ports[entry.jail] = sock.getsockname()[1]
         self._listeners.serve(
-            sock, f"publish {entry}", functools.partial(self._forward_inbound, entry.jail)
+            sock,
+            f"publish {entry}",
+            functools.partial(_forward_inbound, self._link, self._make_socket, entry.jail),
         )
-
-    async def _forward_inbound(self, port: int, visitor: Stream) -> None:
-        inside = await dial.connect(dial.LOOPBACK, port, self._make_socket)
-        with contextlib.closing(inside):
-            self._link.record("connect", f"localhost:{port}", inbound=True)
-            try:
-                await tunnel.join(inside, visitor, self._link.delivery(f"localhost:{port}"))
-            except OSError:
-                reset(inside.sock)  # or the server would take half an upload for a whole one
-                raise
 
     def usage(self) -> tuple[int, int, float]:
         """This jail's requests, uploaded bytes and spend."""
@@ -132,16 +127,30 @@ class Session:
             may_wait = not loop.is_current(self._loop)  # an event's callback may close us
             try:
                 self._listeners.keep_delivering = may_wait and keep_waiting()
-                self._loop.call_soon_threadsafe(self._begin_closing)
-                while may_wait and keep_waiting() and not self._closed.wait(_LOOK_EVERY):
+                self._loop.call_soon_threadsafe(self._listeners.begin_closing)
+                self._when_collected.detach()
+                while may_wait and keep_waiting() and not self._listeners.wait_closed(_LOOK_EVERY):
                     pass
             finally:
                 self._listeners.keep_delivering = False
-                if may_wait:
-                    self._closed.wait(_CLOSE_TIME)
+                if may_wait and not self._when_collected.alive:
+                    self._listeners.wait_closed(_CLOSE_TIME)
         self._link.mute()
 
-    def _begin_closing(self) -> None:
-        if self._closing is None:
-            self._closing = asyncio.create_task(self._listeners.close())
-            self._closing.add_done_callback(lambda _: self._closed.set())
+
+def _close_dropped(process: int, shared: asyncio.AbstractEventLoop, listeners: Listeners) -> None:
+    if os.getpid() == process:
+        shared.call_soon_threadsafe(listeners.begin_closing)
+
+
+async def _forward_inbound(
+    link: Link, make_socket: dial.MakeSocket, port: int, visitor: Stream
+) -> None:
+    inside = await dial.connect(dial.LOOPBACK, port, make_socket)
+    with contextlib.closing(inside):
+        link.record("connect", f"localhost:{port}", inbound=True)
+        try:
+            await tunnel.join(inside, visitor, link.delivery(f"localhost:{port}"))
+        except OSError:
+            reset(inside.sock)  # or the server would take half an upload for a whole one
+            raise

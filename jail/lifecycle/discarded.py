@@ -10,6 +10,7 @@ import os
 
 from jail.kernel.descriptors import Folder, open_folder
 from jail.launcher.spec import Mount
+from jail.paths import within
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -105,5 +106,5 @@ def _is_looked_for(path: str, workspace: str, home: str, named: set[str]) -> boo
         return True
     if folder in _TEMPORARY or name.startswith(".") or name == "__pycache__":
         return False
-    in_home = folder.startswith(f"{home}/") and "/." not in folder[len(home) :]
-    return in_home or workspace.startswith(f"{folder}/")
+    in_home = within(folder, home) and "/." not in folder[len(home) :]
+    return in_home or (folder != workspace and within(workspace, folder))
