@@ -13,7 +13,7 @@ from jail.launcher.cgroup import Cgroups
 from jail.launcher.confine import NEW, Confinement
 from jail.launcher.meters import open_ipc_tables
 from jail.launcher.root import Root
-from jail.launcher.spec import TOOLS_SOCKET, unpack_mounts
+from jail.launcher.spec import unpack_mounts
 from jail.launcher.steps import report_failure, step
 
 TYPE_CHECKING = False
@@ -127,6 +127,8 @@ class NamespaceJail(Jail):
     def mount(self, mounts: list[tuple[Any, ...]], *, complete: bool) -> None:
         self.root.add(unpack_mounts(mounts))
         if complete:
+            if self.setup.host_network:
+                self.root.allow_tools_socket()
             self.root.seal()
             self.is_complete = True
 
@@ -144,5 +146,5 @@ class NamespaceJail(Jail):
     def _make_socket(self, family: int, kind: int) -> wire.Socket:
         made = super()._make_socket(family, kind)
         if family == _socket.AF_UNIX:
-            self.root.bind_socket(made, TOOLS_SOCKET)
+            self.root.bind_tools_socket(made)
         return made

@@ -12,7 +12,7 @@ import os
 import stat
 
 from jail.kernel import landlock, mount, process
-from jail.launcher.spec import LAYER, Mount, most_files
+from jail.launcher.spec import LAYER, TOOLS_SOCKET, Mount, most_files
 from jail.launcher.steps import step
 from jail.launcher.tree import FOLDER, Tree, write_file
 
@@ -102,11 +102,16 @@ class Root(Tree):
             if source is not None:
                 os.close(source)
 
-    def bind_socket(self, listener: Socket, path: str) -> None:
+    def allow_tools_socket(self) -> None:
+        """By its folder, since the program takes on the rules before the socket is bound."""
+        folder = f"top{os.path.dirname(TOOLS_SOCKET)}"
+        if os.access(folder, os.F_OK, dir_fd=self._stage):
+            self._allow(os.open(folder, FOLDER, dir_fd=self._stage), landlock.RESOLVE_UNIX)
+
+    def bind_tools_socket(self, listener: Socket) -> None:
         """The root is read-only by now, but not as it is seen from the stage."""
         os.fchdir(self._stage)
-        listener.bind(f"top{path}")
-        self._allow(os.open(f"top{path}", os.O_PATH), landlock.RESOLVE_UNIX)
+        listener.bind(f"top{TOOLS_SOCKET}")
 
     def _enter(self, template: Template, setup: Setup) -> None:
         process.setns(template.namespace)

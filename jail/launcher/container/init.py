@@ -124,6 +124,8 @@ class ContainerInit(Init):
     def _rehearse(self) -> None:
         confinement = self._jail.confinement()
         confinement.cgroup_fds = ()  # or this would count as the program's
+        if confinement.setup.seccomp["notify"]:  # nobody would answer the calls that it holds up
+            confinement.setup = confinement.setup._replace(seccomp={"builtin": False})
         confine(confinement, [self._channel.fileno()])
 
     def _carry_out(self, order: tuple[Any, ...], fds: list[int]) -> None:
