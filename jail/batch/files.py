@@ -12,7 +12,7 @@ from jail.host.removal import remove_tree
 from jail.lifecycle.run_context import ActiveRun
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
-from jail.runners.jailed_process import JailConnection
+from jail.runners.connection import JailConnection
 from jail.workspace.changes import Changes
 from jail.workspace.files import content, tree
 from jail.workspace.files.builder import Builder

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # `FileIO` refuses a directory. An epoll object is the only built-in that will own any descriptor.
 # Only its `fileno`, its `close` and `with` are of use.
-Folder = select.epoll
+Descriptor = select.epoll
 
 
 def own(opener: Callable[..., int], *args: object, mode: str = "r") -> FileIO:
@@ -31,8 +31,21 @@ def own(opener: Callable[..., int], *args: object, mode: str = "r") -> FileIO:
     return next(map(FileIO, starmap(opener, [args]), [mode]))
 
 
-def open_folder(path: str | bytes, flags: int, dir_fd: int | None = None) -> Folder:
-    return next(map(Folder.fromfd, map(partial(os.open, dir_fd=dir_fd), [path], [flags])))
+def open_folder(path: str | bytes, flags: int, dir_fd: int | None = None) -> Descriptor:
+    return next(map(Descriptor.fromfd, map(partial(os.open, dir_fd=dir_fd), [path], [flags])))
+
+
+def hold(opener: Callable[..., int], *args: object) -> Descriptor:
+    """As `own`, for a descriptor that is not read or written through its owner."""
+    return next(map(Descriptor.fromfd, starmap(opener, [args])))
+
+
+def memfd(name: str) -> Descriptor:
+    return hold(getattr(os, "memfd_create", handles.memfd_create), name)
+
+
+def pidfd(pid: int) -> Descriptor:
+    return hold(getattr(os, "pidfd_open", handles.pidfd_open), pid)
 
 
 def pipe() -> tuple[FileIO, FileIO]:
@@ -50,6 +63,13 @@ def dup_socket(fd: int) -> _socket.socket:
     # With SOCK_NONBLOCK in its type, the object leaves the shared descriptor's mode alone.
     kind = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK
     return next(map(_socket.socket, [_socket.AF_UNIX], [kind], [0], map(os.dup, [fd])))
+
+
+def move_into(closed: _socket.socket, held: Descriptor) -> None:
+    """Make a socket object the owner. A `Descriptor` cannot detach, so the socket gets a copy."""
+    with held:
+        copy, ask_kernel = map(os.dup, [held.fileno()]), [-1]
+        next(map(_socket.socket.__init__, [closed], ask_kernel, ask_kernel, ask_kernel, copy))
 
 
 def sealable_memfd(name: str) -> FileIO:

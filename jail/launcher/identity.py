@@ -77,15 +77,15 @@ def _namespace_of_child(proc: int, enter: Callable[[], None], maps: dict[str, st
     if pid == 0:
         live_as(child, far)
     far.close()
-    answer = wire.take_report(near)
+    fds = wire.take_fds(near)
     try:
-        if not answer.fds:
+        if not fds:
             raise PermissionError(1, "no user namespace")
         for name, text in maps.items():
-            write(answer.fds[0], name, text)
-        return os.open("ns/user", os.O_RDONLY, dir_fd=answer.fds[0])
+            write(fds[0], name, text)
+        return os.open("ns/user", os.O_RDONLY, dir_fd=fds[0])
     finally:
         near.close()
         os.waitpid(pid, 0)
-        for fd in answer.fds:
+        for fd in fds:
             os.close(fd)

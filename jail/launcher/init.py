@@ -143,7 +143,7 @@ class Init:
 
     def _take_listener(self, fd: int) -> None:
         del self._handlers[fd]
-        self._handlers |= dict.fromkeys(wire.take_report(self._handover).fds, self._events.answer)
+        self._handlers |= dict.fromkeys(wire.take_fds(self._handover), self._events.answer)
 
     def _open_terminal(self, controlling: bool) -> None:
         ends = self._terminal or self._jail.open_terminal(controlling)

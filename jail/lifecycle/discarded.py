@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from jail.kernel.descriptors import Folder, open_folder
+from jail.kernel.descriptors import Descriptor, open_folder
 from jail.launcher.spec import Mount
 from jail.paths import within
 
@@ -58,7 +58,7 @@ def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[
     for mount in layout.private:
         home = mount.target if mount.source == "home" else home
         try:
-            written += _written(Folder.fromfd(jailed.open_private(mount)), mount.target, layout)
+            written += _written(jailed.open_private(mount), mount.target, layout)
         except OSError:
             continue  # this runner has no such folder, or the program has locked it
     if not written:
@@ -67,7 +67,7 @@ def discarded_paths(plan: Plan, jailed: JailedProcess, argv: list[str]) -> list[
     return sorted(p for p in written if _is_looked_for(p, plan.workspace, home, named))[:MOST_PATHS]
 
 
-def _written(opened: Folder, folder: str, layout: Layout) -> Iterator[str]:
+def _written(opened: Descriptor, folder: str, layout: Layout) -> Iterator[str]:
     """Closes `opened`. It follows no link, and enters only folders that pyjail made."""
     with opened:
         with os.scandir(fd := opened.fileno()) as entries:

@@ -126,6 +126,7 @@ class Run:
                 self.wait()
         finally:
             self._recorder.abandon()  # or `pyjail ps` would list it for as long as the caller lives
+            self._release()
 
     def _translate(self, error: BaseException) -> BaseException:
         if isinstance(error, SetupFailure):

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from jail.plan.build import Extras
     from jail.plan.model import Plan
     from jail.receipt import Event
-    from jail.runners.jailed_process import JailConnection, JailedProcess
+    from jail.runners.connection import JailConnection
+    from jail.runners.jailed_process import JailedProcess
     from jail.workspace.changes import Applied, Changes
     from jail.workspace.copy import Manifest
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from jail.plan.model import Plan
     from jail.policy import Policy
-    from jail.runners.jailed_process import JailConnection
+    from jail.runners.connection import JailConnection
     from jail.runners.namespace.pool import Pool
     from jail.runners.namespace.sandbox import SandboxConnection
 

@@ -9,7 +9,7 @@ import sys
 
 from jail import errors
 from jail.host import cgroups, mounts, user
-from jail.kernel import handles
+from jail.kernel import descriptors, handles
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import boot, wire
 from jail.launcher.spec import pack_mounts
@@ -20,6 +20,7 @@ from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from jail.kernel.descriptors import Descriptor
     from jail.launcher.spec import Mount, Setup, Watch
     from jail.plan.model import Plan
 
@@ -77,27 +78,26 @@ class Launcher:
         near, supervisors = wire.pair()
         self.supervisor: Supervisor | None = Supervisor(near)
         rights = rights or ("root" if self.user.privileged else "user")
-        opened: list[int] = []
+        opened: list[Descriptor] = []
         try:
-            opened.append(handles.memfd_create("pyjail-launcher"))
-            opened.append(handles.pidfd_open(os.getpid()))
+            self._log = descriptors.memfd("pyjail-launcher")  # its standard error
+            opened.append(caller := descriptors.pidfd(os.getpid()))
             # Lifted first, or placing one descriptor could overwrite another.
-            for fd in (opened[0], theirs.fileno(), opened[1], supervisors.fileno()):
-                opened.append(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10))
+            for given in (self._log, theirs, caller, supervisors):
+                opened.append(descriptors.hold(fcntl.fcntl, given, fcntl.F_DUPFD_CLOEXEC, 10))
             numbers = 2, boot.CHANNEL_FD, boot.CALLER_FD, boot.SUPERVISOR_FD
-            places = dict(zip(numbers, opened[2:], strict=True))
+            places = {to: held.fileno() for to, held in zip(numbers, opened[1:], strict=True)}
             stage = "cold" if warm else "first"
             self.pid = _fork(places, rights) if fork else _spawn(places, rights, stage)
-            self._log = opened.pop(0)  # its standard error
         except BaseException:
             self.stop()
             raise
         finally:
             theirs.close()
             supervisors.close()
-            for fd in opened:
-                os.close(fd)
-        self._pidfd = handles.pidfd_open(self.pid)
+            for held in opened:
+                held.close()
+        self._pidfd = descriptors.pidfd(self.pid)
         if warm:
             env = {os.fsencode(name): os.fsencode(value) for name, value in warm.env.items()}
             self._order("become", warm.python, env, warm.workspace, warm.preload)
@@ -160,8 +160,8 @@ class Launcher:
             expect(self._channel, None) if is_readable(self._channel.fileno()) else None
         except SetupFailure as failure:
             return failure
-        last_words = os.pread(self._log, 1 << 16, 0).decode(errors="replace").strip()
-        if last_words and is_readable(self._pidfd, GRACE / 10):
+        last_words = os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace").strip()
+        if last_words and self._has_ended(GRACE / 10):
             return SetupFailure(f"start the launcher: {last_words.splitlines()[-1]}", cause="")
         return None
 
@@ -170,13 +170,16 @@ class Launcher:
         self.supervisor = None
         self._channel.close()
 
+    def _has_ended(self, seconds: float) -> bool:
+        return self._pidfd.closed or is_readable(self._pidfd.fileno(), seconds)
+
     def reap(self, seconds: float = 0) -> bool:
-        if self._pidfd < 0:
+        if self._pidfd.closed:
             return True  # Ctrl-C came between an earlier call and its being noted
-        if not is_readable(self._pidfd, seconds):
+        if not self._has_ended(seconds):
             return False
         try:
-            os.waitid(handles.P_PIDFD, self._pidfd, os.WEXITED)
+            os.waitid(handles.P_PIDFD, self._pidfd.fileno(), os.WEXITED)
         except ChildProcessError:
             pass  # the caller's own code has waited for it
         self.disown()
@@ -186,10 +189,8 @@ class Launcher:
         if self.supervisor:
             self.supervisor.close()
         self.stop()
-        pidfd, self._pidfd = self._pidfd, -1
-        if pidfd >= 0:
-            os.close(pidfd)
-            os.close(self._log)
+        self._pidfd.close()
+        self._log.close()
 
 
 def _spawn(places: dict[int, int], rights: str, stage: str) -> int:

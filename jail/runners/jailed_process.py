@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import _signal
-import _socket
-import _thread
-import fcntl
 import os
 import time
 
 from jail import seccomp
-from jail.kernel import handles, procfs
+from jail.kernel import descriptors, procfs
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
-from jail.launcher.meters import Meters
-from jail.launcher.spec import Watch, pack_mounts
 from jail.receipt import Event
 from jail.record import Record
+from jail.runners.connection import JailConnection
 from jail.runners.failures import SetupFailure, expect
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import socket
     from collections.abc import Callable, Sequence
-    from typing import Any
+    from io import FileIO
 
-    from jail.launcher.spec import Job, Mount
+    from jail.kernel.descriptors import Descriptor
+    from jail.launcher.spec import Job, Mount, Watch
     from jail.runners.enforcement import Enforcement
     from jail.runners.helpers import Supervisor
 
@@ -39,118 +35,6 @@ class Outcome(Record):
     reason: str
     cpu_time: float = 0.0
     peak_memory: int = 0
-
-
-class JailConnection:
-    """A socket to a jail's init, and one to the supervisor. It is safe from any thread."""
-
-    def __init__(self, channel: wire.Socket, enforcement: Enforcement, supervisor: Supervisor):
-        self.enforcement, self._channel = enforcement, channel
-        self._supervisor: Supervisor | None = supervisor
-        self._watched: wire.Socket | None = None  # on which the supervisor reports
-        self._lock = _thread.RLock()  # a signal handler may come back in
-        self._fds: list[int] = []
-        ready = expect(channel, "ready")
-        self._fds = ready.fds
-        self._meters = Meters(dict(zip(ready[1:], ready.fds, strict=True)))
-        self._init, self.layer = ready.fds[:2]  # a pidfd, and where the workspace's writes go
-        self.init_pid = ready.pid  # killing it ends the run
-        self._cgroup_lock = self._meters.fds.pop("lock", None)
-
-    def order(self, *message: Any, fds: Sequence[int] = ()) -> None:
-        with self._lock:
-            try:
-                wire.order(self._channel, *message, fds=fds)
-            except (BrokenPipeError, ConnectionResetError):
-                pass  # a dying init closes its socket well before its pidfd says so
-            except OSError:
-                if fds and self._fds and not is_readable(self._init):
-                    raise  # otherwise the jail has gone, and its socket says so
-
-    def mount(self, mounts: tuple[Mount, ...]) -> None:
-        """The last of the jail's mounts. Follow it with `await_ready`."""
-        self.order("mount", pack_mounts(mounts))
-
-    def await_ready(self) -> None:
-        expect(self._channel, "mounted")
-
-    def _watch(self, watch: Watch) -> None:
-        """From here on the limits hold, whatever becomes of the caller or of init."""
-        assert self._supervisor is not None
-        if watch.sampled:
-            self._meters.fds["usage"] = self._hold(handles.memfd_create("pyjail-usage"))
-        self._watched = self._supervisor.watch(watch, self._meters.fds)
-
-    def _limits(self, deadline: float | None, counted: dict[str, int]) -> Watch:
-        setup = self.enforcement.setup
-        limits = setup.memory, setup.processes, setup.cpus, setup.cpu_time, setup.disk
-        return Watch(self.init_pid, deadline, *limits, setup.sampled, counted, "run", 0)
-
-    def _hold(self, fd: int) -> int:
-        self._fds.append(fd)
-        return fd
-
-    def make_socket(self, family: int, kind: int) -> socket.socket:
-        """A socket that belongs to the jail's network namespace."""
-        import socket
-
-        near, far = wire.pair()
-        try:
-            self.order("socket", int(family), int(kind), fds=[far.fileno()])
-            far.close()
-            near.settimeout(GRACE * 5)
-            return socket.socket(fileno=expect(near, "socket").fds[0])
-        except SetupFailure as failure:
-            raise OSError(failure.code, f"cannot {failure.what}") from None
-        finally:
-            near.close()
-            far.close()
-
-    def check_room(self, files: int, size: int) -> None:
-        """Told how much of the workspace has been copied. A tmpfs says itself when it is full."""
-
-    def kill_init(self) -> None:
-        """Returns when all below it are gone too, since PID 1 is the last to leave."""
-        self._signal(self._init, _signal.SIGKILL)
-        is_readable(self._init, GRACE)
-
-    def _signal(self, pidfd: int, number: int) -> None:
-        with self._lock:
-            try:
-                if self._fds:
-                    handles.pidfd_send_signal(pidfd, number)
-            except ProcessLookupError:
-                pass
-
-    def is_open(self) -> bool:
-        return bool(self._fds)
-
-    def close(self) -> None:
-        """Whatever still runs is ended."""
-        with self._lock:
-            # Closing alone would not do, if a child that was forked meanwhile has copies.
-            if self._fds and self._cgroup_lock is not None:
-                fcntl.flock(self._cgroup_lock, fcntl.LOCK_UN)
-            if self._fds:
-                self._channel.shutdown(_socket.SHUT_RDWR)
-            self._let_go()
-
-    def disown(self) -> None:
-        """In a forked child, where the lock may be held by a thread that is not there."""
-        self._lock = _thread.RLock()
-        self._let_go()
-
-    def _let_go(self) -> None:
-        while self._fds:
-            os.close(self._fds.pop())
-        for channel in (self._watched, self._channel):
-            if channel:
-                channel.close()
-        self._supervisor = None
-
-    def __del__(self) -> None:
-        if hasattr(self, "_fds"):  # Ctrl-C can land before that
-            self._let_go()
 
 
 class JailedProcess(JailConnection):
@@ -170,7 +54,7 @@ class JailedProcess(JailConnection):
         self.kill_reason = self._exceeded = ""  # the caller's reason, and the supervisor's
         self._program_fd = -1  # a pidfd
         self._pid = 0
-        self._is_prepared = False
+        self._is_prepared = self._has_reported = False
         self._early_signals: list[int] = []
         self._met: dict[str, int] = {}
         self._hand_over_due = 0.0
@@ -197,7 +81,7 @@ class JailedProcess(JailConnection):
         pidfd, channel = expect(self._channel, "forked").fds
         if self._program:
             self._program.close()
-        self._program_fd, self._program = self._hold(pidfd), wire.adopt(channel)
+        self._program_fd, self._program = self._hold(pidfd), wire.take_over(channel)
         self._await_program(self._program)
 
     def _await_program(self, program: wire.Socket) -> None:
@@ -211,10 +95,11 @@ class JailedProcess(JailConnection):
             self._pid = int(status.partition(b"\nPid:")[2].split()[0])
         return self._pid
 
-    def open_terminal(self, controlling: bool) -> list[int]:
+    def open_terminal(self, controlling: bool) -> list[FileIO]:
         """The two ends of a pty of the jail's own: master, then slave."""
         self.order("terminal", controlling)
-        ends = expect(self._channel, "terminal").fds
+        report = expect(self._channel, "terminal")
+        ends = [descriptors.dup(end.fileno()) for end in report.fds]
         if controlling and self.enforcement.setup.start != "terminal":  # init forks anew
             self._meet_program()
         return ends
@@ -275,6 +160,7 @@ class JailedProcess(JailConnection):
             case None:
                 pass
             case status, cpu_time, largest:
+                self._has_reported = True  # after a Ctrl-C from here on, no report is to come
                 self._conclude(emit, status, cpu_time, largest)
             case _:
                 self._force(emit)
@@ -287,8 +173,6 @@ class JailedProcess(JailConnection):
         init shares the program's confinement, so nothing that it says is taken on trust.
         """
         report = wire.take_report(channel)
-        for fd in report.fds:
-            os.close(fd)
         try:
             match report:
                 case "exit", status, cpu_time, largest if abs(int(status)) < 256:
@@ -356,7 +240,7 @@ class JailedProcess(JailConnection):
 
     def wait_for_report(self, emit: Emit) -> None:
         """After `kill`, when there are no streams left to serve."""
-        if is_readable(self._channel.fileno(), GRACE):
+        if not self._has_reported and is_readable(self._channel.fileno(), GRACE):
             self.receive(self._channel.fileno(), emit, lambda number: None)
         else:
             self._force(emit)
@@ -412,10 +296,10 @@ class JailedProcess(JailConnection):
         """One call, where looking through the private folders takes a dozen."""
         return self.free_inodes is None or os.fstatvfs(self.layer).f_ffree != self.free_inodes
 
-    def open_private(self, mount: Mount) -> int:
+    def open_private(self, mount: Mount) -> Descriptor:
         """A new descriptor of one of the plan's private folders, which lie beside the layer."""
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-        return os.open(f"../{mount.source}", flags, dir_fd=self.layer)
+        return descriptors.open_folder(f"../{mount.source}", flags, self.layer)
 
     def discard(self, pipes: Sequence[int]) -> None:
         """Have init read and drop what background processes still write."""

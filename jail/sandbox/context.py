@@ -20,8 +20,9 @@ from jail.plan.view import PlanView
 from jail.policy import Policy
 from jail.receipt import Event
 from jail.runners import choice
+from jail.runners.connection import JailConnection
 from jail.runners.failures import Replan, SetupFailure, explain
-from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.jailed_process import JailedProcess
 from jail.runners.namespace.sandbox import SandboxConnection
 from jail.sandbox import autoapply, transfer
 from jail.sandbox.git_identity import git_config
@@ -279,6 +280,19 @@ class SandboxContext(RunContext):
             raise ValueError(
                 "a Sandbox takes no regular file in pass_fds; use write_file, or a pipe"
             )
+        try:
+            active, held = self._admit(call, plan, runner, emit)
+            for event in held:
+                emit(event)
+        except BaseException:  # or the sandbox would count it as under way for ever
+            for entered in self._calls:
+                if entered.emit is emit:
+                    entered.close()
+            raise
+        return active
+
+    def _admit(self, call: Call, plan: Plan, runner: str, emit: Emit) -> tuple[_Call, list[Event]]:
+        """The new call, and the events that were held for it."""
         with self.lock:
             self.check_open()
             self._note_kills()
@@ -303,13 +317,11 @@ class SandboxContext(RunContext):
             if checks and not call.ours:
                 active.rewrites = self._auto.watch(self.jail.layer)
             self.is_reviewed &= not active.writes
-            self._set_calls([*self._calls, active])
             held = []
             if not call.ours:  # nobody reads the receipt of a `read_file`
                 held, self._held = self._held, []
-        for event in held:
-            emit(event)
-        return active
+            self._set_calls([*self._calls, active])
+            return active, held
 
     def leave(self, call: _Call) -> None:
         with self.lock:
@@ -323,17 +335,18 @@ class SandboxContext(RunContext):
                 for path in [call.replaces] if call.replaces else rewritten:
                     self._auto.replaced(path)
             self.is_reviewed &= not call.writes
-            self._set_calls([other for other in self._calls if other is not call])
             self._unsaved_since = self._unsaved_since or time.monotonic()
+            self._set_calls([other for other in self._calls if other is not call])
             if rewritten and self.jail.is_open() and not self.store.is_being_written:
                 with contextlib.suppress(errors.JailError):  # stored now, for a later command
                     self._auto.check(self.jail.layer)
 
     def _set_calls(self, calls: list[_Call]) -> None:
         """A tool's question goes to the latest call under way that has an `approve`."""
-        self._calls = calls
-        self.store.is_being_written = any(call.writes for call in calls)
-        self._approve = next((call.approve for call in reversed(calls) if call.approve), None)
+        writes = any(call.writes for call in calls)
+        approve = next((call.approve for call in reversed(calls) if call.approve), None)
+        # In one step, which Ctrl-C cannot divide.
+        self._calls, self.store.is_being_written, self._approve = calls, writes, approve
 
     def apply(self, changes: Changes) -> Applied | None:
         """After a call that succeeded: all that is pending and finished, not only its `changes`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from io import FileIO
 from typing import Any, Protocol, Self, TypeVar
 
 
@@ -18,7 +19,7 @@ class Program(Protocol):
 
     def signal_group(self, number: int) -> None: ...
 
-    def open_terminal(self, controlling: bool) -> Sequence[int]:
+    def open_terminal(self, controlling: bool) -> Sequence[FileIO]:
         """The master and the slave of a new pty in the jail. The caller must close both."""
 
     def hand_over_terminal(self) -> None:

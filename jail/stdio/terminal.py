@@ -124,7 +124,7 @@ class Terminal:
         self._last_keys = b""
         self._log = tap_for(0)
 
-        self._master, self.slave = map(FileIO, jailed.open_terminal(is_input))
+        self._master, self.slave = jailed.open_terminal(is_input)
         termios.tcsetattr(self.slave, termios.TCSANOW, _attributes(outer))
         self._copy_size()
         writable = fcntl.fcntl(display, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY

@@ -19,7 +19,8 @@ from jail.text import printable
 
 if TYPE_CHECKING:
     from jail.plan.model import Plan
-    from jail.runners.jailed_process import JailConnection, JailedProcess
+    from jail.runners.connection import JailConnection
+    from jail.runners.jailed_process import JailedProcess
     from jail.runners.namespace.pool import Pool
     from jail.runners.namespace.sandbox import SandboxConnection
 

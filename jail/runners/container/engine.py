@@ -23,18 +23,20 @@ from jail import seccomp
 from jail.forks import fork_lock
 from jail.host import user
 from jail.host.removal import remove_tree
-from jail.kernel import handles
+from jail.kernel import descriptors
+from jail.kernel.descriptors import Descriptor
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
 from jail.launcher.container.spec import SOCKET, EngineOrder
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
+from jail.runners.connection import JailConnection
 from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
 from jail.runners.failures import SetupFailure, expect
 from jail.runners.helpers import Launcher
-from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.jailed_process import JailedProcess
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job, Mount, Watch
@@ -108,9 +110,9 @@ class Container:
         self._owner = os.getpid()
         self._stalled = False
         self._keeper: subprocess.Popen[bytes] | None = None
-        self._log = self._hold(handles.memfd_create("pyjail-engine"))
+        self._log = self._hold(descriptors.memfd("pyjail-engine"))
         self.stage = Stage()
-        self._hold(self.stage.lock)
+        self._hold(Descriptor.fromfd(self.stage.lock))
         self._client_env = client.environment(engine, untrusted, self.stage.empty)
         self.helper: Launcher | None = None  # the supervisor's process
 
@@ -157,7 +159,7 @@ class Container:
 
     def _keep(self, run: list[str], remove: list[str], engine: str) -> int:
         """Returns a pidfd of the keeper."""
-        own = self._hold(handles.pidfd_open(os.getpid()))
+        own = self._hold(descriptors.pidfd(os.getpid()))
         self._keeper = process = subprocess.Popen(
             [inside.python(), "-I", "-S", keeper.__file__],
             stdin=subprocess.PIPE,
@@ -174,7 +176,7 @@ class Container:
         more = {"caller": own, "env": self._client_env}
         process.stdin.write(json.dumps(task | more).encode() + b"\n")
         process.stdin.flush()
-        return self._hold(handles.pidfd_open(process.pid))
+        return self._hold(descriptors.pidfd(process.pid))
 
     def _await(self, wanted: int, ended: int, deadline: float) -> None:
         poll = select.poll()
@@ -186,9 +188,8 @@ class Container:
         if not is_readable(wanted):
             raise SetupFailure()
 
-    def _hold(self, fd: int) -> int:
-        self._held.callback(os.close, fd)
-        return fd
+    def _hold(self, held: Descriptor) -> int:
+        return self._held.enter_context(held).fileno()
 
     def output(self) -> bytes:
         return os.pread(self._log, 1 << 16, 0)
@@ -253,11 +254,11 @@ class EngineProcess(JailedProcess):
             return self._container.bound(kind, TOOLS_SOCKET)
         return super().make_socket(family, kind)
 
-    def open_private(self, mount: Mount) -> int:
+    def open_private(self, mount: Mount) -> Descriptor:
         if mount.target not in self._container.private:
             raise FileNotFoundError(mount.target)
         disk = self._meters.disks[self._container.private.index(mount.target)]
-        return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=disk)
+        return descriptors.open_folder(".", os.O_RDONLY | os.O_DIRECTORY, disk)
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         super().start(self._in_image(job) if self._plan.policy.image else job, fds, timeout)

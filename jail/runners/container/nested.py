@@ -10,19 +10,21 @@ import stat
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from io import FileIO
 from typing import TYPE_CHECKING
 
 from jail import errors, seccomp
-from jail.kernel import handles
+from jail.kernel import descriptors
 from jail.kernel.waiting import is_readable
 from jail.launcher import wire
 from jail.launcher.container.spec import InitOrder, Launch
 from jail.paths import within
 from jail.plan import grants
 from jail.policy import needs_gateway
+from jail.runners.connection import JailConnection
 from jail.runners.container import bundle, inside
 from jail.runners.failures import SetupFailure, expect
-from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.jailed_process import JailedProcess
 
 if TYPE_CHECKING:
     from jail.launcher.spec import Job, Mount, Watch
@@ -126,7 +128,7 @@ class NestedProcess(JailedProcess):
             launch = self._launch(runtime, binary, plan, deny_setid)
             # gVisor takes a terminal only as it starts, so there is one ready in any case.
             self._console = [self._hold(fd) for fd in super().open_terminal(False)]
-            log = self._hold(handles.memfd_create("pyjail-runtime"))
+            log = self._hold(descriptors.memfd("pyjail-runtime"))
             wire.order(self._program, "boot", launch._values(), fds=[log, self._console[1]])
             init = self._await_init(log, plan.policy.timeout or inside.PATIENCE)
             self._read_console()  # the runtime's warnings are not the program's output
@@ -183,7 +185,7 @@ class NestedProcess(JailedProcess):
         if not is_readable(self._program.fileno(), patience):
             raise inside.CannotStart(f"it did not start within {patience:g} s")
         try:
-            return wire.adopt(expect(self._program, "started").fds[0])
+            return wire.take_over(expect(self._program, "started").fds[0])
         except SetupFailure as failure:
             raise inside.failed(failure, os.pread(log, 1 << 16, 0) + self._read_console()) from None
 
@@ -191,9 +193,10 @@ class NestedProcess(JailedProcess):
         master = self._console[0]
         return os.read(master, 1 << 16) if is_readable(master) else b""
 
-    def open_terminal(self, controlling: bool) -> list[int]:
-        master, self._slave = map(os.dup, self._console)
-        return [master, self._slave]
+    def open_terminal(self, controlling: bool) -> list[FileIO]:
+        master, slave = map(descriptors.dup, self._console)
+        self._slave = slave.fileno()
+        return [master, slave]
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         self._tell("terminal", [n for n, fd in zip(job.fds, fds, strict=True) if fd == self._slave])
@@ -288,8 +291,9 @@ def _for_gvisor(fd: int, stack: ExitStack) -> int:
         return fd
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     try:
-        own = os.open(path, flags & os.O_ACCMODE | os.O_NONBLOCK)
-        stack.callback(os.close, own)
+        own = stack.enter_context(
+            descriptors.hold(os.open, path, flags & os.O_ACCMODE | os.O_NONBLOCK)
+        ).fileno()
         # It also takes the pipe for a stranger's, so that `> /dev/stdout` would be refused.
         bit = stat.S_IROTH if flags & os.O_ACCMODE == os.O_RDONLY else stat.S_IWOTH
         os.fchmod(own, stat.S_IMODE(os.fstat(own).st_mode) | bit)

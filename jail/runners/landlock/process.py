@@ -9,19 +9,20 @@ from jail import errors, plan_cache, text
 from jail.forks import fork_lock
 from jail.host.cgroups import Places
 from jail.host.user import User
-from jail.kernel import landlock
-from jail.kernel.waiting import GRACE, is_readable
+from jail.kernel import descriptors, landlock
+from jail.kernel.waiting import GRACE
 from jail.launcher import wire
 from jail.launcher.landlock_only.disk import holds
 from jail.launcher.spec import Job, Mount, Watch
 from jail.paths import within
 from jail.plan.model import Plan
 from jail.receipt import Event
+from jail.runners.connection import JailConnection
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.helpers import Launcher
-from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.jailed_process import JailedProcess
 from jail.runners.landlock import calls, grants
 from jail.runners.landlock.staging import Staging
 from jail.seccomp import Filter
@@ -33,21 +34,22 @@ class Reaper(Launcher):
     def request_init(
         self, enforcement: Enforcement, version: int, served: dict[int, str], work: str
     ) -> wire.Socket:
-        layer = os.open(work, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with descriptors.open_folder(work, os.O_RDONLY | os.O_DIRECTORY) as layer:
             near, far = wire.pair()
             wire.ask_for_senders(near)
             self._order(
-                "init", enforcement.setup._values(), version, served, fds=(far.fileno(), layer)
+                "init",
+                enforcement.setup._values(),
+                version,
+                served,
+                fds=(far.fileno(), layer.fileno()),
             )
             far.close()
-        finally:
-            os.close(layer)
         return near
 
     def end_run(self) -> None:
         self._order("end")  # closing the socket would not do, if a forked child shares it
-        is_readable(self._pidfd, GRACE * 5)
+        self._has_ended(GRACE * 5)
 
 
 class LandlockProcess(JailedProcess):

@@ -12,10 +12,10 @@ from jail.forks import fork_lock
 from jail.host import mounts
 from jail.host.user import UNPRIVILEGED_ID
 from jail.kernel.waiting import GRACE
+from jail.runners.connection import JailConnection
 from jail.runners.enforcement import choose_enforcement
 from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.helpers import Launcher
-from jail.runners.jailed_process import JailConnection
 from jail.runners.namespace.spares import Spare, Spares
 
 TYPE_CHECKING = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import threading
 import time
@@ -10,14 +9,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from jail.forks import fork_lock
-from jail.kernel import procfs
+from jail.kernel import descriptors, procfs
 from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
 from jail.launcher.spec import Job
+from jail.runners.connection import JailConnection
 from jail.runners.enforcement import Enforcement
 from jail.runners.failures import SetupFailure
 from jail.runners.helpers import Supervisor
-from jail.runners.jailed_process import JailConnection, JailedProcess
+from jail.runners.jailed_process import JailedProcess
 from jail.runners.namespace.spares import SPARES
 
 if TYPE_CHECKING:
@@ -133,16 +133,12 @@ class SandboxConnection(JailConnection):
         with self._spares_lock:
             self._drop_spares()
         with fork_lock:
-            read, write = os.pipe()
-            try:
-                self.order("clear", fds=[write])
-            finally:
-                os.close(write)
-        try:
-            if not is_readable(read, GRACE * 5):
+            read, write = descriptors.pipe()
+            with write:
+                self.order("clear", fds=[write.fileno()])
+        with read:
+            if not is_readable(read.fileno(), GRACE * 5):
                 self.kill_init()
-        finally:
-            os.close(read)
         if (limit := self.enforcement.setup.cpu_time) and (init := procfs.look_up(self.init_pid)):
             used = max(self._meters.counters()["cpu_ns"] / 1e9, init.reaped_cpu)
             self.cpu_left = max(limit - used, _LEAST_CPU)
