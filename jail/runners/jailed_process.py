@@ -227,7 +227,7 @@ class JailedProcess(JailConnection):
             exceeded = "memory"  # a peak that fell between two looks
         # The caller's own kill counts only if the program had not ended before it.
         killed_for = self.kill_reason if status == -_signal.SIGKILL else ""
-        reason = self._exceeded or killed_for or exceeded
+        reason = self._exceeded or exceeded or killed_for
         status = -_signal.SIGKILL if reason else status
         sampled_cpu, sampled_peak = self._meters.sampled_usage()
         peak = 0 if watch.kind == "call" else counted["peak"]
