@@ -13,6 +13,7 @@ import time
 from jail.audit import folders, schedule
 from jail.audit.encoding import id_mark
 from jail.host.state import state_folder
+from jail.kernel.descriptors import Descriptor, hold
 
 FOLDER = "receipts"
 SEGMENT_SIZE = 4 << 20
@@ -28,15 +29,10 @@ def append(root: str, line: bytes) -> None:
     # The first newline ends whatever a torn write left, which would otherwise spoil this record.
     record = b"\n%b\n" % line
     day = int(time.time() // 86400)
-    descriptor = _reopen(root, day)
-    if descriptor is None:
-        descriptor = _open_newest(root, day)
-    try:
+    with _reopen(root, day) or _open_newest(root, day) as file:
         # The rest cannot follow a short write: another record may already lie between.
-        if os.write(descriptor, record) < len(record):
+        if os.write(file.fileno(), record) < len(record):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), _current[2])
-    finally:
-        os.close(descriptor)
 
 
 def segments(folder: str, since: float | None = None) -> list[str]:
@@ -66,23 +62,23 @@ def _is_whole(line: bytes, run_id: str) -> bool:
         return False
 
 
-def _reopen(root: str, day: int) -> int | None:
+def _reopen(root: str, day: int) -> Descriptor | None:
     """Open the last segment again by name, which notices if it was expired, moved or deleted."""
     known_root, known_day, path = _current
     if known_root != root or known_day != day:
         return None
     try:
-        descriptor = os.open(path, _APPEND)
+        file = hold(os.open, path, _APPEND)
     except FileNotFoundError:
         return None
-    status = os.fstat(descriptor)
+    status = os.fstat(file.fileno())
     if status.st_size < SEGMENT_SIZE and status.st_uid == os.geteuid():
-        return descriptor
-    os.close(descriptor)
+        return file
+    file.close()
     return None
 
 
-def _open_newest(root: str, day: int) -> int:
+def _open_newest(root: str, day: int) -> Descriptor:
     global _current
     folder = state_folder(FOLDER)
     ending = time.strftime("-%Y%m%d", time.gmtime(day * 86400)) + _SUFFIX
@@ -92,9 +88,9 @@ def _open_newest(root: str, day: int) -> int:
         # Processes that get here together choose the same name, and share the file.
         path = f"{folder}/{_number(os.path.basename(path)) + 1:08}{ending}"
         schedule.note_written(size)
-    descriptor = os.open(path, _APPEND | os.O_CREAT, 0o600)
+    file = hold(os.open, path, _APPEND | os.O_CREAT, 0o600)
     _current = (root, day, path)
-    return descriptor
+    return file
 
 
 def _number(name: str) -> int:

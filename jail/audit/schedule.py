@@ -6,6 +6,7 @@ import os
 import time
 
 from jail.host.state import state_path
+from jail.kernel import descriptors
 
 _INTERVAL = 24 * 3600
 _MUCH = 64 << 20
@@ -17,11 +18,8 @@ _DOTS = _MUCH // _UNIT
 def due() -> bool:
     """Whether a day has passed, or much was written, since the last sweep. Never raises."""
     try:
-        descriptor = _open()
-        try:
-            stamp = os.read(descriptor, 2 * _DOTS)
-        finally:
-            os.close(descriptor)
+        with _open() as file:
+            stamp = os.read(file.fileno(), 2 * _DOTS)
     except OSError:
         return False  # no state folder, or one that a sweep could not change either
     if not stamp:
@@ -45,20 +43,17 @@ def restart() -> None:
     _write(os.O_TRUNC, b"")
 
 
-def _open(flags: int = 0) -> int:
+def _open(flags: int = 0) -> descriptors.Descriptor:
     root = state_path()
     if os.stat(root).st_uid != os.geteuid():
         raise PermissionError(f"{root} belongs to another user")
-    return os.open(root + "/swept", os.O_RDWR | os.O_CREAT | flags, 0o600)
+    return descriptors.hold(os.open, root + "/swept", os.O_RDWR | os.O_CREAT | flags, 0o600)
 
 
 def _write(flags: int, dots: bytes) -> None:
     try:
-        descriptor = _open(flags)
-        try:
-            start = b"" if os.fstat(descriptor).st_size else b"1 %d " % time.time()
-            os.write(descriptor, start + dots)
-        finally:
-            os.close(descriptor)
+        with _open(flags) as file:
+            start = b"" if os.fstat(file.fileno()).st_size else b"1 %d " % time.time()
+            os.write(file.fileno(), start + dots)
     except OSError:
         pass  # the schedule is a hint, and a sweep must work on a full disk

@@ -19,6 +19,7 @@ import time
 
 from jail.audit import folders, receipt_log
 from jail.host.state import state_folder
+from jail.kernel.descriptors import Descriptor, hold
 from jail.record import Record
 
 FOLDER = "live"
@@ -39,8 +40,9 @@ class Slot(Record):
     line: bytes
 
 
-# For each descriptor that this process has locked: the slot's number and inode.
-_held: dict[int, tuple[int, int]] = {}
+# For each run that this process has begun and not finished: its slot's file, number and inode.
+_held: dict[str, tuple[Descriptor, int, int]] = {}
+_not_ours: list[Descriptor] = []  # kept from being collected, which would close them
 _checked_root = ""
 _place = ""
 
@@ -55,13 +57,17 @@ def place() -> str:
     return _place
 
 
-def claim(root: str) -> int:
+def claim(root: str, run_id: str) -> int:
     """Lock the first free slot of `root`, the current state folder, and return its descriptor."""
-    ours = {number for number, _ in _held.copy().values()}
+    ours = {number for _, number, _ in _held.copy().values()}
     number = 0
-    while number in ours or (descriptor := _try_claim(root, number)) is None:
+    while number in ours or (descriptor := _try_claim(root, number, run_id)) is None:
         number += 1
     return descriptor
+
+
+def claimed_for(run_id: str) -> int | None:
+    return held[0].fileno() if (held := _held.get(run_id)) else None
 
 
 def fill(descriptor: int, run_id: str, started: float, pid: int | None, line: bytes) -> None:
@@ -77,9 +83,9 @@ def clear(descriptor: int) -> None:
     os.pwrite(descriptor, _FREE, 0)  # truncating would cost more than all the other steps
 
 
-def release(descriptor: int) -> None:
-    del _held[descriptor]
-    os.close(descriptor)
+def release(run_id: str) -> None:
+    if held := _held.pop(run_id, None):
+        held[0].close()
 
 
 def paths(folder: str) -> list[str]:
@@ -118,34 +124,34 @@ def read(descriptor: int) -> Slot | None:
     return slot if state.encode() == _FILLED else None
 
 
-def _try_claim(root: str, number: int) -> int | None:
-    descriptor, inode = _open(root, number)
-    _held[descriptor] = (number, inode)
+def _try_claim(root: str, number: int, run_id: str) -> int | None:
+    file, inode = _open(root, number)
     try:
-        if try_lock(descriptor) and _vacate(root, descriptor):
+        _held[run_id] = (file, number, inode)
+        if try_lock(descriptor := file.fileno()) and _vacate(root, descriptor):
             return descriptor
     except BaseException:
-        release(descriptor)
+        release(run_id)
         raise
-    release(descriptor)
+    release(run_id)
     return None
 
 
-def _open(root: str, number: int) -> tuple[int, int]:
+def _open(root: str, number: int) -> tuple[Descriptor, int]:
     global _checked_root
     if root == _checked_root:
         try:
-            descriptor = os.open(f"{root}/{FOLDER}/{number}", os.O_RDWR)
+            file = hold(os.open, f"{root}/{FOLDER}/{number}", os.O_RDWR)
         except FileNotFoundError:
             pass
         else:
-            status = os.fstat(descriptor)
+            status = os.fstat(file.fileno())
             if status.st_uid == os.geteuid():
-                return descriptor, status.st_ino
-            os.close(descriptor)
-    descriptor = os.open(f"{state_folder(FOLDER)}/{number}", os.O_RDWR | os.O_CREAT, 0o600)
+                return file, status.st_ino
+            file.close()
+    file = hold(os.open, f"{state_folder(FOLDER)}/{number}", os.O_RDWR | os.O_CREAT, 0o600)
     _checked_root = root
-    return descriptor, os.fstat(descriptor).st_ino
+    return file, os.fstat(file.fileno()).st_ino
 
 
 def _vacate(root: str, descriptor: int) -> bool:
@@ -165,11 +171,12 @@ def _forget() -> None:
     global _place
     _place = ""
     while _held:
-        descriptor, (_, inode) = _held.popitem()
+        file, _, inode = _held.popitem()[1]
+        _not_ours.append(file)
         try:
             # After a fork that Python did not see, the number may belong to another file by now.
-            if os.fstat(descriptor).st_ino == inode:
-                os.close(descriptor)
+            if os.fstat(file.fileno()).st_ino == inode:
+                _not_ours.pop().close()
         except OSError:
             pass
 

@@ -16,10 +16,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jail.receipt import Receipt
 
-# The slot of each run that this process has begun and not finished.
-_begun: dict[str, int] = {}
-os.register_at_fork(after_in_child=_begun.clear)
-
 
 def new_id() -> str:
     """Random throughout, so that a short prefix tells runs apart."""
@@ -32,41 +28,39 @@ def begin(receipt: Receipt, pid: int | None) -> None:
     `pid` is a process that exists now, whose descendants are the run and whose SIGKILL ends it.
     """
     line = to_line(receipt)
-    _drop(_begun.pop(receipt.id, None))
-    slot = slots.claim(state_path())
+    _drop(receipt.id)
+    slot = slots.claim(state_path(), receipt.id)
     try:
         slots.fill(slot, receipt.id, receipt.started, pid, line)
     except BaseException:
-        slots.release(slot)
+        slots.release(receipt.id)
         raise
-    _begun[receipt.id] = slot
 
 
 def finish(receipt: Receipt) -> None:
     """Store the final receipt, once for each run, whether or not it was begun."""
     line = to_line(receipt)
-    slot = _begun.pop(receipt.id, None)
+    slot = slots.claimed_for(receipt.id)
     try:
         receipt_log.append(state_path(), line)
     except BaseException:
         if slot is not None:
             _leave(slot, receipt, line)
         raise
-    _drop(slot)
+    _drop(receipt.id)
 
 
 def abandon(run_id: str) -> None:
     """If the run is still live, leave it recorded as interrupted."""
-    if (slot := _begun.pop(run_id, None)) is not None:
-        slots.release(slot)
+    slots.release(run_id)
 
 
-def _drop(slot: int | None) -> None:
-    if slot is not None:
+def _drop(run_id: str) -> None:
+    if (slot := slots.claimed_for(run_id)) is not None:
         try:
             slots.clear(slot)
         finally:
-            slots.release(slot)
+            slots.release(run_id)
 
 
 def _leave(slot: int, receipt: Receipt, line: bytes) -> None:
@@ -76,4 +70,4 @@ def _leave(slot: int, receipt: Receipt, line: bytes) -> None:
         slots.clear(slot)
         slots.fill(slot, receipt.id, receipt.started, None, line)
     finally:
-        slots.release(slot)
+        slots.release(receipt.id)

@@ -31,7 +31,7 @@ def own(opener: Callable[..., int], *args: object, mode: str = "r") -> FileIO:
     return next(map(FileIO, starmap(opener, [args]), [mode]))
 
 
-def open_folder(path: str | bytes, flags: int, dir_fd: int | None = None) -> Descriptor:
+def open_at(path: str | bytes, flags: int, dir_fd: int | None = None) -> Descriptor:
     return next(map(Descriptor.fromfd, map(partial(os.open, dir_fd=dir_fd), [path], [flags])))
 
 

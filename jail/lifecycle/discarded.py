@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 
-from jail.kernel.descriptors import Descriptor, open_folder
+from jail.kernel.descriptors import Descriptor, open_at
 from jail.launcher.spec import Mount
 from jail.paths import within
 
@@ -76,7 +76,7 @@ def _written(opened: Descriptor, folder: str, layout: Layout) -> Iterator[str]:
             if (path := f"{folder}/{name}") in layout.targets:
                 continue
             if path in layout.parents:
-                yield from _written(open_folder(name, _FOLDER, fd), path, layout)
+                yield from _written(open_at(name, _FOLDER, fd), path, layout)
             else:
                 yield path
 

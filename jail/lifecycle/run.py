@@ -210,7 +210,8 @@ class Run:
             outcome = self._drain(outcome)
             requests, upload, spend = active.traffic(keep_waiting)
             usage = Usage(outcome.cpu_time, outcome.peak_memory, spend, requests, upload)
-            self.changes = active.changes(self._id)
+            # After a Ctrl-C this may be a second try, and changes can be stored only once.
+            self.changes = self.changes or active.changes(self._id)
             self._note_losses(active.plan, outcome)
             is_limited = any(event.kind == "limit" for event in self._events.all())
             active.succeeded = outcome.returncode == 0 and not (is_limited or self.error)

@@ -34,7 +34,7 @@ class PlanView:
             return None
         try:
             # O_PATH first, because opening a device or a FIFO for reading has effects.
-            with descriptors.open_folder(source, os.O_PATH | os.O_NOFOLLOW) as handle:
+            with descriptors.open_at(source, os.O_PATH | os.O_NOFOLLOW) as handle:
                 if not stat.S_ISREG(os.fstat(handle.fileno()).st_mode):
                     return None
                 with open(f"/proc/self/fd/{handle.fileno()}", "rb") as file:

@@ -299,7 +299,7 @@ class JailedProcess(JailConnection):
     def open_private(self, mount: Mount) -> Descriptor:
         """A new descriptor of one of the plan's private folders, which lie beside the layer."""
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-        return descriptors.open_folder(f"../{mount.source}", flags, self.layer)
+        return descriptors.open_at(f"../{mount.source}", flags, self.layer)
 
     def discard(self, pipes: Sequence[int]) -> None:
         """Have init read and drop what background processes still write."""

@@ -11,7 +11,6 @@ call that succeeds moves a branch or HEAD there, as a commit does.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator
 
 from jail import text
@@ -119,11 +118,9 @@ def _open_for_writing(fd: int, pending: ChangeSet) -> Iterator[str]:
     with Cursor(fd, unlock=True) as jail:
         for _, edit in tree.each_edit(pending.edits, jail):
             if tree.is_file(edit.after) and (file := jail.open(edit.name)) is not None:
-                try:
-                    if is_being_written(file):
+                with file:
+                    if is_being_written(file.fileno()):
                         yield jail.path(edit.name)
-                finally:
-                    os.close(file)
 
 
 def _bound_to(unfinished: Iterable[str], paths: list[str]) -> set[str]:

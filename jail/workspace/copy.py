@@ -122,14 +122,12 @@ class _Copier:
             node.size, node.link = len(data), 0
             self._copy.file(name, node, [(0, data)])
             return True
-        if (fd := self._host.open(name)) is None:
+        if (file := self._host.open(name)) is None:
             return False
         if node.link:  # inode numbers repeat across the mounts that we cross
             node.link = self._links.setdefault((status.st_dev, node.link), len(self._links) + 1)
-        try:
-            self._copy.file(name, node, content.pieces(fd, node.size))
-        finally:
-            os.close(fd)
+        with file:
+            self._copy.file(name, node, content.pieces(file.fileno(), node.size))
         self._files += 1
         self._bytes += node.size
         if self._progress:

@@ -13,6 +13,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jail.kernel.descriptors import Descriptor, hold
 from jail.workspace.files.cursor import Cursor
 
 MAX_FILES = 64  # each costs a descriptor for as long as the call takes
@@ -24,7 +25,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _Watched(NamedTuple):
-    fd: int
+    held: Descriptor
     size: int
     head: bytes
 
@@ -47,16 +48,16 @@ class Rewrites:
         with Cursor(root, unlock=True) as jail, contextlib.ExitStack() as on_error:
             for folder in folders:
                 jail.enter(folder)
-            if (fd := jail.open(name)) is None:
+            if (file := jail.open(name)) is None:
                 return
-            on_error.callback(os.close, fd)
+            fd = on_error.enter_context(file).fileno()
             status = os.fstat(fd)
             if (needed := status.st_blocks * 512 + _PAGE) > self._room:
                 return
             head = os.pread(fd, _HEAD, 0)
             _fallocate(fd, _KEEP_SIZE)
             self._room -= needed
-            self._files[path] = _Watched(fd, status.st_size, head)
+            self._files[path] = _Watched(file, status.st_size, head)
             on_error.pop_all()
 
     def finish(self) -> set[str]:
@@ -65,23 +66,21 @@ class Rewrites:
         while self._files:
             path, file = self._files.popitem()
             with contextlib.suppress(OSError):
-                try:
+                with file.held:
                     if _is_rewritten(file):
                         found.add(path)
-                finally:
-                    os.close(file.fd)
         return found
 
 
 def _is_rewritten(file: _Watched) -> bool:
-    status = os.fstat(file.fd)
-    _fallocate(file.fd, _KEEP_SIZE | _PUNCH_HOLE)
+    status = os.fstat(fd := file.held.fileno())
+    _fallocate(fd, _KEEP_SIZE | _PUNCH_HOLE)
     if status.st_atime_ns:  # what is there now may be made from the old content, as by `sed -i`
         return False
     if not status.st_nlink:
         return True
-    was_truncated = os.fstat(file.fd).st_blocks == status.st_blocks
-    is_only_cut = status.st_size < file.size and file.head.startswith(os.pread(file.fd, _HEAD, 0))
+    was_truncated = os.fstat(fd).st_blocks == status.st_blocks
+    is_only_cut = status.st_size < file.size and file.head.startswith(os.pread(fd, _HEAD, 0))
     return was_truncated and not is_only_cut
 
 
@@ -89,10 +88,8 @@ def _fallocate(fd: int, mode: int) -> None:
     """Reserve or free the far page, and clear the access time."""
     modified = os.fstat(fd).st_mtime_ns
     # Only for a moment, since a file that is open for writing cannot be executed.
-    writable = os.open(f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK)
-    try:
+    with hold(os.open, f"/proc/self/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK) as file:
+        writable = file.fileno()
         if _libc.fallocate(writable, mode, ctypes.c_int64(_FAR), ctypes.c_int64(_PAGE)):
             raise OSError(ctypes.get_errno(), "fallocate")
         os.utime(writable, ns=(0, modified))
-    finally:
-        os.close(writable)

@@ -19,8 +19,8 @@ import time
 
 import jail
 
-POLICY = jail.Policy(runner="jail", changes="discard", audit="off", timeout=60)
-COMMAND = ["/bin/sh", "-c", "cat; echo more >&2"]
+POLICY = jail.Policy(runner="jail", timeout=60)
+COMMAND = ["/bin/sh", "-c", "cat; echo more >&2; echo new > file"]
 PATIENCE = 5  # seconds for pyjail's threads to finish the run that was interrupted
 
 

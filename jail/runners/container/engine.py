@@ -258,7 +258,7 @@ class EngineProcess(JailedProcess):
         if mount.target not in self._container.private:
             raise FileNotFoundError(mount.target)
         disk = self._meters.disks[self._container.private.index(mount.target)]
-        return descriptors.open_folder(".", os.O_RDONLY | os.O_DIRECTORY, disk)
+        return descriptors.open_at(".", os.O_RDONLY | os.O_DIRECTORY, disk)
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         super().start(self._in_image(job) if self._plan.policy.image else job, fds, timeout)

@@ -34,7 +34,7 @@ class Reaper(Launcher):
     def request_init(
         self, enforcement: Enforcement, version: int, served: dict[int, str], work: str
     ) -> wire.Socket:
-        with descriptors.open_folder(work, os.O_RDONLY | os.O_DIRECTORY) as layer:
+        with descriptors.open_at(work, os.O_RDONLY | os.O_DIRECTORY) as layer:
             near, far = wire.pair()
             wire.ask_for_senders(near)
             self._order(

@@ -271,9 +271,10 @@ def _build(host: Builder, name: str, edit: Edit, packs: Packs) -> Task:
 def _take_over(host: Builder, step: Swapper, edit: Edit, was: os.stat_result) -> list[str]:
     """A file that replaces another keeps what an edit in place would. Returns what it cannot."""
     assert edit.after is not None
-    if (fd := host.open(step.new)) is None:
+    if (file := host.open(step.new)) is None:
         raise HostChanged(step.path)
-    try:
+    with file:
+        fd = file.fileno()
         mode = edit.after.mode
         is_inherited = was.st_mode == attributes.inherited_mode(host, mode)
         if is_inherited and not attributes.needs_chmod(edit, was):
@@ -281,8 +282,6 @@ def _take_over(host: Builder, step: Swapper, edit: Edit, was: os.stat_result) ->
         missing = attributes.carry_over(host, step.swap.name, was, step.new, fd)
         os.fchmod(fd, mode & tree.PERMISSIONS)
         os.fsync(fd)  # or a power cut could leave neither the old content nor the new
-    finally:
-        os.close(fd)
     return missing
 
 

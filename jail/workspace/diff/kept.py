@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from jail import errors, text
 from jail.host.state import state_folder, state_path
+from jail.kernel.descriptors import hold
 from jail.workspace.diff import unrecorded
 from jail.workspace.diff.changeset import ChangeSet
 from jail.workspace.files import pack, tree
@@ -66,10 +67,10 @@ def _store_making_room(layer: Layer, edits: list[Edit], run_id: str) -> str:
 def _store(layer: Layer, edits: list[Edit], run_id: str) -> str:
     folder, path = state_folder("changes"), _path(run_id)
     try:  # nameless until it is whole, so that a killed caller leaves nothing
-        fd = os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
+        held = hold(os.open, folder, os.O_TMPFILE | os.O_WRONLY, 0o600)
     except OSError:
         return _store_by_rename(layer, edits, path)
-    with open(fd, "wb") as file:
+    with held, open(fd := held.fileno(), "wb", closefd=False) as file:
         _write(file, layer, edits)
         file.flush()
         # Only when given a descriptor does Python call linkat, which can follow this link.

@@ -124,12 +124,10 @@ class _Scan:
         """Whether a file that the host lacks was copied up from a folder that has since changed."""
         if not self._is_newer():
             return False
-        if (fd := self._jail.open(name)) is None:
+        if (file := self._jail.open(name)) is None:
             return False
-        try:
-            return self._attribute(fd, "origin") is not None
-        finally:
-            os.close(fd)
+        with file:
+            return self._attribute(file.fileno(), "origin") is not None
 
     def _attribute(self, fd: int, name: str) -> bytes | None:
         try:

@@ -10,6 +10,7 @@ import errno
 import os
 import stat
 
+from jail.kernel.descriptors import Descriptor, hold, open_at
 from jail.workspace.files import content
 
 TYPE_CHECKING = False
@@ -56,7 +57,7 @@ class Cursor:
         self.place: Place = None
         self._root = f"/proc/self/fd/{root}" if isinstance(root, int) else root
         self._unlock = unlock
-        self._fds: list[int] = []
+        self._fds: list[Descriptor | None] = []  # None for one that is closed for now
         self._closed: dict[int, os.stat_result] = {}  # by depth
         self._modes: dict[int, int] = {}  # to put back, by depth
 
@@ -83,11 +84,11 @@ class Cursor:
 
     @property
     def fd(self) -> int:
-        while len(self._fds) <= len(self.names) and self._fds[-1:] != [-1]:
+        while len(self._fds) <= len(self.names) and self._fds[-1:] != [None]:
             self._open_next()
-        if self._fds[-1] < 0:
+        if (folder := self._fds[-1]) is None:
             raise OSError(errno.ESTALE, "a folder was moved while it was being read")
-        return self._fds[-1]
+        return folder.fileno()
 
     def make_writable(self) -> None:
         """Give the owner all permissions on the current folder, until the cursor leaves it."""
@@ -119,27 +120,25 @@ class Cursor:
             return []
         return [(name, status) for name in names if (status := self.status(name))]
 
-    def open(self, name: str) -> int | None:
+    def open(self, name: str) -> Descriptor | None:
         """Open a regular file for reading; None if there is none within reach."""
         try:
-            fd = self._open_file(name)
+            file = self._open_file(name)
         except OSError as error:
             if error.errno not in OUT_OF_REACH:
                 raise
             return None
-        if stat.S_ISREG(os.fstat(fd).st_mode):
-            return fd
-        os.close(fd)
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            return file
+        file.close()
         return None
 
     def pieces(self, name: str, size: int) -> Iterator[Piece]:
         """The first `size` bytes of a regular file. Raises OSError if there is none in reach."""
-        if (fd := self.open(name)) is None:
+        if (file := self.open(name)) is None:
             raise OSError(errno.EACCES, os.strerror(errno.EACCES), name)
-        try:
-            yield from content.pieces(fd, size)
-        finally:
-            os.close(fd)
+        with file:
+            yield from content.pieces(file.fileno(), size)
 
     def readlink(self, name: str) -> str | None:
         try:
@@ -149,74 +148,74 @@ class Cursor:
                 raise
             return None
 
-    def _open_file(self, name: str) -> int:
+    def _open_file(self, name: str) -> Descriptor:
         # In a jail's files, a new access time must mean that the jail used the file.
         flags = FILE | os.O_NOFOLLOW | (os.O_NOATIME if self._unlock else 0)
         try:
-            return os.open(name, flags, dir_fd=self.fd)
+            return open_at(name, flags, self.fd)
         except PermissionError:
             if not self._unlock:
                 raise
-        fd, mode = _open_locked(name, self.fd, os.O_NOFOLLOW, FILE, 0o400)
+        file, mode = _open_locked(name, self.fd, os.O_NOFOLLOW, FILE, 0o400)
         if mode is not None:
-            os.fchmod(fd, mode)
-        return fd
+            os.fchmod(file.fileno(), mode)
+        return file
 
     def _open_next(self) -> None:
         depth = len(self._fds)
         name = self.names[depth - 1] if depth else self._root
-        parent, follow = (self._fds[-1], os.O_NOFOLLOW) if depth else (None, 0)
+        above = self._fds[-1] if depth else None
+        parent, follow = (above.fileno(), os.O_NOFOLLOW) if above else (None, 0)
         if self._unlock:
-            fd, mode = _open_locked(name, parent, follow | os.O_DIRECTORY, FOLDER, 0o500)
+            folder, mode = _open_locked(name, parent, follow | os.O_DIRECTORY, FOLDER, 0o500)
             if mode is not None:
                 self._modes[depth] = mode
         else:
-            fd = os.open(name, FOLDER | follow, dir_fd=parent)
-        self._fds.append(fd)
-        if depth > _HELD and (self._unlock or os.access(".", os.X_OK, dir_fd=fd)):
-            self._closed[depth - 1] = os.fstat(self._fds[-2])
-            os.close(self._fds[-2])
-            self._fds[-2] = -1
+            folder = open_at(name, FOLDER | follow, parent)
+        self._fds.append(folder)
+        if (
+            above
+            and depth > _HELD
+            and (self._unlock or os.access(".", os.X_OK, dir_fd=folder.fileno()))
+        ):
+            self._closed[depth - 1] = os.fstat(above.fileno())
+            self._fds[-2] = None
+            above.close()
 
     def _close_deepest(self, *, regain: bool) -> None:
-        fd = self._fds.pop()
+        folder = self._fds.pop()
         depth = len(self._fds)
         mode, parent = self._modes.pop(depth, None), self._closed.pop(depth - 1, None)
-        if fd < 0:
+        if folder is None:
             return
-        try:
+        with folder:
             if parent and regain:
-                self._fds[-1] = _open_parent(fd, parent)
+                self._fds[-1] = _open_parent(folder.fileno(), parent)
             if mode is not None:
-                os.fchmod(fd, mode)
-        finally:
-            os.close(fd)
+                os.fchmod(folder.fileno(), mode)
 
 
-def _open_parent(fd: int, expected: os.stat_result) -> int:
-    """Gives -1 if the folder was moved, since going on up from there could leave the tree."""
+def _open_parent(fd: int, expected: os.stat_result) -> Descriptor | None:
+    """Gives None if the folder was moved, since going on up from there could leave the tree."""
     try:
-        parent = os.open("..", FOLDER, dir_fd=fd)
+        parent = open_at("..", FOLDER, fd)
     except OSError:
-        return -1
-    if os.path.samestat(os.fstat(parent), expected):
+        return None
+    if os.path.samestat(os.fstat(parent.fileno()), expected):
         return parent
-    os.close(parent)
-    return -1
+    parent.close()
+    return None
 
 
 def _open_locked(
     name: str, folder: int | None, find: int, flags: int, needs: int
-) -> tuple[int, int | None]:
+) -> tuple[Descriptor, int | None]:
     """Open `name`, adding the permissions it `needs`. Also gives the mode to put back, if any."""
-    handle = os.open(name, os.O_PATH | find, dir_fd=folder)
-    try:
+    with open_at(name, os.O_PATH | find, folder) as handle:
         # chmod by name would follow a link swapped in at the last moment; this name cannot change.
-        pinned = f"/proc/self/fd/{handle}"
-        mode = os.fstat(handle).st_mode
+        pinned = f"/proc/self/fd/{handle.fileno()}"
+        mode = os.fstat(handle.fileno()).st_mode
         if mode & needs == needs or os.geteuid() == 0:
-            return os.open(pinned, flags), None
+            return hold(os.open, pinned, flags), None
         os.chmod(pinned, mode | needs)
-        return os.open(pinned, flags), mode
-    finally:
-        os.close(handle)
+        return hold(os.open, pinned, flags), mode

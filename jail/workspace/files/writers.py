@@ -80,12 +80,10 @@ def is_being_written(fd: int) -> bool:
 
 
 def _try_lease(host: Cursor, name: str) -> None:
-    if (fd := host.open(name)) is None:
+    if (file := host.open(name)) is None:
         raise PermissionError
-    try:
-        _take_lease(fd)
-    finally:
-        os.close(fd)
+    with file:
+        _take_lease(file.fileno())
 
 
 def _take_lease(fd: int) -> None:

@@ -66,9 +66,10 @@ class _Capture:
         return Node(stat.S_IFREG | 0o644, size, data=key)
 
     def _file(self, name: str, was: Node | None) -> Node | None:
-        if (fd := self._jail.open(name)) is None:
+        if (file := self._jail.open(name)) is None:
             return None
-        try:
+        with file:
+            fd = file.fileno()
             status = os.fstat(fd)
             if linked := self._linked.get(status.st_ino):
                 return linked
@@ -80,8 +81,6 @@ class _Capture:
                 node.data = was.data
             else:
                 node.data = self._writer.add(content.pieces(fd, node.size))
-        finally:
-            os.close(fd)
         if node.link:
             self._linked[node.link] = node
         return node
