@@ -31,6 +31,21 @@ class Process:
         self.reaped_cpu = (int(fields[13]) + int(fields[14])) / _TICKS_PER_SECOND
         self.born = int(fields[19])  # with the pid, this names one process for good
         self.resident = int(fields[21]) * _PAGE_SIZE
+        self.folder = f"/proc/{pid}"  # where its memory and its descriptors are listed
+        if fields[0] == b"Z" and not self.is_dead:
+            self._use_a_live_thread()
+
+    def _use_a_live_thread(self) -> None:
+        """Once its main thread has left, a process seems to have no memory and no descriptors."""
+        for thread in os.listdir(f"/proc/{self.pid}/task"):
+            folder = f"/proc/{self.pid}/task/{thread}"
+            try:
+                pages = int(read(f"{folder}/statm").split()[1])
+            except OSError:
+                continue
+            if pages:
+                self.folder, self.resident = folder, pages * _PAGE_SIZE
+                return
 
 
 def read(path: str) -> bytes:

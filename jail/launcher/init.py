@@ -13,7 +13,7 @@ import select
 from jail.kernel import handles, process, procfs
 from jail.launcher import program, wire
 from jail.launcher.confine import confine
-from jail.launcher.spec import Job
+from jail.launcher.spec import CALL_KILLED, Job
 from jail.launcher.steps import live_as, step
 
 TYPE_CHECKING = False
@@ -82,12 +82,17 @@ class Init:
     def wait_for_program(self) -> None:
         while self._status is None and (self._has_caller or self._pid > 0):
             self._turn()
-        if self._has_children and (self._was_killed or not self._jail.setup.is_sandbox):
+        if self._has_children and not self._spares_the_rest():
             self._kill_all()
         self._events.finish()
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu_time = round(usage.ru_utime + usage.ru_stime, 6)
         self._tell("exit", self._status, cpu_time, self._largest(usage))
+
+    def _spares_the_rest(self) -> bool:
+        """A sandbox keeps what a call has left running, unless the call was killed."""
+        is_call = self._jail.setup.is_sandbox
+        return is_call and not self._was_killed and CALL_KILLED not in _signal.sigpending()
 
     def _largest(self, usage: resource.struct_rusage) -> int:
         # The resident size counts mapped files too, but those come in many pages to a fault.

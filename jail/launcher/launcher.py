@@ -6,7 +6,7 @@ import _signal
 import os
 import select
 
-from jail.kernel import process
+from jail.kernel import process, procfs
 from jail.launcher import boot, cgroup, wire
 from jail.launcher.build import build
 from jail.launcher.container.driver import RuntimeJail
@@ -30,6 +30,7 @@ class Launcher:
         self._template: Template | StepError | None = None
         self._prefix = f"{cgroup.prefix()}{os.getpid()}-"
         self._made = 0
+        self._supervisor = 0  # its pid
         self._inits: dict[int, tuple[str, list[str]]] = {}  # pid: the name and parents of cgroups
         self._to_remove: list[tuple[str, list[str]]] = []
         self._parents: list[str] = []  # those that have been swept
@@ -85,9 +86,8 @@ class Launcher:
         self._made += 1
         name, template = f"{self._prefix}{self._made}", self._template
         try:
-            if self._made == 1:  # no sooner, since the caller may move the launcher to a cgroup
-                with step("start the supervisor"):
-                    fork_supervisor()
+            # No sooner, since the caller may move the launcher to a cgroup.
+            self._supervisor = self._supervisor or fork_supervisor()
             if not isinstance(template, Template):
                 raise template or StepError("find the system's files", 0)
             with step("create a PID namespace", "namespaces"):
@@ -122,9 +122,19 @@ class Launcher:
         """Returns whether a child is left."""
         has_children = True
         try:
-            while pid := os.waitpid(-1, os.WNOHANG)[0]:
-                self._to_remove += [self._inits.pop(pid)] if pid in self._inits else []
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._inits:
+                    self._to_remove.append(self._inits.pop(pid))
+                elif pid == self._supervisor and status:
+                    self._kill_programs()
         except ChildProcessError:
             has_children = False
         self._to_remove = [cgroups for cgroups in self._to_remove if not cgroup.remove(*cgroups)]
         return has_children
+
+    def _kill_programs(self) -> None:
+        """No limit holds without the supervisor. Each init is spared, to report the ending."""
+        processes = procfs.processes()
+        for pid in self._inits:
+            procfs.send(procfs.descendants(pid, processes), _signal.SIGKILL)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _signal
+
 from jail.record import Record
 
 TYPE_CHECKING = False
@@ -39,6 +41,9 @@ class Mount(Record):
 
 
 TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the network is shared
+# From the supervisor to the init of a sandbox's call, which keeps it blocked: the call is about to
+# be killed, so spare nothing that it has started. Only init can catch what is forked meanwhile.
+CALL_KILLED = _signal.SIGALRM
 LAYER = "layer"  # the private folder that takes the workspace's writes
 
 

@@ -17,7 +17,8 @@ from jail.kernel.waiting import is_readable
 from jail.launcher import boot, wire
 from jail.launcher.landlock_only.watchdog import LandlockWatchdog
 from jail.launcher.meters import Meters, time_to_fill
-from jail.launcher.spec import Watch
+from jail.launcher.spec import CALL_KILLED, Watch
+from jail.launcher.steps import FAILED_STATUS, StepError, step
 from jail.launcher.watchdog import Watchdog
 
 TYPE_CHECKING = False
@@ -30,13 +31,21 @@ _INTERVAL, _SAMPLING_INTERVAL = 0.1, 0.05  # seconds between looks
 _GRACE = 0.5  # seconds in which init may report a killed program's usage, before it is killed too
 
 
-def fork_supervisor() -> None:
-    if process.fork_into(0) == 0:
+def fork_supervisor() -> int:
+    with step("start the supervisor"):
+        if os.readlink("/proc/self") != str(os.getpid()):  # it would find the wrong processes
+            what = "use the /proc of another PID namespace (with `unshare`, add --mount-proc)"
+            raise StepError(what, 0)
+        pid = process.fork_into(0)
+    if pid == 0:
+        status = FAILED_STATUS
         try:
             supervise()
+            status = 0
         finally:
-            os._exit(0)
+            os._exit(status)
     os.close(boot.SUPERVISOR_FD)
+    return pid
 
 
 def supervise() -> None:
@@ -44,8 +53,16 @@ def supervise() -> None:
     process.prctl(process.PR_SET_NAME, b"pyjail-superv")
     process.close_all_but((0, 1, 2, boot.CALLER_FD, boot.SUPERVISOR_FD))
     process.raise_descriptor_limit()
-    control: wire.Socket | None = wire.adopt(boot.SUPERVISOR_FD)
     runs: dict[int, _Run] = {}  # by the descriptor of their socket to the caller
+    try:
+        _serve(runs)
+    finally:
+        for run in runs.values():
+            run.abort()
+
+
+def _serve(runs: dict[int, _Run]) -> None:
+    control: wire.Socket | None = wire.adopt(boot.SUPERVISOR_FD)
     poll = select.poll()
     for fd in (boot.CALLER_FD, boot.SUPERVISOR_FD):
         poll.register(fd, select.POLLIN)
@@ -53,8 +70,6 @@ def supervise() -> None:
         due = min([run.next_look for run in runs.values()], default=None)
         ready = dict(poll.poll(due and max(due - time.monotonic(), 0) * 1000))
         if boot.CALLER_FD in ready:
-            for run in runs.values():
-                run.kill_init()
             return
         ended = [fd for fd in ready if fd in runs] + _look(runs)
         for fd in set(ended):
@@ -85,7 +100,12 @@ def _look(runs: dict[int, _Run]) -> list[int]:
     for fd, run in runs.items():
         if run.next_look <= now:
             calls = [other for other in runs.values() if other.watch.sandbox == run.watch.pid]
-            if not run.look(processes, calls):
+            try:
+                if not run.look(processes, calls):
+                    ended.append(fd)
+            except Exception:  # a run that cannot be measured must end, and the others must not
+                for failed in (run, *calls):
+                    failed.abort()
                 ended.append(fd)
     return ended
 
@@ -109,9 +129,15 @@ class _Run:
     def look(self, processes: Callable[[], list[Process]], calls: list[_Run]) -> bool:
         """Whether there is still something to watch. `calls` are those of this sandbox."""
         watch, now = self.watch, time.monotonic()
+        if is_readable(self._meters.fds["init"]):
+            self._signal("program", _signal.SIGKILL)  # a call's init is no PID 1, and dies alone
+            return False
         # What a sandbox's call leaves running is the sandbox's, and no longer under its deadline.
-        is_left = "program" in self._meters.fds and self._killed_at is None
-        if is_readable(self._meters.fds["program" if is_left else "init"]):
+        if (
+            watch.kind == "call"
+            and not self._killed_at
+            and is_readable(self._meters.fds["program"])
+        ):
             return False
         met, exceeded = self._meters.check(watch, self._meters.counters())
         if watch.kind == "sandbox":  # each call hears of the cgroup's counts by its own watch
@@ -136,19 +162,29 @@ class _Run:
         if self._killed_at is None:
             for run in (self, *calls):  # first, so that the reason is there when the caller asks
                 run._tell("exceeded", reason)
+            if self.watch.kind == "call":
+                self._signal("init", CALL_KILLED)
         procfs.send(tree, _signal.SIGKILL)
         if self.watch.kind != "sandbox":
             self._killed_at = self._killed_at or time.monotonic()
             if time.monotonic() > self._killed_at + _GRACE:
-                self.kill_init()
+                self._signal("init", _signal.SIGKILL)
         elif reason == "cpu_time":  # a later call must get far enough to be told why it ends
             self.watch = self.watch._replace(cpu_time=(self.watch.cpu_time or 0) + 1)
 
-    def kill_init(self) -> None:
+    def abort(self) -> None:
+        """End a run that will no longer be watched."""
+        self._tell("exceeded", "error")
+        self._signal("program", _signal.SIGKILL)
+        self._signal("init", _signal.SIGKILL)
+
+    def _signal(self, whom: str, number: int) -> None:
+        """`whom` names a pidfd among the meters. Only a sandbox's call has one of its program."""
         try:
-            handles.pidfd_send_signal(self._meters.fds["init"], _signal.SIGKILL)
-        except ProcessLookupError:
-            pass
+            if whom in self._meters.fds:
+                handles.pidfd_send_signal(self._meters.fds[whom], number)
+        except (ProcessLookupError, PermissionError):
+            pass  # it has ended, or it is a container engine's to end
 
     def _tell_met(self, met: dict[str, int]) -> None:
         for limit in met.keys() - self._met:

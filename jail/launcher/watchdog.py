@@ -11,6 +11,8 @@ from jail.launcher.meters import IPC_TABLES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
+
     from jail.kernel.procfs import Process
     from jail.launcher.meters import Meters
     from jail.launcher.spec import Watch
@@ -22,6 +24,7 @@ _IPC_COLUMNS = {
     "msg": {b"cbytes": 1, b"qnum": 64},
     "sem": {b"nsems": 64},
 }
+_DESCRIPTORS_PER_LOOK = 5000
 _BASELINE = ("cpu_before", "memory_before", "resident_before")
 
 
@@ -39,6 +42,7 @@ class Watchdog:
         self.peak_memory = 0
         self.cpu_time = self.next_look = self._debt = 0.0
         self._is_paused = False
+        self._memfds = OpenFiles("/memfd:")  # one that is never mapped is in no process's memory
         self._last_look = time.monotonic()
 
     def look(self, tree: list[Process]) -> tuple[dict[str, int], str]:
@@ -63,7 +67,8 @@ class Watchdog:
 
     def _memory(self, tree: list[Process], limit: int) -> int:
         """A cheap sum counts shared pages many times over, so above `limit` it is done exactly."""
-        unmapped = self._on_disk() + _in_memory_files(tree) + self._in_ipc()
+        in_memfds = sum(status.st_blocks * 512 for status in self._memfds.look(tree))
+        unmapped = self._on_disk() + in_memfds + self._in_ipc()
         resident = sum(process.resident for process in tree)
         if unmapped + resident > limit + (before := self._before["memory_before"]):
             return unmapped + max(sum(map(_own_share, tree)) - before, 0)
@@ -75,10 +80,10 @@ class Watchdog:
     def _in_ipc(self) -> int:
         total = 0
         for name in self._meters.fds.keys() & IPC_TABLES:
-            text = b""
+            text = bytearray()
             while more := os.pread(self._meters.fds[name], 1 << 20, len(text)):
                 text += more
-            heading, *rows = map(bytes.split, text.splitlines())
+            heading, *rows = map(bytes.split, bytes(text).splitlines())
             for column, size in _IPC_COLUMNS[name].items():
                 at = heading.index(column)
                 total += size * sum(int(row[at]) for row in rows if len(row) == len(heading))
@@ -102,27 +107,45 @@ def _cpu_time(init: int, tree: list[Process]) -> float:
 def _own_share(process: Process) -> int:
     """Memory that cannot be dropped, with shared pages divided among their users."""
     try:
-        rows = map(bytes.split, procfs.read(f"/proc/{process.pid}/smaps_rollup").splitlines())
+        rows = map(bytes.split, procfs.read(f"{process.folder}/smaps_rollup").splitlines())
     except OSError as error:
         return process.resident if isinstance(error, PermissionError) else 0
     return sum(int(row[1]) for row in rows if row[0] in (b"Pss_Anon:", b"Pss_Shmem:")) * 1024
 
 
-def open_files(tree: list[Process], start: str) -> list[os.stat_result]:
-    """The files that these processes hold open, and whose paths begin with `start`."""
-    files = {}
+class OpenFiles:
+    """The files that a jail's processes hold open, and whose paths begin with `start`.
+
+    A program can open millions of descriptors, and one supervisor serves every jail. So a search
+    that is too long for one look goes on at the next.
+    """
+
+    def __init__(self, start: str) -> None:
+        self._start = start
+        self._links: Iterator[str] | None = None  # what the present search has yet to read
+        self._found: dict[int, os.stat_result] = {}
+        self._found_before: dict[int, os.stat_result] = {}
+
+    def look(self, tree: list[Process]) -> list[os.stat_result]:
+        self._links = self._links or _descriptor_links(tree)
+        for count, link in enumerate(self._links, 1):
+            try:
+                if os.readlink(link).startswith(self._start):
+                    status = os.stat(link)
+                    self._found[status.st_ino] = status
+            except OSError:
+                pass  # it has been closed, or its path is too long to read
+            if count == _DESCRIPTORS_PER_LOOK:
+                break
+        else:
+            self._links, self._found_before, self._found = None, self._found, {}
+        return [*(self._found_before | self._found).values()]
+
+
+def _descriptor_links(tree: list[Process]) -> Iterator[str]:
     for process in tree:
-        folder = f"/proc/{process.pid}/fd"
         try:
-            for name in os.listdir(folder):
-                if os.readlink(f"{folder}/{name}").startswith(start):
-                    status = os.stat(f"{folder}/{name}")
-                    files[status.st_ino] = status
+            with os.scandir(f"{process.folder}/fd") as entries:
+                yield from (entry.path for entry in entries)
         except OSError:
             continue
-    return [*files.values()]
-
-
-def _in_memory_files(tree: list[Process]) -> int:
-    """A memfd that is written and never mapped shows in no process's memory."""
-    return sum(status.st_blocks * 512 for status in open_files(tree, "/memfd:"))

@@ -39,21 +39,29 @@ def main(channel: wire.Socket) -> None:
         channel.close()
         LandlockInit(build(setup, name, version, layer), to_caller, own, served).run()
 
+    supervisor = fork_supervisor()
     with step("start the helper processes"):
-        fork_supervisor()
         pid = os.fork()
     if pid == 0:
         live_as(be_init, to_caller)
     to_caller.close()
     try:
-        poll = select.poll()
-        for fd in (boot.CALLER_FD, channel.fileno(), handles.pidfd_open(pid)):
-            poll.register(fd, select.POLLIN)
-        poll.poll()
+        endings = [boot.CALLER_FD, channel.fileno(), handles.pidfd_open(pid)]
+        if not _wait_for_any([*endings, handles.pidfd_open(supervisor)]) & {*endings}:
+            # No limit holds without the supervisor. init is spared, to report the ending.
+            procfs.send(procfs.descendants(pid), _signal.SIGKILL)
+            _wait_for_any(endings)
     finally:
         procfs.kill_descendants(_reap)
     cgroup.remove(name, parents := [parent for _, parent, _ in setup.cgroups])
     cgroup.sweep(parents)
+
+
+def _wait_for_any(fds: list[int]) -> set[int]:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return {fd for fd, _ in poll.poll()}
 
 
 def _reap() -> bool:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 import time
 
-from jail.launcher.watchdog import Watchdog, open_files
+from jail.launcher.watchdog import OpenFiles, Watchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jail.kernel.procfs import Process
+    from jail.launcher.meters import Meters
+    from jail.launcher.spec import Watch
 
-_REST = (
-    4  # times as long as measuring the disk took, so that a large tree cannot hog the supervisor
-)
+# A large tree must not hog the supervisor, which rests this many times as long as it measured.
+_REST = 4
 
 
 class LandlockWatchdog(Watchdog):
     """A receipt has no reason for these two: it shows a `limit` event and a kill."""
 
-    _next_measure = 0.0
+    def __init__(self, watch: Watch, meters: Meters) -> None:
+        super().__init__(watch, meters)
+        self._next_measure = 0.0
+        self._private_files: OpenFiles | None = None
 
     def look(self, tree: list[Process]) -> tuple[dict[str, int], str]:
         watch, (met, exceeded) = self._watch, super().look(tree)
@@ -30,7 +34,8 @@ class LandlockWatchdog(Watchdog):
             from jail.launcher.landlock_only.disk import holds
 
             private = os.readlink(f"/proc/self/fd/{self._meters.fds['private']}")
-            deleted = [file for file in open_files(tree, f"{private}/") if not file.st_nlink]
+            self._private_files = self._private_files or OpenFiles(f"{private}/")
+            deleted = [file for file in self._private_files.look(tree) if not file.st_nlink]
             room = watch.disk - sum(file.st_blocks * 512 for file in deleted)
             if holds(self._meters.fds["private"], room):
                 met["disk"], exceeded = 1, exceeded or "signaled"
