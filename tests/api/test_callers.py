@@ -164,8 +164,7 @@ if IS_ROOT:
         code = """
         import shutil, tempfile
         works()
-        for module in ("seccomp.compiler", "runners.watchdog"):
-            __import__(f"jail.{module}")
+        import jail.seccomp.compiler
         with tempfile.TemporaryDirectory() as folder:
             os.chmod(folder, 0o777)
             os.mkdir(folder + "/ws", 0o755)
