@@ -72,8 +72,10 @@ class Init:
             channel.close()
 
     def _spawn(self, job: Job, fds: list[int]) -> None:
-        if (highest := max(job.fds, default=0)) > 2:
-            self._handlers = {program.lift(fd, highest): to for fd, to in self._handlers.items()}
+        with step("pass descriptors", "rlimit"):
+            self._handlers = {
+                program.move_aside(fd, job.fds): handler for fd, handler in self._handlers.items()
+            }
         self._pid = program.start(job, fds, [self._channel])
         wire.report(self._channel, "started", fds=[handles.pidfd_open(self._pid)])
         if job.holds_pid:  # the caller cannot learn the pid of a process that has been reaped

@@ -96,14 +96,17 @@ def _hand_over(listener: int | None, init: wire.Socket, *, close: bool) -> None:
 
 
 def _set_up(job: Job, fds: list[int], channels: Sequence[wire.Socket]) -> None:
-    if (highest := max(job.fds, default=0)) > 2:
-        with step("pass descriptors", "rlimit"):
-            fds = [lift(fd, highest) for fd in fds]
+    with step("pass descriptors", "rlimit"):
+        if max(job.fds, default=0) > 2:
+            fds = [move_aside(fd, job.fds) for fd in fds]
             for channel in channels:
-                wire.renumber(channel, lift(channel.detach(), highest))
-    for number, fd in zip(job.fds, fds, strict=True):
-        os.dup2(fd, number)
-        os.close(fd)
+                if channel.fileno() in job.fds:
+                    moved = move_aside(channel.fileno(), job.fds)
+                    channel.detach()
+                    wire.renumber(channel, moved)
+        for number, fd in zip(job.fds, fds, strict=True):
+            os.dup2(fd, number)
+            os.close(fd)
     with step(job.cwd, "cwd"):
         os.chdir(job.cwd)
     os.umask(job.umask)
@@ -116,9 +119,14 @@ def _set_up(job: Job, fds: list[int], channels: Sequence[wire.Socket]) -> None:
         resource.setrlimit(which, (value, value))
 
 
-def lift(fd: int, highest: int) -> int:
-    """Move a descriptor above the numbers that a job wants for its own."""
-    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, highest + 1)
+def move_aside(fd: int, wanted: Sequence[int]) -> int:
+    """Give a descriptor another number, if a job wants this one for its own."""
+    if fd not in wanted:
+        return fd
+    lowest = 3
+    while (moved := fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, lowest)) in wanted:
+        os.close(moved)
+        lowest = moved + 1
     os.close(fd)
     return moved
 

@@ -157,7 +157,11 @@ class _Run:
 
     def _kill(self, tree: list[Process], reason: str, calls: list[_Run]) -> None:
         # A program that ended in time has not timed out, however late the caller learns of its end.
-        if self._killed_at is None and all(process.is_dead for process in tree):
+        if (
+            (reason == "timeout" or self.watch.kind == "sandbox")
+            and self._killed_at is None
+            and all(process.is_dead for process in tree)
+        ):
             return
         if self._killed_at is None:
             for run in (self, *calls):  # first, so that the reason is there when the caller asks

@@ -50,12 +50,13 @@ class Watchdog:
         watch, met = self._watch, {}
         cpu = _cpu_time(watch.pid, tree) - self._before["cpu_before"] / 1e9
         used, self.cpu_time = max(cpu - self.cpu_time, 0), max(cpu, self.cpu_time)
-        memory = self._memory(tree, watch.memory or 0) if "memory" in watch.sampled else 0
+        own = [p for p in tree if not (watch.kind == "sandbox" and _is_helper(p))]
+        memory = self._memory(own, watch.memory or 0) if "memory" in watch.sampled else 0
         self.peak_memory = max(self.peak_memory, memory)
         self._meters.post_usage(self.cpu_time, self.peak_memory)
 
         # An rlimit refuses a fork without telling anyone, so look whether it has been reached.
-        if "processes" in watch.sampled and sum(p.threads for p in tree) >= (watch.processes or 0):
+        if "processes" in watch.sampled and sum(p.threads for p in own) >= (watch.processes or 0):
             met["processes"] = 1
         if watch.memory and memory > watch.memory:
             return met, "memory"
@@ -97,6 +98,14 @@ class Watchdog:
             self._is_paused = self._debt > 0
             procfs.send(tree, _signal.SIGSTOP if self._is_paused else _signal.SIGCONT)
         return "cpu_time" if self._debt > _MAX_DEBT * (os.cpu_count() or 1) else ""
+
+
+def _is_helper(process: Process) -> bool:
+    """Every program of a sandbox has `no_new_privs`, which nothing can clear."""
+    try:
+        return b"\nNoNewPrivs:\t0\n" in procfs.read(f"{process.folder}/status")
+    except OSError:
+        return False
 
 
 def _cpu_time(init: int, tree: list[Process]) -> float:

@@ -255,3 +255,23 @@ def test_a_spare_takes_nothing_from_the_last_workspace(tmp_path, surprise):
         cwd = tmp_path / "c"
     expected = "real" if surprise == "symlink" else "c"
     assert jailed("cat name .env", cwd=cwd).stdout == expected
+
+
+PASS_THE_HIGHEST = """
+import json, os, resource, sys, jail
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+read, write = os.pipe()
+while write < 20:  # some of these numbers are those of init's own descriptors
+    write = os.dup(write)
+passed = [*range(read + 1, write + 1), os.dup2(write, 255)]
+policy = jail.Policy(runner="jail", **json.loads(sys.argv[1]))
+code = f"import os; [os.write(fd, b'x') for fd in {passed}]"
+jail.run([sys.executable, "-c", code], pass_fds=passed, policy=policy, check=True)
+print(os.read(read, 100) == b"x" * len(passed))
+"""
+
+
+@pytest.mark.parametrize("keys", ["{}", '{"rlimits": {"nofile": 256}}'], ids=["spawned", "forked"])
+def test_the_highest_descriptor_can_be_passed(ws, keys):
+    done = bare(python(PASS_THE_HIGHEST, keys))
+    assert (done.stdout, done.stderr) == ("True\n", "")

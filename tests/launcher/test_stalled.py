@@ -106,7 +106,10 @@ def test_limits_hold_while_init_or_the_caller_is_stopped(means, stalled, keys, c
             eventually(lambda: _has_ended(program))
         finally:
             caller.send_signal(signal.SIGCONT)
-        assert caller.communicate("\n", PATIENCE)[0] == f"{reason}\n"
+        try:
+            assert caller.communicate("\n", PATIENCE)[0] == f"{reason}\n"
+        finally:
+            caller.kill()
 
 
 def _has_ended(process):

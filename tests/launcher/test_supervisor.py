@@ -211,3 +211,16 @@ def test_a_call_does_not_outlast_its_init_while_the_caller_and_call_server_are_s
             eventually(lambda: not sleepers(seconds))
         finally:
             caller.kill()
+
+
+def test_a_sandboxs_helpers_are_not_counted_as_its_processes(watchdog):
+    with jail.Sandbox(policy=jail.Policy(runner="jail", processes=2)) as box:
+        events = box.run(["sleep", "0.3"]).receipt.events
+    assert [event for event in events if event.kind == "limit"] == []
+
+
+def test_a_sandboxs_helpers_are_not_counted_as_its_memory(watchdog):
+    with jail.Sandbox(policy=jail.Policy(runner="jail", memory="64M")) as box:
+        calls = [box.Popen(["sleep", "60"]) for _ in range(30)]
+        assert box.run(["sleep", "0.3"]).returncode == 0
+        assert [call.poll() for call in calls] == [None] * 30
