@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     Emit = Callable[[Event], None]
 
 _INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
+_MAX_LIMITS = 32  # more than there are kinds
+
+
+def _count(reported: str) -> int:
+    return min(max(int(reported), 0), 1 << 62)
 
 
 class Outcome(Record):
@@ -176,14 +181,14 @@ class JailedProcess(JailConnection):
         try:
             match report:
                 case "exit", status, cpu_time, largest if abs(int(status)) < 256:
-                    return int(status), min(max(0.0, float(cpu_time)), 1e12), max(int(largest), 0)
-                case "event", "limit", limit, _:
+                    return int(status), min(max(0.0, float(cpu_time)), 1e12), _count(largest)
+                case "event", "limit", limit, _ if len(self._met) < _MAX_LIMITS:
                     self._note(emit, {limit: 1})
                 case "event", "syscall" | "exec" | "open" | "connect" as kind, target, count:
                     if kind == "syscall" and target.isdigit():
                         target = seccomp.call_name(int(target))
-                    emit(Event(time.time(), kind, target, kind != "syscall", max(int(count), 1)))
-                case "stopped", number:
+                    emit(Event(time.time(), kind, target, kind != "syscall", _count(count) or 1))
+                case "stopped", number if 0 < int(number) < _signal.NSIG:
                     stopped(int(number))
                 case ("foreground",):
                     self._hand_over_due = 0.0

@@ -68,7 +68,9 @@ class LandlockProcess(JailedProcess):
         super().__init__(channel, enforcement, reaper.supervisor)
         self._plan, self._reaper, self._staging = plan, reaper, staging
         self._owner = os.getpid()
-        self._meters.fds["private"] = staging.fd
+        # Not `staging.fd` itself, or the supervisor would hold its lock after the caller's death.
+        private = descriptors.open_at(".", os.O_RDONLY, staging.fd)
+        self._meters.fds["private"] = self._hold(private)
 
     def check_room(self, files: int, size: int) -> None:
         disk = self.enforcement.setup.disk
