@@ -243,12 +243,13 @@ class Planner:
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:
         secrets = [secret.from_file for secret in self._policy.secrets.values() if secret.from_file]
         paths = {*self._checks.forbidden, *map(self.stats.resolve, (*extras.hidden, *secrets))}
-        for pattern in self._policy.hide:
+        if patterns := self._policy.hide:
             from jail.plan import hide
 
-            if not extras.resumed:  # a sandbox must open, even if the host's folders have moved
+            # A sandbox must open, even if the host's folders have moved.
+            for pattern in () if extras.resumed else patterns:
                 hide.check_can_match(self._finder, pattern, [top, *covers.shown])
-            paths.update(hide.matches(self._finder, pattern, [top, *roots]))
+            paths.update(hide.matches(self._finder, patterns, [top, *roots]))
         return paths
 
 

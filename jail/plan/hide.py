@@ -12,40 +12,57 @@ from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Iterable, Iterator, Sequence
 
     from jail.plan.masks import Finder
 
 
 class _Named:
-    """The rule for a search that finds one pattern for a name, at any depth."""
+    """The rule for a search that finds the names that match any of `patterns`, at any depth."""
 
-    def __init__(self, pattern: str, *, enters_matches: bool) -> None:
-        self.key = ("hide", pattern, str(enters_matches))
-        self._pattern, self._enters_matches = pattern, enters_matches
+    def __init__(self, patterns: Sequence[str], *, enters_matches: bool) -> None:
+        self.key = ("hide", *patterns, str(enters_matches))
+        self._names, self._globs = set(patterns), [*filter(_is_pattern, patterns)]
+        self._enters_matches = enters_matches
+
+    def _matches(self, name: str) -> bool:
+        return name in self._names or any(_is_match(name, glob) for glob in self._globs)
 
     def examine(
         self, folder: str, entries: list[os.DirEntry[str]]
     ) -> tuple[dict[str, str], list[str]]:
-        found = {entry.path: "match" for entry in entries if _is_match(entry.name, self._pattern)}
+        found = {entry.path: "match" for entry in entries if self._matches(entry.name)}
         folders = [e.path for e in entries if e.is_dir(follow_symlinks=False) and e.name != ".git"]
         return found, [path for path in folders if self._enters_matches or path not in found]
 
 
-def matches(finder: Finder, pattern: str, roots: Sequence[str]) -> Iterator[str]:
+def matches(finder: Finder, patterns: Sequence[str], roots: Sequence[str]) -> Iterator[str]:
     """`roots` are the workspace, and then the granted folders."""
+    names: dict[bool, list[str]] = {False: [], True: []}  # by whether only folders match
+    for pattern in patterns:
+        parts = [part for part in pattern.split("/") if part not in ("", ".")]
+        only_folders = pattern.endswith("/")
+        if pattern.startswith("/"):
+            yield from _real_paths(finder, _expand(finder, pattern, "", parts), only_folders)
+        elif "/" in pattern.rstrip("/"):
+            yield from _real_paths(finder, _expand(finder, pattern, roots[0], parts), only_folders)
+        elif parts in ([], ["**"]):
+            yield from roots
+        else:
+            names[only_folders] += parts
+    # One search serves them all, or each name would cost a walk over the whole tree.
+    for only_folders, group in names.items():
+        rule = _Named(group, enters_matches=False)
+        for root in roots if group else ():
+            yield from _real_paths(finder, _search(finder, group[0], root, rule), only_folders)
+
+
+def _real_paths(finder: Finder, found: Iterable[str], only_folders: bool) -> Iterator[str]:
     stats = finder.stats
-    parts = [part for part in pattern.split("/") if part not in ("", ".")]
-    if pattern.startswith("/"):
-        found = _expand(finder, pattern, "", parts)
-    elif "/" in pattern.rstrip("/"):
-        found = _expand(finder, pattern, roots[0], parts)
-    else:
-        found = [path for root in roots for path in _expand(finder, pattern, root, ["**", *parts])]
     for path in found:
         try:
             real = stats.resolve(path)
-            if pattern.endswith("/") and not os.path.isdir(real):
+            if only_folders and not os.path.isdir(real):
                 continue
             yield real
             # Mask the link too, or removing it would unmask its target for the next run.
@@ -65,7 +82,7 @@ def check_can_match(finder: Finder, pattern: str, shown: Sequence[str]) -> None:
     start = os.path.realpath("/" + "/".join(parts[:literal]))
     if any(within(start, path) or within(path, start) for path in shown):
         return
-    if any(within(found, path) for found in matches(finder, pattern, ()) for path in shown):
+    if any(within(found, path) for found in matches(finder, [pattern], ()) for path in shown):
         return  # through a symlink, or an escaped bracket
     raise errors.PolicyError(
         f"hide {printable(pattern)}: it cannot match anything that the jail shows; remove it, or"
@@ -82,7 +99,7 @@ def _expand(finder: Finder, pattern: str, start: str, parts: list[str]) -> list[
     while parts and parts != ["**"]:
         part = parts.pop(0)
         if part == "**":
-            rule = _Named(parts.pop(0), enters_matches=bool(parts))
+            rule = _Named([parts.pop(0)], enters_matches=bool(parts))
             paths = [inner for path in paths for inner in _search(finder, pattern, path, rule)]
         elif _is_pattern(part):
             listings = [(path, finder.stats.names(_real(finder, path))) for path in paths]

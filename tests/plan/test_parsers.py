@@ -77,7 +77,7 @@ def test_globs_agree_with_the_standard_library(tmp_path):
         pattern = "/".join([*parts, generator.choice(["*.pem", "*", ".?"])])
         finder = masks.Finder(Grants(StatCache(), mounts.current()), {})
         expected = glob.glob(f"{tmp_path}/{pattern}", recursive=True, include_hidden=True)
-        found = hide.matches(finder, f"./{pattern}", [str(tmp_path)])
+        found = hide.matches(finder, [f"./{pattern}"], [str(tmp_path)])
         assert outermost(filter(os.path.exists, found)) == outermost(expected)
 
 
