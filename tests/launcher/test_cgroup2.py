@@ -24,14 +24,15 @@ def cgroup_of(pid):
 
 
 @pytest.mark.guest_only
-def test_limits_are_written_to_a_cgroup_that_init_stays_out_of(ws):
-    policy = jail.Policy(memory="64M", processes=9, cpus=0.5)
+@pytest.mark.parametrize("rlimits", [{}, {"nofile": 100}], ids=["spawned", "forked"])
+def test_limits_are_written_to_a_cgroup_with_room_for_init(ws, rlimits):
+    policy = jail.Policy(memory="64M", processes=9, cpus=0.5, rlimits=rlimits)
     with jail.Popen(["cat"], stdin=jail.PIPE, policy=policy) as process:
         group = cgroup_of(process.pid)
         values = [(group / name).read_text() for name in ("memory.max", "pids.max", "cpu.max")]
-        assert values == [f"{64 << 20}\n", "9\n", "50000 100000\n"]
+        assert values == [f"{64 << 20}\n", "9\n" if rlimits else "10\n", "50000 100000\n"]
         assert (group / "memory.swap.max").read_text() == "0\n"
-        assert cgroup_of(psutil.Process(process.pid).ppid()) != group
+        assert (cgroup_of(psutil.Process(process.pid).ppid()) == group) == (not rlimits)
         assert IS_ROOT or group.parent.stat().st_uid == os.geteuid()
     assert {process.receipt.enforced[key] for key in ("memory", "processes", "cpus")} == {"cgroup2"}
 

@@ -96,9 +96,13 @@ def test_etc_dev_and_proc_are_cut_down(ws):
     assert jailed("ls -d /etc/machine-id /etc/ssh /etc/ssl/private /sys/class").stdout == ""
 
 
-@pytest.mark.guest
 @pytest.mark.parametrize(
-    "keys", [{}, {"read": ["/etc"]}, {"read": ["/"]}], ids=["plain", "etc", "all"]
+    "keys",
+    [
+        pytest.param({}, id="plain", marks=pytest.mark.guest),
+        pytest.param({"read": ["/etc"]}, id="etc", marks=pytest.mark.guest),
+        pytest.param({"read": ["/"]}, id="all"),  # searching it takes minutes under emulation
+    ],
 )
 def test_shadow_is_never_readable(ws, keys):
     probe = "head -c1 /etc/shadow | wc -c; head -c1 /etc/passwd | wc -c"
