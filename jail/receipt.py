@@ -53,6 +53,17 @@ class Event(Entry):
         return cls(**known, details=details or None)
 
 
+class SystemCall(Record):
+    """One call of a trace. `result` is minus the errno on failure, or None with no return."""
+
+    time: float
+    thread: int
+    name: str
+    args: tuple[int, ...]
+    paths: tuple[str, ...]
+    result: int | None
+
+
 class Change(Entry):
     """`path` is relative to the workspace; `kind` is added, modified or deleted."""
 

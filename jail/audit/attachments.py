@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 FOLDER = "attachments"
 STREAMS = ("stdin", "stdout", "stderr")
+TRACE = "trace.jsonl"
 _REPLAY = "replay.json"
 _REPLAY_FORMAT = 1
 
@@ -77,5 +78,5 @@ def read_replay(run_id: str) -> dict[str, Any] | None:
 
 def _check(run_id: str, name: str) -> None:
     """Refuse an id or a name that could lead out of the folder, since both go into a path."""
-    if not run_id.isalnum() or name not in (*STREAMS, _REPLAY):
+    if not run_id.isalnum() or name not in (*STREAMS, TRACE, _REPLAY):
         raise ValueError(f"no attachment can be called {run_id!r}/{name!r}")

@@ -45,6 +45,7 @@ _AUDITS = {
     "off": "nothing is stored",
     "receipt": "a receipt: command, policy, usage, changed files and events",
     "full": "a receipt, input, output, and each exec, open and connect attempted",
+    "trace": "a receipt, input, output, and every system call",
 }
 _LIMITS: dict[str, Callable[[float], str]] = {
     "timeout": text.duration,

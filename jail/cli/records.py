@@ -20,6 +20,7 @@ from jail.cli import completion, receipt_text
 from jail.cli.options import json_option, parse_age, sandbox_option
 from jail.cli.output import print_json, say
 from jail.cli.state_errors import state_errors
+from jail.cli.trace_text import print_trace
 from jail.receipt import Receipt
 from jail.text import printable
 
@@ -130,8 +131,9 @@ def log(
 @click.option("--stdin", is_flag=True, help='Print its input, kept by audit = "full".')
 @click.option("--stdout", is_flag=True, help="Print its output, likewise.")
 @click.option("--stderr", is_flag=True, help="Print its error output, likewise.")
-@json_option("Print the whole receipt as JSON.")
-def show(run: str | None, whole: bool, as_json: bool, **streams: bool) -> None:
+@click.option("--trace", is_flag=True, help='Print its system calls, kept by audit = "trace".')
+@json_option("Print the whole receipt as JSON, or with --trace one call on each line.")
+def show(run: str | None, whole: bool, trace: bool, as_json: bool, **streams: bool) -> None:
     """Show the receipt of one run.
 
     RUN is the start of an id. The default is the last run to end.
@@ -141,14 +143,17 @@ def show(run: str | None, whole: bool, as_json: bool, **streams: bool) -> None:
       pyjail show
       pyjail show 3fa8 --json
       pyjail show 3fa8 --stdout > output.txt
+      pyjail show 3fa8 --trace | grep ENOENT
     """
     chosen = [name for name, wanted in streams.items() if wanted]
-    if len(chosen) + as_json > 1:
-        raise click.UsageError("give only one of --stdin, --stdout, --stderr and --json")
+    if len(chosen) + (as_json or trace) > 1:
+        raise click.UsageError("give only one of --stdin, --stdout, --stderr and --json or --trace")
     with state_errors():
         receipt, running = (_last(), False) if run is None else reader.lookup(run)
         if chosen:
             _print_stream(receipt, chosen[0])
+        elif trace:
+            print_trace(receipt, as_json=as_json)
         elif as_json:
             if running:
                 say("this run is still live; its receipt says `interrupted` until it ends")
@@ -256,8 +261,9 @@ def _print_stream(receipt: Receipt, name: str) -> None:
 
 def _stream_hints(receipt: Receipt) -> Iterator[str]:
     rows = []
-    for name in attachments.STREAMS:
-        if file := attachments.read_attachment(receipt.id, name):
+    for stored in (*attachments.STREAMS, attachments.TRACE):
+        if file := attachments.read_attachment(receipt.id, stored):
+            name = stored.partition(".")[0]
             with file:
                 size = text.size(os.fstat(file.fileno()).st_size)
             rows.append(

@@ -26,6 +26,7 @@ _BY_MACHINE = {  # name: (x86_64, aarch64)
     "pivot_root": (155, 41),
     "prctl": (157, 167),
     "process_vm_readv": (310, 270),
+    "ptrace": (101, 117),
     "rt_sigaction": (13, 134),
     "rt_sigprocmask": (14, 135),
     "seccomp": (317, 277),

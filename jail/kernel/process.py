@@ -139,3 +139,7 @@ def peek(pid: int, start: int, size: int) -> bytes:
     local, remote = pack("PN", ctypes.addressof(buffer), size), pack("PN", start, size)
     count = call("process_vm_readv", pid, local, 1, remote, 1, None)
     return buffer.raw[:count]
+
+
+def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
+    call("ptrace", request, thread, ctypes.c_void_p(address), ctypes.c_void_p(data))

@@ -15,6 +15,7 @@ from jail.launcher import program, wire
 from jail.launcher.confine import confine
 from jail.launcher.spec import CALL_KILLED, Job
 from jail.launcher.steps import live_as, step
+from jail.launcher.tracing.tracer import Tracer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Init:
         self._was_killed = False
         self._has_caller = self._has_children = True
         self._terminal: tuple[int, int] | None = None  # if it was opened ahead
+        self._tracer: Tracer | None = None
 
     def run(self) -> None:
         meters = self._jail.meters()
@@ -86,6 +88,8 @@ class Init:
             self._turn()
         if self._has_children and not self._spares_the_rest():
             self._kill_all()
+        if self._tracer:
+            self._tracer.finish()
         self._events.finish()
         usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         cpu_time = round(usage.ru_utime + usage.ru_stime, 6)
@@ -110,7 +114,8 @@ class Init:
         for fd in handlers:
             poll.register(fd, select.POLLIN)
         pid = self._pid
-        for fd, happened in poll.poll(self._events.rest()):
+        rests = self._events.rest(), self._tracer.rest() if self._tracer else None
+        for fd, happened in poll.poll(min((r for r in rests if r is not None), default=None)):
             if happened & select.POLLIN or handlers[fd] == self._obey:
                 handlers[fd](fd)
             else:
@@ -118,6 +123,8 @@ class Init:
             if pid != self._pid:
                 break  # starting a program renumbers or replaces the other descriptors
         self._events.tick()
+        if self._tracer:
+            self._tracer.tick()
 
     def _obey(self, fd: int) -> None:
         self._carry_out(*wire.take_order(self._channel))
@@ -131,6 +138,12 @@ class Init:
                 self._prepare()
             case "probe", rlimits:
                 self._events.probe(self._jail, rlimits)
+            case "trace", request:
+                with step("trace the program", "ptrace"):
+                    self._tracer = Tracer(self._channel, self._pid, *request)
+                wire.report(self._channel, "tracing")
+            case ("stop tracing",) if self._tracer:
+                self._tracer.finish()
             case "terminal", controlling:
                 self._open_terminal(controlling)
             case "signal group", number:
@@ -195,12 +208,16 @@ class Init:
         try:
             while (ended := os.waitpid(-1, flags | process.WAIT_FOR_ALL))[0]:
                 pid, status = ended
+                if self._tracer and not self._tracer.see(pid, status):
+                    continue
                 if os.WIFSTOPPED(status):
                     self._stopped(pid, status)
                 elif pid == self._pid and self._status is None:
                     self._status = os.waitstatus_to_exitcode(status)
         except ChildProcessError:
             return False
+        if self._tracer:
+            self._tracer.resume()
         return True
 
     def _stopped(self, pid: int, status: int) -> None:

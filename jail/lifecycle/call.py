@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from jail.lifecycle.approval import Approve
     from jail.plan.model import Plan
-    from jail.receipt import Event
+    from jail.receipt import Event, SystemCall
     from jail.stdio.streams import Streams
 
 
@@ -33,6 +33,8 @@ class Call(Record):
     approve: Approve | None = None
     on_event: Callable[[Event], object] | None = None
     say: Callable[[str], None] | None = None  # for the few things that a person should hear
+    # Gets the system calls that name a path or an address, until it returns False.
+    on_lookups: Callable[[list[SystemCall]], bool] | None = None
     reads_terminal: bool = False  # `Run` finds these two out
     writes_terminal: bool = False
 

@@ -1,4 +1,4 @@
-"""What a run leaves in the state folder. Only `audit = "full"` may fail a run for it."""
+"""What a run leaves in the state folder. Only a full audit or a trace may fail a run for it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from jail import errors
 from jail.audit import schedule, writer
 from jail.host import listener
 from jail.host.state import state_path
+from jail.policy.keys import FULL_AUDITS
 from jail.text import printable, size
 from jail.workspace import changes
 
@@ -14,9 +15,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
     from typing import BinaryIO
 
+    from jail.audit.trace import TraceWriter
     from jail.lifecycle.call import Call
     from jail.policy import Policy
-    from jail.receipt import Receipt
+    from jail.receipt import Receipt, SystemCall
     from jail.workspace.changes import Changes
     from jail.workspace.diff.kept import Dropped
 
@@ -57,10 +59,12 @@ class Recorder:
     def __init__(self, run_id: str, level: str, call: Call) -> None:
         self._id, self._level, self._call = run_id, level, call
         self.logs: dict[int, BinaryIO] = {}
+        self.trace: TraceWriter | None = None
+        self.trace_error: OSError | None = None
 
     def open_logs(self, policy: Policy, standard: Sequence[int]) -> None:
         """`standard` is what the program gets as 0, 1 and 2, as `Streams` takes it."""
-        if self._level != "full":
+        if self._level not in FULL_AUDITS:
             return
         from jail.audit import attachments
         from jail.lifecycle.replay_metadata import replay_metadata
@@ -69,8 +73,33 @@ class Recorder:
             attachments.write_replay(self._id, replay_metadata(self._call, policy, standard))
             for number, name in enumerate(attachments.STREAMS):
                 self.logs[number] = attachments.open_attachment(self._id, name)
+            if self._level == "trace":
+                from jail.audit.trace import TraceWriter
+
+                self.trace = TraceWriter(self._id)
         except OSError as error:
             raise self.cannot_record(error) from None
+
+    def add_calls(self, calls: list[SystemCall]) -> bool:
+        """Return whether the trace takes more."""
+        try:
+            return self.trace is not None and self.trace.add(calls)
+        except OSError as error:
+            self.trace_error = error
+            return False
+
+    def end_trace(self, *, is_whole: bool) -> list[str]:
+        """Close the trace, if there is one, and return what it lacks, in words."""
+        trace, self.trace = self.trace, None
+        if trace is None:
+            return []
+        if not is_whole:
+            trace.note_gap("the trace may lack its last calls, because the tracer was killed")
+        try:
+            trace.close()
+        except OSError as error:
+            self.trace_error = error
+        return trace.gaps
 
     def begin(self, receipt: Callable[[], Receipt], pid: int) -> None:
         """Leaves a receipt that says "interrupted", should this process die."""
@@ -80,7 +109,7 @@ class Recorder:
             if self._level != "off":
                 writer.begin(receipt(), pid)
         except OSError as error:
-            if self._level == "full":
+            if self._level in FULL_AUDITS:
                 raise self.cannot_record(error) from None
             self._warn(error)
 
@@ -88,6 +117,7 @@ class Recorder:
         is_recorded = False
         try:
             try:
+                self.end_trace(is_whole=True)  # still open only if the program never started
                 while self.logs:
                     self.logs.popitem()[1].close()
             finally:
@@ -122,7 +152,7 @@ class Recorder:
         writer.abandon(self._id)
 
     def cannot_record(self, error: OSError) -> Exception:
-        return errors.UnavailableError(f'audit = "full" cannot record {_problem(error)}')
+        return errors.UnavailableError(f'audit = "{self._level}" cannot record {_problem(error)}')
 
     def _warn(self, error: OSError) -> None:
         message = f"receipts are not being stored {_problem(error)}, or kept changes are lost too"

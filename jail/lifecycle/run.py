@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from jail.lifecycle.call import Call
     from jail.lifecycle.run_context import ActiveRun, RunContext
     from jail.plan.model import Plan
+    from jail.receipt import SystemCall
     from jail.runners.jailed_process import JailedProcess
     from jail.stdio.streams import Streams
     from jail.workspace.changes import Applied
@@ -99,8 +100,10 @@ class Run:
         if plan.notice:
             warn(plan.notice, call.say)
 
+        self._check_can_trace(self._runner)
         self._active = active = context.enter(call, plan, self._runner, streams.passes_files, emit)
         self.plan, self.jailed = plan, jailed = active.plan, active.jailed
+        self._check_can_trace(jailed.runner)  # the host may have forced a fallback
         if call.say and jailed.runner == "container" and plan.policy.runner == "auto":
             call.say(f"{decision.summary(self._risk)}: running in a container ({jailed.runtime})")
         if jailed.passed_over:
@@ -112,11 +115,25 @@ class Run:
         self._recorder.begin(lambda: self._receipt(None, "interrupted", _NO_USAGE), jailed.init_pid)
         if streams.terminal:
             streams.terminal.look()
+        if on_calls := self._on_calls():
+            jailed.trace(on_calls, only_named=bool(call.on_lookups), is_warm=job.python)
         if when_ready:
             when_ready()
         jailed.start(job, list(streams.given.values()), plan.policy.timeout)
         streams.handed_over()
         jailed.await_exec()
+
+    def _on_calls(self) -> Callable[[list[SystemCall]], bool] | None:
+        return self.call.on_lookups or (self._recorder.add_calls if self._recorder.trace else None)
+
+    def _check_can_trace(self, runner: str) -> None:
+        if runner != "jail" and self._on_calls():
+            is_escalated = runner == "container" and self._context.policy.runner == "auto"
+            why = f"{decision.summary(self._risk)}, and " if is_escalated else ""
+            raise errors.UnavailableError(
+                f"{why}the {runner} runner cannot trace system calls, which `learn` and"
+                ' audit = "trace" need; use --runner jail, or --audit full with `exec`'
+            )
 
     def abandon(self) -> None:
         """After an interrupt, which may have come between two steps that each tidy up."""
@@ -172,8 +189,9 @@ class Run:
                 jailed.receive(fd, self._events.add, self._stopped)
         if jailed.outcome is not None:
             return
-        if (streams.overflowed or streams.log_error) and not jailed.kill_reason:
-            jailed.kill("error" if streams.log_error else "output")
+        log_error = streams.log_error or self._recorder.trace_error
+        if (streams.overflowed or log_error) and not jailed.kill_reason:
+            jailed.kill("error" if log_error else "output")
         if streams.terminal:
             streams.terminal.look()
         if jailed.next_tick is not None and time.monotonic() >= jailed.next_tick:
@@ -235,10 +253,12 @@ class Run:
         if still_held and self.jailed.enforcement.setup.is_sandbox:
             self.jailed.discard(still_held)
         outcome = streams.report_losses(outcome, self._events.add)
+        for gap in self._recorder.end_trace(is_whole=self.jailed.has_reported()):
+            self._events.add(Event(time.time(), "dropped", "trace", False, 1, {"reason": gap}))
         if streams.overflowed and outcome.reason in ("exited", "signaled"):
             return outcome._replace(returncode=-_signal.SIGKILL, reason="output")
-        if streams.log_error:
-            self.error = self._recorder.cannot_record(streams.log_error)
+        if log_error := streams.log_error or self._recorder.trace_error:
+            self.error = self._recorder.cannot_record(log_error)
             return outcome._replace(reason="error")
         for relay in streams.relays:
             if relay.error:

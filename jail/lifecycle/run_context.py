@@ -181,7 +181,7 @@ class RunContext:
             plan = choice.adapt(plan, runner)
             mode = plan.workspace_mode
             fills = fill if mode == "copy" or self.furnish else None
-            needs_fork = self.gateway is not None or call.writes_terminal
+            needs_fork = self.gateway is not None or call.writes_terminal or bool(call.on_lookups)
             start = choice.way_to_start(reads_terminal=call.reads_terminal, needs_fork=needs_fork)
             active = ActiveRun(
                 plan, choice.open_process(self.pool, plan, runner, fills, deny_setid, start)

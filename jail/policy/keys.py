@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 FORMAT = 1  # of policy files and stored policies
 KEYS: dict[str, Key] = {}
 NETWORK_KEYS = ("allow_hosts", "resolve", "publish", "http", "secrets")
+FULL_AUDITS = ("full", "trace")  # the levels that record streams, exec, open and connect
 _EMPTY = FrozenMap()
 
 
@@ -178,8 +179,9 @@ class Settings:
         "Risk score from which a run is refused.",
     )  # fmt: skip
     audit: str = _key(
-        "receipt", ("off", "receipt", "full"), "LEVEL",
-        "What is stored. `full` adds input, output, and each exec, open and connect.",
+        "receipt", ("off", "receipt", "full", "trace"), "LEVEL",
+        "What is stored. `full` adds input, output, and each exec, open and connect; `trace`"
+        " adds every system call too.",
     )  # fmt: skip
     labels: Mapping[str, str] = _key(
         _EMPTY, "words.labels", "--label NAME=TEXT",

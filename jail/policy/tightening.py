@@ -127,7 +127,7 @@ _RULES: dict[str, Rule] = {
     "changes": _towards("apply", "keep", "discard"),
     "seccomp": _towards("default", "strict"),
     "network": _towards("host", "none"),
-    "audit": _towards("off", "receipt", "full"),
+    "audit": _towards("off", "receipt", "full", "trace"),
     "fallback": lambda old, new, policy: new is None,
     "read": _read,
     "env": _env,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from jail import errors
 from jail.host.cgroups import cpus_allowed
 from jail.launcher.spec import Setup
+from jail.policy.keys import FULL_AUDITS
 from jail.record import Record
 from jail.runners.failures import SetupFailure, explain
 
@@ -30,9 +31,9 @@ class Enforcement(Record):
 def choose_enforcement(
     policy: Policy, filtering: Filter, user: User, places: Places, host_user: int | None, start: str
 ) -> Enforcement:
-    if policy.audit == "full" and not filtering.notify:
+    if policy.audit in FULL_AUDITS and not filtering.notify:
         raise errors.PolicyError(
-            'audit = "full" needs a seccomp profile that allows sendmsg;'
+            f'audit = "{policy.audit}" needs a seccomp profile that allows sendmsg;'
             " allow it, or use --audit receipt"
         )
     wanted = [limit for limit in _BY_CGROUP if getattr(policy, limit) is not None]

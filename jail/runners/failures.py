@@ -55,6 +55,11 @@ def explain(failure: SetupFailure) -> Exception:
         return errors.PolicyError(f"cannot preload {what}; mend it, or leave it out of `preload`")
     if failure.cause == "python":
         return errors.PolicyError(f"cannot {what}: {why}; give the path of Python 3.11 or later")
+    if failure.cause == "ptrace":
+        return errors.UnavailableError(
+            f'cannot {what}: {why}; `learn` and audit = "trace" need ptrace, which a tracer of'
+            " pyjail, a seccomp filter or kernel.yama.ptrace_scope can forbid; use --audit full"
+        )
     if failure.cause == "mount":
         return errors.PolicyError(
             f"cannot {what}: {why}; inside a read-only or directly written folder, the path must"

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from jail.kernel.descriptors import Descriptor
     from jail.launcher.spec import Job, Mount, Watch
+    from jail.receipt import SystemCall
     from jail.runners.enforcement import Enforcement
     from jail.runners.helpers import Supervisor
 
@@ -63,6 +64,8 @@ class JailedProcess(JailConnection):
         self._early_signals: list[int] = []
         self._met: dict[str, int] = {}
         self._hand_over_due = 0.0
+        self._on_calls: Callable[[list[SystemCall]], bool] | None = None
+        self._wants_calls = False
 
     def await_ready(self) -> None:
         """Until a confined process waits for the job. It may be called again, as a last check."""
@@ -108,6 +111,22 @@ class JailedProcess(JailConnection):
         if controlling and self.enforcement.setup.start != "terminal":  # init forks anew
             self._meet_program()
         return ends
+
+    def trace(
+        self, on_calls: Callable[[list[SystemCall]], bool], *, only_named: bool, is_warm: bool
+    ) -> None:
+        """Before `start`. `on_calls` gets the program's system calls until it returns False.
+
+        `only_named` leaves out the calls that name no path or address.
+        """
+        from jail.runners import traced_calls
+
+        assert self._program is not None
+        wire.order_unless_gone(self._program, "let init trace")
+        expect(self._program, "traceable")
+        self.order("trace", traced_calls.request(only_named=only_named, is_warm=is_warm))
+        expect(self._channel, "tracing")
+        self._on_calls, self._wants_calls = on_calls, True
 
     def start(self, job: Job, fds: Sequence[int], timeout: float | None) -> None:
         """Follow it with `await_exec`."""
@@ -188,6 +207,12 @@ class JailedProcess(JailConnection):
                     if kind == "syscall" and target.isdigit():
                         target = seccomp.call_name(int(target))
                     emit(Event(time.time(), kind, target, kind != "syscall", _count(count) or 1))
+                case "calls", *fields if self._on_calls:
+                    from jail.runners.traced_calls import parse
+
+                    if self._wants_calls and not self._on_calls(parse(fields)):
+                        self._wants_calls = False
+                        self.order("stop tracing")
                 case "stopped", number if 0 < int(number) < _signal.NSIG:
                     stopped(int(number))
                 case ("foreground",):
@@ -242,6 +267,10 @@ class JailedProcess(JailConnection):
             max(cpu_time, sampled_cpu),
             peak or max(sampled_peak, largest),
         )
+
+    def has_reported(self) -> bool:
+        """Whether init lived to report the end, and so all that came before it."""
+        return self._has_reported
 
     def wait_for_report(self, emit: Emit) -> None:
         """After `kill`, when there are no streams left to serve."""

@@ -18,6 +18,7 @@ from jail.lifecycle.run_context import ActiveRun, RunContext, copy_workspace
 from jail.plan.model import Plan
 from jail.plan.view import PlanView
 from jail.policy import Policy
+from jail.policy.keys import FULL_AUDITS
 from jail.receipt import Event
 from jail.runners import choice
 from jail.runners.connection import JailConnection
@@ -214,7 +215,7 @@ class SandboxContext(RunContext):
 
     def mark(self, action: str, emit: Emit) -> str:
         """Under a full audit, the state before and after each call is kept for a replay."""
-        lasting = self.policy.audit == "full"
+        lasting = self.policy.audit in FULL_AUDITS
         mark = self.store.mark(self.jail.layer, lasting=lasting)
         if lasting:
             emit(Event(time.time(), "snapshot", mark, True, 1, {"action": action}))
@@ -307,7 +308,9 @@ class SandboxContext(RunContext):
             if checks and self.store.needs_check and not self.store.is_being_written:
                 with contextlib.suppress(errors.JailError):  # more is then held back, not less
                     self._auto.check(self.jail.layer)
-            is_tracked = self.holds_files and (self._lists_changes or self.policy.audit == "full")
+            is_tracked = self.holds_files and (
+                self._lists_changes or self.policy.audit in FULL_AUDITS
+            )
             before = self.mark("before", emit) if is_tracked else None
             try:
                 active = _Call(plan, choice.process_in(self.jail, plan, runner), self, call, emit)

@@ -1,1 +1,1 @@
-"""What init does with the calls that a full audit or an automatic apply has it look at."""
+"""What init does with the calls that an audit, `learn` or an automatic apply has it look at."""

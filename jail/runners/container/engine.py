@@ -29,6 +29,7 @@ from jail.kernel.waiting import GRACE, is_readable
 from jail.launcher import wire
 from jail.launcher.container.spec import SOCKET, EngineOrder
 from jail.launcher.spec import LAYER, TOOLS_SOCKET
+from jail.policy.keys import FULL_AUDITS
 from jail.runners.connection import JailConnection
 from jail.runners.container import client, commands, inside, keeper
 from jail.runners.container.staging import Stage
@@ -77,7 +78,7 @@ def open_process(
 
 def _enforcement(engine: str, plan: Plan, deny_setid: bool) -> Enforcement:
     policy, caller = inside.hardened(plan.policy), user.current()
-    watch, probe = policy.audit == "full", policy.changes == "apply"
+    watch, probe = policy.audit in FULL_AUDITS, policy.changes == "apply"
     filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe)
     if policy.image:  # the engine's own filter comes first, and allows no listener
         # A probed call would fail there. The supervisor samples the limits in its place.

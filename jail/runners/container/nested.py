@@ -21,6 +21,7 @@ from jail.launcher.container.spec import InitOrder, Launch
 from jail.paths import within
 from jail.plan import grants
 from jail.policy import needs_gateway
+from jail.policy.keys import FULL_AUDITS
 from jail.runners.connection import JailConnection
 from jail.runners.container import bundle, inside
 from jail.runners.failures import SetupFailure, expect
@@ -47,7 +48,7 @@ _MIN_PATIENCE = 20.0  # seconds to start in, even for a run with a shorter timeo
 def objection(runtime: str, plan: Plan, in_sandbox: bool) -> str | None:
     """Why this runtime cannot enforce the plan, if it cannot."""
     policy = plan.policy
-    if runtime == "runsc" and policy.audit == "full":
+    if runtime == "runsc" and policy.audit in FULL_AUDITS:
         return 'gVisor cannot report the calls that audit = "full" records'
     if not in_sandbox:
         return None
@@ -146,7 +147,7 @@ class NestedProcess(JailedProcess):
         filtering = seccomp.load(
             profile,
             deny_setid=deny_setid,
-            watch=policy.audit == "full",
+            watch=policy.audit in FULL_AUDITS,
             probe=policy.changes == "apply" and not gvisor,
         )
         counted = policy.processes if gvisor or "processes" in setup.sampled else None

@@ -23,6 +23,7 @@ from jail.launcher.spec import TOOLS_SOCKET, Mount
 from jail.paths import within
 from jail.plan.grants import enclosing
 from jail.plan.model import Plan
+from jail.policy.keys import FULL_AUDITS
 from jail.runners.container import inside, keeper
 from jail.text import size
 
@@ -38,7 +39,7 @@ _NEW = 60  # seconds in which a stage may not have been locked yet
 def objection(plan: Plan) -> str | None:
     """Why an engine cannot enforce the plan, if it cannot."""
     caller, mounts = user.current(), _wanted(plan)
-    if plan.policy.image and plan.policy.audit == "full":
+    if plan.policy.image and plan.policy.audit in FULL_AUDITS:
         return 'in an image, it cannot report the calls that audit = "full" records'
     if caller.ids[0] == 0 and plan.writes_host:
         return "it would have to run the program as root to let it write root's files"

@@ -16,6 +16,7 @@ from jail.launcher.landlock_only.disk import holds
 from jail.launcher.spec import Job, Mount, Watch
 from jail.paths import within
 from jail.plan.model import Plan
+from jail.policy.keys import FULL_AUDITS
 from jail.receipt import Event
 from jail.runners.connection import JailConnection
 from jail.runners.copied_masks import protect_masks
@@ -130,7 +131,7 @@ def open_process(plan: Plan, fill: Callable[[JailConnection], None] | None) -> J
         policy.seccomp,
         host_network=policy.network == "host",
         scoped=version >= landlock.SCOPES_SINCE,
-        watch=policy.audit == "full",
+        watch=policy.audit in FULL_AUDITS,
         probe=policy.changes == "apply",
     )
     staging, reaper, jailed = Staging(), None, None

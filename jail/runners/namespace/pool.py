@@ -12,6 +12,7 @@ from jail.forks import fork_lock
 from jail.host import mounts
 from jail.host.user import UNPRIVILEGED_ID
 from jail.kernel.waiting import GRACE
+from jail.policy.keys import FULL_AUDITS
 from jail.runners.connection import JailConnection
 from jail.runners.enforcement import choose_enforcement
 from jail.runners.failures import Replan, SetupFailure, explain
@@ -147,7 +148,7 @@ class Pool:
         filtering = seccomp.load(
             policy.seccomp,
             deny_setid=deny_setid or plan.writes_host,
-            watch=policy.audit == "full",
+            watch=policy.audit in FULL_AUDITS,
             probe=policy.changes == "apply",
         )
         if self._warm and start == "spawn":
