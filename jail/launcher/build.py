@@ -45,12 +45,25 @@ def build(host: HostMounts, template: Template, setup: Setup, name: str) -> Name
             probe = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
             fcntl.ioctl(probe.fileno(), _SIOCSIFFLAGS, pack("16sH22x", b"lo", _IFF_UP))
             probe.close()
+            _allow_ping(host.proc, setup.host_user or os.getegid())
     jail = NamespaceJail(setup, host, Cgroups(name, setup), Root(host, template, setup))
     if setup.is_sandbox:
         with step("create a user namespace", "namespaces"):
             jail.user_namespace = identity.shared_namespace(host.proc, setup.user, setup.host_user)
     process.prctl(process.PR_SET_DUMPABLE, 0)
     return jail
+
+
+def _allow_ping(proc: int, group: int) -> None:
+    """Let the program open ICMP echo sockets. The setting belongs to the jail's own network."""
+    try:
+        setting = os.open("sys/net/ipv4/ping_group_range", os.O_WRONLY, dir_fd=proc)
+        try:
+            os.write(setting, b"%d %d" % (group, group))
+        finally:
+            os.close(setting)
+    except OSError:
+        pass  # /proc/sys is read-only in most containers, and only ping is lost
 
 
 class Jail:

@@ -1,7 +1,7 @@
 """A jail's file tree, built from an allowlist of mounts.
 
 The launcher builds the part that all jails share, once, as a *template*: a mount namespace that
-holds /usr, /etc and /dev and nothing else of the host. A jail copies that namespace, puts a root
+holds the system's files and nothing else of the host. A jail copies that namespace, puts a root
 of its own on top, and moves those trees in. What remains underneath is the *stage*, which no path
 in the jail leads to: there lie the jail's disk and the lower layers of its overlays.
 """
@@ -43,8 +43,17 @@ class Template:
 
     def __init__(self, host: HostMounts, mounts: Sequence[Mount]) -> None:
         sources = [host.clone_mount(m, None) if m.kind in _FROM_HOST else None for m in mounts]
-        self.links = [m for m in mounts if m.kind == "link" and m.target.count("/") == 1]
-        self.trees = [m.target[1:] for m in mounts if m.kind != "link" and m.target.count("/") == 1]
+        self.links: list[Mount] = []
+        self.trees: list[str] = []  # those that lie in no other; `mounts` has parents first
+        inside: tuple[str, ...] = ()
+        for wanted in mounts:
+            if wanted.target.startswith(inside):
+                continue
+            if wanted.kind == "link":
+                self.links.append(wanted)
+            else:
+                self.trees.append(wanted.target)
+                inside += (f"{wanted.target}/",)
         with step("build the system's files", "namespaces"):
             process.unshare(process.CLONE_NEWNS)
             top = mount.new("tmpfs", _PLAIN, mode="755")
@@ -121,16 +130,15 @@ class Root(Tree):
         mount.attach(stage, mount.AT_FDCWD, "/stage")
         for name in ("top", "disk", "empty"):
             os.mkdir(name, 0o755, dir_fd=stage)
-        trees = [(name, os.open(name, FOLDER)) for name in template.trees]
+        trees = [(name, os.open(name, os.O_PATH)) for name in template.trees]
         top = mount.clone("top", at=stage)
         mount.attach(top, mount.AT_FDCWD, "/")
         super().__init__(top, stage, setup.host_user)
         self._hand_over("top", stage)  # some tools distrust a folder whose owner is a stranger
         for name, tree in trees:
-            os.mkdir(name, dir_fd=top)
-            mount.attach(tree, top, name)
+            self.place(Mount("system", name), tree)
         for link in template.links:
-            os.symlink(link.source, link.target[1:], dir_fd=top)
+            self.place(link, None)
         process.setns(self._namespace)  # takes the topmost mount on / as our root
 
         files = setup.disk and most_files(setup.disk)

@@ -46,9 +46,16 @@ class Tree:
             if self._is_ours(parent) and not _exists(name, parent):
                 os.symlink(wanted.source, name, dir_fd=parent)
             return
-        if wanted.kind == "file" and os.fstat(parent).st_dev == self._staged:
+        # A mount costs time in every jail, and what is new in a folder of ours needs none.
+        is_inner_folder = (
+            wanted.kind == "folder" and not wanted.source and wanted.target.count("/") > 1
+        )
+        if (wanted.kind == "file" or is_inner_folder) and os.fstat(parent).st_dev == self._staged:
             if not _exists(name, parent):
-                write_file(name, parent, wanted)
+                if is_inner_folder:
+                    os.mkdir(name, 0o755, dir_fd=parent)
+                else:
+                    write_file(name, parent, wanted)
                 return
         tree = self._make(wanted) if source is None else source
         if not _exists(name, parent):

@@ -12,7 +12,7 @@ from jail.plan import credentials, environment, git_masks, masks, workspace
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
 from jail.plan.path_checks import PathChecks
-from jail.plan.system import HOSTS
+from jail.plan.system import HOSTS, with_room_for
 from jail.record import Record
 
 TYPE_CHECKING = False
@@ -91,7 +91,7 @@ class Planner:
         is_named = (policy.workspace and not extras.implied_workspace) or top in (*read, *write)
         if mode != "empty" and not is_named and within(base.real_home, top):
             masks.home_entries(grants, base.real_home)
-        system = self._with_new_etc_files(base.system)
+        system = with_room_for(base.system, grants, base.toolchain_mounts)
         toolchain_mounts, moved = self._uncovered(base.toolchain_mounts)
         as_usual = system is base.system and toolchain_mounts is base.toolchain_mounts
         earlier = base.by_target if as_usual else {m.target: m for m in system + toolchain_mounts}
@@ -175,22 +175,6 @@ class Planner:
                 )
         for path, data, mode in files:
             self._grants.add(Mount("file", path, mode=mode, data=data))
-
-    def _with_new_etc_files(self, system: tuple[Mount, ...]) -> tuple[Mount, ...]:
-        """Add the mount points that grants need in /etc and /sys, which a jail cannot change."""
-        wanted = [
-            m for m in self._grants.mounts.values() if m.target.startswith(("/etc/", "/sys/"))
-        ]
-        if not wanted:
-            return system
-        mounts = {mount.target: mount for mount in system}
-        for mount in wanted:
-            around = enclosing(mounts | self._grants.mounts, mount.target)
-            if around and around.kind == "folder" and around.target in mounts:
-                if mount.target not in mounts or mounts[mount.target].kind == "link":
-                    is_folder = mount.kind == "folder" or os.path.isdir(mount.source)
-                    mounts[mount.target] = Mount("folder" if is_folder else "file", mount.target)
-        return tuple(mounts[target] for target in sorted(mounts))
 
     def _uncovered(
         self, toolchain_mounts: tuple[Mount, ...]

@@ -56,7 +56,10 @@ class Masks:
     def __init__(self, grants: Grants, earlier: dict[str, Mount], copied: str) -> None:
         """`copied` is the workspace, if that is a copy."""
         self._grants, self._copied = grants, copied
-        self._mounts = earlier | grants.mounts
+        # A grant covers the earlier mounts beneath it, and shows the host's files in their place.
+        covering = tuple(f"{target}/" for target in grants.mounts)
+        self._mounts = {t: m for t, m in earlier.items() if not t.startswith(covering)}
+        self._mounts |= grants.mounts
         whole = {copied, *grants.pieces}
         self.shown = {t for t, m in self._mounts.items() if m.kind in SHOWS_THE_HOST or t in whole}
         self._starts = tuple(self.shown)

@@ -71,4 +71,6 @@ def describe(plan: Plan) -> list[dict[str, str]]:
 
 
 def _is_tree(mount: Mount) -> bool:
+    if mount.kind == "system" and mount.target.startswith(("/opt/", "/var/")):
+        return True
     return mount.kind != "link" and mount.target.count("/") == 1

@@ -9,23 +9,26 @@ from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 from jail.paths import within
+from jail.plan.grants import enclosing
+from jail.plan.packages import make_room, package_mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from jail.plan.grants import Grants
 
 USER_NAME = "jail"
 HOSTS = b"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 pyjail\n"
+MACHINE_ID = b"70796a61696c4000800070796a61696c\n"  # made up: the host's would identify it
 
-# /etc is where a host keeps its secrets, so only what programs need in order to run is shown.
-_ETC = frozenset(
-    "R alternatives bash.bashrc ca-certificates crypto-policies debian_version fonts gai.conf"
-    " groff inputrc java ld.so.cache locale.alias localtime lsb-release magic manpath.config"
-    " matplotlibrc mime.types mono os-release papersize perl protocols redhat-release services"
-    " shells terminfo texmf timezone vim".split()
-)
-_ETC_PREFIXES = ("java-", "python3", "ImageMagick-", "ld-musl-")
-_DEEPER = {
-    "/etc/ssl": ("cert.pem", "certs", "openssl.cnf"),
+# Indexes, certificates and caches that install scripts generate. They have no checksums and hold
+# nothing private, so they are shown as they are. `packages` finds the rest of /etc.
+_LIVE = {
+    "/etc": ("alternatives", "ca-certificates", "ld.so.cache"),
+    "/etc/ssl": ("ca-bundle.pem", "cert.pem", "certs"),
     "/etc/pki": ("ca-trust", "java"),
-    "/etc/pki/tls": ("cert.pem", "certs", "openssl.cnf"),
-    "/etc/maven": ("logging", "m2.conf"),  # settings.xml holds passwords
+    "/etc/pki/tls": ("cert.pem", "certs"),
+    "/var/cache": ("fontconfig",),
+    "/var/lib": ("aspell", "ca-certificates", "gems", "ghc", "ghostscript", "ispell", "texmf"),
 }
 _CPUS = "/sys/devices/system/cpu"  # numeric libraries read their topology there
 _DEVICES = ("full", "null", "random", "tty", "urandom", "zero")
@@ -45,12 +48,13 @@ def system_mounts(relied_on: StatCache, inside: tuple[int, int], home: str) -> t
     mounts.append(Mount("folder", "/etc"))
     mounts += [Mount("file", f"/etc/{n}", mode=0o644, data=d) for n, d in _generated(inside, home)]
     mounts.append(Mount("link", "/etc/mtab", "/proc/self/mounts"))
-    present = relied_on.names("/etc")
-    wanted = [f"/etc/{n}" for n in present if n in _ETC or n.startswith(_ETC_PREFIXES)]
-    for folder, entries in _DEEPER.items():
-        if folder.split("/")[2] in present:
-            wanted += [f"{folder}/{name}" for name in relied_on.names(folder) if name in entries]
-    mounts += [mount for path in wanted for mount in _etc_entry(stats, path)]
+    wanted = [f"{folder}/{name}" for folder, entries in _LIVE.items() for name in entries]
+    relied_on.lstat("/etc/ssl", contents=True)
+    live = [mount for path in wanted for mount in _live_entry(stats, path)]
+    mounts += live
+    taken = {mount.target for mount in mounts}
+    packaged = package_mounts(relied_on, (*(mount.target for mount in live),))
+    mounts += sorted((m for m in packaged if m.target not in taken), key=lambda m: m.target)
 
     mounts.append(Mount("folder", "/dev"))
     mounts += [
@@ -60,7 +64,36 @@ def system_mounts(relied_on: StatCache, inside: tuple[int, int], home: str) -> t
     mounts += [Mount("folder", "/dev/pts"), Mount("folder", "/dev/shm")]
     if stats.lstat(_CPUS):
         mounts += [Mount("folder", "/sys"), Mount("system", _CPUS, _CPUS)]
+        mounts.append(Mount("folder", "/sys/class/power_supply"))  # psutil lists it unasked
     return tuple(mounts)
+
+
+def with_room_for(
+    system: tuple[Mount, ...], grants: Grants, toolchain_mounts: tuple[Mount, ...]
+) -> tuple[Mount, ...]:
+    """Add the mount points and symlinks that grants need, since a jail cannot change `system`."""
+    links = [Mount("link", path, text) for path, text in grants.links.items()]
+    places = ("/etc/", "/sys/", "/var/lib/", "/opt/")
+    everything = (*toolchain_mounts, *links, *grants.mounts.values())
+    wanted = [mount for mount in everything if mount.target.startswith(places)]
+    if not wanted:
+        return system
+    before = {mount.target: mount for mount in system}
+    mounts = dict(before)
+    make_room(mounts, [mount.target for mount in wanted])
+    for mount in wanted:
+        around, there = enclosing(mounts | grants.mounts, mount.target), mounts.get(mount.target)
+        if there and there.kind != "link":
+            continue
+        if not (around and around.kind == "folder" and around.target in mounts):
+            if mount.kind != "link":
+                mounts.pop(mount.target, None)
+        elif mount.kind == "link":
+            mounts[mount.target] = mount
+        else:
+            is_folder = mount.kind in ("folder", "private") or os.path.isdir(mount.source)
+            mounts[mount.target] = Mount("folder" if is_folder else "file", mount.target)
+    return system if mounts == before else tuple(mounts[target] for target in sorted(mounts))
 
 
 def _tree(stats: StatCache, path: str) -> list[Mount]:
@@ -75,13 +108,15 @@ def _tree(stats: StatCache, path: str) -> list[Mount]:
     return [Mount("system", path, path)]
 
 
-def _etc_entry(stats: StatCache, path: str) -> list[Mount]:
+def _live_entry(stats: StatCache, path: str) -> list[Mount]:
+    if not os.access(path, os.F_OK):
+        return []
     real = os.path.realpath(path)
     status = stats.lstat(real)
     if status is None or not status.st_mode & stat.S_IROTH:
         return []
     if any(within(real, tree) for tree in SYSTEM_TREES):
-        return [Mount("link", path, real)]  # the time zone's name is read from this link
+        return [Mount("link", path, real)]
     return [Mount("system", path, real, identity=(status.st_dev, status.st_ino))]
 
 
@@ -97,6 +132,7 @@ def _generated(inside: tuple[int, int], home: str) -> list[tuple[str, bytes]]:
         ("group", f"{USER_NAME}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n".encode()),
         ("hosts", HOSTS),
         ("hostname", b"pyjail\n"),
+        ("machine-id", MACHINE_ID),
         ("nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n"),
         ("resolv.conf", b""),
     ]

@@ -93,7 +93,7 @@ def test_etc_dev_and_proc_are_cut_down(ws):
     assert done.stdout.split() == [*devices.split(), "pyjail", "jail", "0"]
     assert bare("head -c1 /proc/cmdline").stdout
     assert jailed("cut -d: -f1 /etc/passwd").stdout.split() == ["jail", "root", "nobody"]
-    assert jailed("ls -d /etc/machine-id /etc/ssh /etc/ssl/private /sys/class").stdout == ""
+    assert jailed("ls -d /etc/fstab /etc/ssh /etc/ssl/private /sys/class/net").stdout == ""
 
 
 @pytest.mark.parametrize(

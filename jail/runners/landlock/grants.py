@@ -12,12 +12,15 @@ from jail.kernel import landlock
 from jail.launcher.spec import Mount
 from jail.paths import within
 from jail.plan.model import Plan
+from jail.plan.packages import COPIES
 from jail.policy.keys import NETWORK_KEYS
 from jail.text import printable
 
 OLDEST_ABI = 3  # before it, any file of the user's could be truncated
 # A jail gets stand-ins for these. Without them, libc knows neither the user nor localhost.
 _NAME_FILES = ("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf")
+# OpenSSL gives up on settings that it may not read, and its own samples look like passwords.
+_OPENSSL = ("/etc/ssl/openssl.cnf", "/etc/pki/tls/openssl.cnf")
 _OF_THE_HOST = ("system", "bind", "view", "device")
 
 
@@ -78,10 +81,16 @@ def check_kernel() -> None:
 
 def rules(plan: Plan) -> list[Mount]:
     """What to grant of the host, for a plan that `adapt` made."""
-    names = (*_NAME_FILES, *(["/etc/resolv.conf"] if plan.policy.network == "host" else []))
+    names = (
+        *_NAME_FILES,
+        *_OPENSSL,
+        *(["/etc/resolv.conf"] if plan.policy.network == "host" else []),
+    )
     wanted = [Mount("system", p, os.path.realpath(p)) for p in names if os.path.isfile(p)]
     for mount in plan.mounts():
-        if mount.kind in _OF_THE_HOST:
+        if mount.target == COPIES:
+            wanted += _originals(mount.source)
+        elif mount.kind in _OF_THE_HOST:
             wanted.append(mount)
         elif mount.kind == "folder" and mount.source == "read":
             if mount.target not in plan.toolchains:  # which shows its programs alone
@@ -90,6 +99,22 @@ def rules(plan: Plan) -> list[Mount]:
         wanted.append(Mount("view", plan.workspace, plan.workspace))
     holes = _Holes(plan)
     return [rule for mount in wanted for rule in holes.around(mount)]
+
+
+def _originals(copies: str) -> Iterator[Mount]:
+    """The host's files that a jail would see unaltered. Such a copy has its original's time."""
+    for folder, _, names in os.walk(copies):
+        on_host = folder[len(copies) :]
+        if on_host.count("/") == (2 if on_host.startswith("/etc") else 3):
+            yield Mount("folder", on_host, on_host)  # to list it, and the folders in it
+        for path in (f"{on_host}/{name}" for name in names):
+            try:
+                copy, status = os.lstat(copies + path), os.lstat(path)
+            except OSError:
+                continue
+            is_same = (copy.st_size, copy.st_mtime_ns) == (status.st_size, status.st_mtime_ns)
+            if is_same and stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IROTH:
+                yield Mount("system", path, path, identity=(status.st_dev, status.st_ino))
 
 
 def _is_grant(mount: Mount) -> bool:
