@@ -9,6 +9,7 @@ from jail import text
 from jail.cli.output import shell_quote
 from jail.lifecycle import unapplied
 from jail.plan.view import PlanView
+from jail.policy import needs_gateway
 from jail.workspace.changes import is_stored, summary
 
 TYPE_CHECKING = False
@@ -53,7 +54,10 @@ def after(run: Run) -> Iterator[str]:
         from jail.gateway.hint import hint
 
         if flags := hint(receipt.events):
-            yield f"the network policy denied some traffic; to allow it, add {flags}"
+            if needs_gateway(plan.policy):
+                yield f"the network policy denied some traffic; to allow it, add {flags}"
+            else:
+                yield f"the jail has no network, so a lookup failed; to allow it, add {flags}"
 
 
 def not_applied(run: Run) -> Iterator[str]:

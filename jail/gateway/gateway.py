@@ -21,6 +21,7 @@ from jail.gateway.link import Approve, Link
 from jail.gateway.routes import Routes
 from jail.gateway.secrets import Vault
 from jail.gateway.tools import Tools
+from jail.launcher.spec import RESOLV_CONF
 from jail.policy import Policy
 from jail.receipt import Event
 
@@ -55,7 +56,7 @@ class Gateway:
     def _make_env_and_files(self) -> None:
         own_network = self._policy.network != "host"
         if own_network:
-            self.files["/etc/resolv.conf"] = (names.RESOLV_CONF, 0o444)
+            self.files["/etc/resolv.conf"] = (RESOLV_CONF, 0o444)
         if self.authority or (self.routes.hosts and os.environ.get("SSL_CERT_FILE")):
             pem = self.authority.pem if self.authority else b""
             env, files = trust.for_jail(self.dialer.trusted, pem, os.environ.get("PATH", ""))

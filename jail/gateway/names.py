@@ -10,15 +10,16 @@ import functools
 import socket
 from ipaddress import IPv4Address
 
-from jail.gateway import dns, loop, outbound, resets, routing
+from jail.gateway import loop, outbound, resets, routing
 from jail.gateway.dial import MakeSocket
 from jail.gateway.link import Link
 from jail.gateway.listeners import Listeners, bound
 from jail.gateway.refusal import Refusal, malformed
 from jail.gateway.routes import Destination
+from jail.launcher import dns
+from jail.launcher.spec import NAMESERVER
 
-ADDRESS = "127.77.0.1"  # the gateway's own, clear of those that programs pick for themselves
-RESOLV_CONF = f"nameserver {ADDRESS}\nsearch .\n".encode()
+ADDRESS = NAMESERVER  # the gateway's own
 MAX_NAMES = 10_000
 MAX_LISTENERS = 128
 

@@ -12,6 +12,7 @@ import anyio
 import anyio.to_thread
 
 from jail import PIPE, JailError, Receipt, Sandbox, TimeoutExpired
+from jail.gateway.hint import hint
 
 T = TypeVar("T")
 Approve = Callable[[Any], bool]
@@ -137,7 +138,10 @@ def remarks(receipt: Receipt) -> list[str]:
     denied = [event for event in receipt.events if not event.allowed and event.kind != "dropped"]
     for event in denied[:_MAX_DENIALS]:
         target = printable(event.target)
-        said.append(f"the sandbox denied: {event.kind} {target:.200}{'...' * (len(target) > 200)}")
+        line = f"the sandbox denied: {event.kind} {target:.200}{'...' * (len(target) > 200)}"
+        if (flag := hint([event])) and flag.startswith("--allow-host"):
+            line += f"; only the user can allow this host, with {flag}"
+        said.append(line)
     if len(denied) > _MAX_DENIALS:
         said.append(f"the sandbox denied {len(denied) - _MAX_DENIALS} more")
     return said

@@ -13,7 +13,7 @@ from jail.launcher.cgroup import Cgroups
 from jail.launcher.confine import NEW, Confinement
 from jail.launcher.meters import open_ipc_tables
 from jail.launcher.root import Root
-from jail.launcher.spec import unpack_mounts
+from jail.launcher.spec import NAMESERVER, unpack_mounts
 from jail.launcher.steps import report_failure, step
 
 TYPE_CHECKING = False
@@ -47,6 +47,8 @@ def build(host: HostMounts, template: Template, setup: Setup, name: str) -> Name
             probe.close()
             _allow_ping(host.proc, setup.host_user or os.getegid())
     jail = NamespaceJail(setup, host, Cgroups(name, setup), Root(host, template, setup))
+    if not (setup.host_network or setup.is_sandbox):  # a sandbox's caller answers its lookups
+        jail.nameserver = _bind_nameserver()
     if setup.is_sandbox:
         with step("create a user namespace", "namespaces"):
             jail.user_namespace = identity.shared_namespace(host.proc, setup.user, setup.host_user)
@@ -66,11 +68,23 @@ def _allow_ping(proc: int, group: int) -> None:
         pass  # /proc/sys is read-only in most containers, and only ping is lost
 
 
+def _bind_nameserver() -> int | None:
+    stub = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    try:
+        stub.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)  # for a server on 0.0.0.0
+        stub.bind((NAMESERVER, 53))
+    except OSError:  # lookups still fail; they only go unrecorded
+        stub.close()
+        return None
+    return stub.detach()
+
+
 class Jail:
     """What `Init` needs of the place where its program runs. Each runner has a subclass."""
 
     is_complete = True  # whether all its files are in place
     terminal = -1
+    nameserver: int | None = None  # the UDP socket at which its DNS queries arrive
 
     def __init__(self, setup: Setup, disks: list[int], counters: dict[str, int]) -> None:
         """`disks` are folders on its filesystems. The first takes the workspace's writes."""

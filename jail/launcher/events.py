@@ -11,7 +11,14 @@ if TYPE_CHECKING:
 
     from jail.launcher.build import Jail
 
-MAX_DISTINCT = {"syscall": 500, "exec": 5000, "open": 10_000, "connect": 1000, "limit": 10}
+MAX_DISTINCT = {
+    "syscall": 500,
+    "exec": 5000,
+    "open": 10_000,
+    "connect": 1000,
+    "dns": 1000,
+    "limit": 10,
+}
 OVERFLOW = "(more)"
 
 

@@ -11,7 +11,7 @@ import resource
 import select
 
 from jail.kernel import handles, process, procfs
-from jail.launcher import program, wire
+from jail.launcher import dns, program, wire
 from jail.launcher.confine import confine
 from jail.launcher.spec import CALL_KILLED, Job
 from jail.launcher.steps import live_as, step
@@ -38,6 +38,8 @@ class Init:
         self._has_caller = self._has_children = True
         self._terminal: tuple[int, int] | None = None  # if it was opened ahead
         self._tracer: Tracer | None = None
+        if jail.nameserver is not None:
+            self._handlers[jail.nameserver] = self._refuse_lookup
 
     def run(self) -> None:
         meters = self._jail.meters()
@@ -56,8 +58,10 @@ class Init:
     def _prepare(self) -> None:
         """The one branch: confine ourselves and later spawn the program, or fork it now."""
         if self._jail.setup.start == "spawn":
-            listener = confine(self._jail.confinement(), [self._channel.fileno()], is_init=True)
-            self._handlers = {} if listener is None else {listener: self._events.answer}
+            self._handlers = dict.fromkeys(self._nameservers(), self._refuse_lookup)
+            keep = [self._channel.fileno(), *self._handlers]
+            if (listener := confine(self._jail.confinement(), keep, is_init=True)) is not None:
+                self._handlers[listener] = self._events.answer
             wire.report(self._channel, "confined")
             return
         with step("start the program's process", "namespaces"):
@@ -159,7 +163,16 @@ class Init:
                     self._was_killed = True
                     self._kill_all()
             case "socket", family, kind:
+                for fd in self._nameservers():  # the gateway answers from here on
+                    del self._handlers[fd]
+                    os.close(fd)
                 self._jail.send_socket(family, kind, wire.adopt(fds[0]))
+
+    def _nameservers(self) -> list[int]:
+        return [fd for fd, handler in self._handlers.items() if handler == self._refuse_lookup]
+
+    def _refuse_lookup(self, fd: int) -> None:
+        dns.refuse(fd, lambda name: self._events.note("dns", name))
 
     def _take_listener(self, fd: int) -> None:
         del self._handlers[fd]

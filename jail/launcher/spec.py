@@ -40,6 +40,8 @@ class Mount(Record):
     stamp: tuple[int, ...] = ()  # of what a mask covers, so that an outdated spare does not fit
 
 
+NAMESERVER = "127.77.0.1"  # clear of the addresses that programs pick for their own servers
+RESOLV_CONF = f"nameserver {NAMESERVER}\nsearch .\n".encode()
 TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the network is shared
 # From the supervisor to the init of a sandbox's call, which keeps it blocked: the call is about to
 # be killed, so spare nothing that it has started. Only init can catch what is forked meanwhile.

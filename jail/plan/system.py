@@ -7,7 +7,7 @@ import stat
 
 from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES
-from jail.launcher.spec import Mount
+from jail.launcher.spec import RESOLV_CONF, Mount
 from jail.paths import within
 from jail.plan.grants import enclosing
 from jail.plan.packages import make_room, package_mounts
@@ -134,5 +134,5 @@ def _generated(inside: tuple[int, int], home: str) -> list[tuple[str, bytes]]:
         ("hostname", b"pyjail\n"),
         ("machine-id", MACHINE_ID),
         ("nsswitch.conf", b"passwd: files\ngroup: files\nhosts: files dns\n"),
-        ("resolv.conf", b""),
+        ("resolv.conf", RESOLV_CONF),
     ]

@@ -32,6 +32,12 @@ _INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
 _MAX_LIMITS = 32  # more than there are kinds
 
 
+def blocked_lookup(name: str, count: int = 1) -> Event:
+    """The event for a DNS query in a jail without a gateway, shaped like the gateway's denial."""
+    details = {"cause": "unlisted", "reason": "the jail has no network"}
+    return Event(time.time(), "dns", name, False, count, details)
+
+
 def _count(reported: str) -> int:
     return min(max(int(reported), 0), 1 << 62)
 
@@ -213,6 +219,8 @@ class JailedProcess(JailConnection):
                     if self._wants_calls and not self._on_calls(parse(fields)):
                         self._wants_calls = False
                         self.order("stop tracing")
+                case "event", "dns", name, count:
+                    emit(blocked_lookup(name, _count(count) or 1))
                 case "stopped", number if 0 < int(number) < _signal.NSIG:
                     stopped(int(number))
                 case ("foreground",):

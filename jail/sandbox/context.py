@@ -27,6 +27,7 @@ from jail.runners.jailed_process import JailedProcess
 from jail.runners.namespace.sandbox import SandboxConnection
 from jail.sandbox import autoapply, transfer
 from jail.sandbox.git_identity import git_config
+from jail.sandbox.lookups import BlockedLookups
 from jail.workspace.changes import NONE, Applied, Changes
 from jail.workspace.store import Snapshot, Store
 
@@ -100,6 +101,7 @@ class SandboxContext(RunContext):
         self.store, self.sandbox = store, store.name
         self.lock = threading.RLock()
         self.session: Session | None = None
+        self._lookups: BlockedLookups | None = None
         self.closed = threading.Event()
         self._calls: list[_Call] = []
         self._held: list[Event] = []  # what happened between calls goes to the next
@@ -161,6 +163,8 @@ class SandboxContext(RunContext):
         try:
             if self.gateway:
                 self.session = self.gateway.attach(self.jail.make_socket, self.emit)
+            elif self.policy.network != "host":
+                self._lookups = BlockedLookups(self.jail, self.emit)
         except BaseException:
             self.jail.close()  # or a later call would find it alive, and with no keeper
             raise
@@ -261,6 +265,8 @@ class SandboxContext(RunContext):
 
     def _close_session(self) -> None:
         """What the sandbox's processes sent is still delivered, for as long as a call may take."""
+        if self._lookups:
+            self._lookups.close()
         if self.session:
             until = time.monotonic() + (self.policy.timeout or float("inf"))
             self.session.close(lambda: time.monotonic() < until)

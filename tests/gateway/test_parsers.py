@@ -10,9 +10,10 @@ import urllib.parse
 
 import pytest
 
-from jail.gateway import addresses, dns, paths, routes, sniff
+from jail.gateway import addresses, paths, routes, sniff
 from jail.gateway.hint import hint
 from jail.gateway.refusal import Refusal
+from jail.launcher import dns
 from jail.policy import Policy
 from jail.receipt import Event
 from tests.gateway.conftest import query
