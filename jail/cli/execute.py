@@ -18,7 +18,7 @@ from jail.cli.output import CANNOT_RUN, FAILED, NOT_FOUND, TIME_LIMIT, say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
     from typing import TextIO
 
     from jail.cli.arguments import Given
@@ -137,7 +137,7 @@ def _run(context: RunContext, call: Call, receipt_file: TextIO | None) -> int:
 
     gc.freeze()
     gc.enable()
-    run = Run(call, context, Streams((0, 1, 2)))
+    run = Run(call, context, Streams((0, 1, 2), extra=_named_pipes(call.argv)))
     try:
         run.start(lambda: _forward_signals(run))
         run.wait()
@@ -173,6 +173,21 @@ def _run(context: RunContext, call: Call, receipt_file: TextIO | None) -> int:
     if receipt.reason == "error":
         return FAILED
     return 128 - receipt.returncode if receipt.returncode < 0 else receipt.returncode
+
+
+def _named_pipes(argv: Sequence[str]) -> list[int]:
+    """The inherited pipes that the command names, as a shell does for `<(...)` and `>(...)`."""
+    found = set()
+    for word in argv:
+        folder, _, number = word.rpartition("=")[2].rpartition("/")
+        if folder in ("/dev/fd", "/proc/self/fd") and number.isdecimal():
+            try:
+                # Python opens nothing inheritable, so none of pyjail's own can be named.
+                if os.get_inheritable(fd := int(number)) and stat.S_ISFIFO(os.fstat(fd).st_mode):
+                    found.add(fd)
+            except (OSError, OverflowError, ValueError):
+                continue  # the program will find it missing, as it would outside
+    return sorted(found)
 
 
 def _forward_signals(run: Run) -> None:

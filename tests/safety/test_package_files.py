@@ -11,7 +11,7 @@ import shutil
 
 import pytest
 
-from tests.support import IS_ROOT, bare, jailed, with_own_mounts
+from tests.support import bare, jailed, with_own_mounts
 
 SHIPPED = {
     "etc/tool/tool.conf": "packaged",
@@ -108,8 +108,6 @@ class Host:
 
 @pytest.fixture
 def host(tmp_path, state):
-    if not IS_ROOT:
-        pytest.skip("a jail cannot start under the stand-in's user namespace")
     shutil.copytree(state, tmp_path / "host/state")
     return Host(tmp_path / "host")
 
