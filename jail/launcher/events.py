@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from jail.kernel import seccomp
 from jail.launcher import wire
+from jail.launcher.setgid_folders import serve_chmod
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class Events:
             pass  # the thread was killed or interrupted meanwhile
 
     def _decide(self, listener: int, call: seccomp.Notification) -> None:
+        if serve_chmod(call):
+            seccomp.answer(listener, call, 0)
+            return
         self.note("syscall", str(call.number))
         usual = self._filtering["default_errno"]
         seccomp.answer(listener, call, self._filtering["errnos"].get(call.number, usual))
