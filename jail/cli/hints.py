@@ -95,8 +95,9 @@ def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
     words = receipt.argv[1:_MOST_ARGUMENTS]
     if hidden := _not_in_jail(plan, words):
         yield f"the jail cannot see {hidden}; if it should, add --read {shell_quote(hidden)}"
-    from jail.cli import mask_hints
+    from jail.cli import git_hints, mask_hints
 
+    yield from git_hints.hints(plan, receipt.argv[:_MOST_ARGUMENTS], receipt.returncode or 0)
     if line := mask_hints.hint(plan, receipt.argv[:_MOST_ARGUMENTS]):
         yield line
     if denied := [event.target for event in receipt.events if event.kind == "syscall"]:
@@ -133,7 +134,7 @@ def _not_in_jail(plan: Plan, words: list[str]) -> str | None:
 
 
 def _discarded(receipt: Receipt) -> Iterator[str]:
-    if paths := [event.target for event in receipt.events if event.kind == "discarded"]:
+    if paths := [event.target for event in receipt.events if event.kind == "discarded" and not event.details]:
         names = ", ".join(paths[:_MOST_NAMES]) + (" and more" if paths[_MOST_NAMES:] else "")
         folder = shell_quote(os.path.dirname(paths[0]))
         yield text.printable(

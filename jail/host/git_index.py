@@ -9,7 +9,7 @@ import os
 
 from dulwich.index import IndexEntry, read_index_dict_with_version, write_index_dict
 from dulwich.object_format import SHA1, SHA256, ObjectFormat
-from dulwich.objects import Blob, ObjectID, ShaFile
+from dulwich.objects import Blob, Commit, ObjectID, ShaFile
 from dulwich.pack import Pack
 
 from jail import errors
@@ -68,6 +68,20 @@ def _content(objects: str, name: ObjectID, ids: ObjectFormat) -> bytes:
                     if name in pack and isinstance(found := pack[name], Blob):
                         return found.data if len(found.data) <= MAX_FILE_SIZE else b""
     return b""
+
+
+def first_commit(objects: str, candidates: list[bytes]) -> bytes | None:
+    """The first of `candidates` that is a commit in the folder `objects` or in its alternates."""
+    from dulwich.object_store import DiskObjectStore
+
+    for ids in (SHA1, SHA256):
+        with contextlib.suppress(Exception):  # dulwich has no one class for bad input
+            with contextlib.closing(DiskObjectStore(objects, object_format=ids)) as store:
+                for name in map(ObjectID, candidates):
+                    if len(name) == ids.hex_length and name in store:
+                        if store.get_raw(name)[0] == Commit.type_num:
+                            return name
+    return None
 
 
 def _is_own_file(path: str) -> bool:

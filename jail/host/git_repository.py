@@ -35,5 +35,15 @@ def repository_at(stats: StatCache, folder: str) -> Repository | None:
         return None
 
 
+def repository_around(stats: StatCache, folder: str) -> Repository | None:
+    """The repository that git would find from `folder`. It looks on one filesystem only."""
+    start = stats.lstat(folder)
+    while start and (status := stats.lstat(folder)) and status.st_dev == start.st_dev:
+        if (found := repository_at(stats, folder)) and stats.lstat(f"{found.own}/HEAD"):
+            return found
+        folder = folder.rpartition("/")[0]
+    return None
+
+
 def _line(stats: StatCache, path: str) -> str:
     return os.fsdecode(stats.read(path, 4096)).rstrip("\r\n")

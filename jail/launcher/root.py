@@ -104,7 +104,7 @@ class Root(Tree):
                 elif source is not None and wanted.kind in ("view", "overlay"):
                     source = self._overlay(wanted, source, files)
             self.place(wanted, source)
-            if source is not None and wanted.writable:
+            if source is not None and (wanted.writable or wanted.layer):
                 # A socket of the host's stays out of reach unless it was granted by `write`.
                 sockets = landlock.RESOLVE_UNIX if wanted.kind == "bind" else 0
                 self._allow(source, landlock.WRITE | sockets)
@@ -203,10 +203,10 @@ class Root(Tree):
         mount.attach(source, self._stage, lower)
         os.close(source)
         os.fchdir(self._stage)
-        if wanted.kind == "view":
+        if wanted.kind == "view" and not wanted.layer:
             return mount.new("overlay", _PLAIN | mount.MOUNT_ATTR_RDONLY, lowerdir=f"{lower}:empty")
-        os.mkdir("disk/work")
-        if files:
+        os.mkdir(work := f"disk/work{wanted.layer}")
+        if files := [file for file in files if file.target.startswith(f"{wanted.target}/")]:
             lower = f"{self._layer_of(files, wanted.target, lower)}:{lower}"
         # Without redirects or metadata-only copies, the upper layer alone says what changed.
         plain: dict[str, str | None] = {
@@ -215,9 +215,9 @@ class Root(Tree):
             "index": "off",
         }
         options = plain if self._host.privileged else {"userxattr": None}
-        upper = f"disk/{self._private_folder(wanted, LAYER)}"
+        upper = f"disk/{self._private_folder(wanted, wanted.layer or LAYER)}"
         tree = mount.new(
-            "overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir="disk/work", **options
+            "overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options
         )
         self._private.add(os.fstat(tree).st_dev)
         return tree

@@ -38,6 +38,8 @@ class Mount(Record):
     mode: int = 0o755
     data: bytes = b""
     stamp: tuple[int, ...] = ()  # of what a mask covers, so that an outdated spare does not fit
+    mtime: int = 0  # of a `file`, in nanoseconds, where that matters
+    layer: str = ""  # a private folder that takes the writes to a `view`, if the runner has one
 
 
 NAMESERVER = "127.77.0.1"  # clear of the addresses that programs pick for their own servers

@@ -119,3 +119,6 @@ def _exists(name: str, parent: int) -> bool:
 def write_file(name: str, parent: int, wanted: Mount) -> None:
     with open(os.open(name, os.O_WRONLY | os.O_CREAT, wanted.mode, dir_fd=parent), "wb") as file:
         file.write(wanted.data)
+        if wanted.mtime:
+            file.flush()
+            os.utime(file.fileno(), ns=(wanted.mtime, wanted.mtime))

@@ -8,7 +8,7 @@ from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 from jail.paths import within
-from jail.plan import credentials, environment, git_masks, masks, workspace
+from jail.plan import credentials, environment, git_masks, git_settings, masks, workspace
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
 from jail.plan.path_checks import PathChecks
@@ -59,6 +59,7 @@ class Planner:
         self._grants = Grants(self.stats, table)
         self._finder = masks.Finder(self._grants, searches)
         self._granted: list[str] = []
+        self._git_ignored: list[str] = []
         self._checks = PathChecks(self._grants)
 
     def plan(
@@ -96,11 +97,12 @@ class Planner:
         as_usual = system is base.system and toolchain_mounts is base.toolchain_mounts
         earlier = base.by_target if as_usual else {m.target: m for m in system + toolchain_mounts}
         notice = self._mask(top, mode, (*read, *write), earlier, extras) or notice
+        git_env = self._git_settings(top, mode, alias if cwd == top else top)
         grants.pin()
         run_mounts = grants.ordered(earlier)
 
         env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *base.toolchains))
-        env |= {"HOME": base.home, "PWD": alias} | moved
+        env |= {"HOME": base.home, "PWD": alias} | moved | git_env
         forced = environment.asked_for(self._env, policy) | dict(extras.env)
         if extras.commands:
             forced["PATH"] = f"{extras.commands}:{(env | forced)['PATH']}"
@@ -147,12 +149,16 @@ class Planner:
         ):
             for path in paths:
                 self._checks.check_symlinks(key, path, (top, *write))
-        if mode != "empty" and (repository := workspace.git_metadata(self.stats, top)):
-            self._granted.append(repository)
+        repository = self._git_folders(top) if mode != "empty" else None
         for path in read:
             self._granted += self._parts_of_root() if path == "/" else [path]
         for path in self._granted:
             grants.read(path)
+        # Where changes reach the host unreviewed, a stash that ends with the jail loses work.
+        if mode in ("overlay", "copy") and policy.changes != "apply" and repository:
+            shown = grants.mounts.get(repository)
+            if shown and shown.kind == "view":
+                grants.add(shown._replace(layer="repository"))
         self._granted += write
         workspace.show(grants, top, mode)
         for path in write:
@@ -162,6 +168,34 @@ class Planner:
             self._checks.check_place("substitute", target)
             grants.read(self._checks.existing("substitute", source, links={}), target)
         return read, write
+
+    def _git_folders(self, top: str) -> str | None:
+        """Show what the repository needs. Returns its git folder, if that is outside `top`."""
+        if not self.stats.lstat(f"{top}/.git"):
+            return None
+        from jail.plan import git_folders
+
+        repository, alternates = git_folders.find(self.stats, top)
+        for path in alternates:
+            self._grants.read(self._grants.resolve(path))
+        if repository:
+            self._granted.append(repository)
+            # The `.git` file may lead there through symlinks.
+            pointer = os.fsdecode(self.stats.read(f"{top}/.git", 4096)).rstrip("\r\n")
+            self._grants.resolve(os.path.join(top, pointer.removeprefix("gitdir: ") or ".git"))
+        return repository
+
+    def _git_settings(self, top: str, mode: str, spelled: str) -> dict[str, str]:
+        """Add git's files of settings. Returns the variables for git."""
+        env = {name: self._env[name] for name in git_settings.VARIABLES if name in self._env}
+        if enclosing(self._grants.mounts, git_settings.CONFIG):
+            return env  # a grant of /run leaves no place for them
+        settings = git_settings.GitSettings(self.stats, self._env, self.base.home, top, spelled)
+        same_stat = mode != "copy" and self._user.inside == self._user.ids
+        for mount in settings.files(self._git_ignored, same_stat=same_stat):
+            self._grants.add(mount)
+        # /etc/gitconfig includes the file too, but a git from another prefix does not read that.
+        return env | {"GIT_CONFIG_SYSTEM": git_settings.CONFIG}
 
     def _parts_of_root(self) -> list[str]:
         return [f"/{name}" for name in self.stats.names("/") if f"/{name}" not in _NOT_PART_OF_ROOT]
@@ -219,9 +253,7 @@ class Planner:
         inside = [m for m in grants.mounts.values() if m.source != m.target != top]
         changeable = (top, *(m.target for m in grants.mounts.values() if m.writable and m.identity))
         covered = [m.target for m in inside if any(within(m.target, p) for p in changeable)]
-        lines = git_masks.conceal(grants, covers, covered, contents.keys() - hidden, top)
-        if lines and home in rest and not (home in grants.mounts or enclosing(grants.mounts, home)):
-            grants.add(git_masks.global_ignore(home, lines))
+        self._git_ignored = git_masks.conceal(grants, covers, covered, contents.keys() - hidden, top)
         return found.notice
 
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:

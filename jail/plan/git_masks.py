@@ -11,7 +11,6 @@ import os
 
 from jail.host import git
 from jail.host.git_repository import Repository, repository_at
-from jail.launcher.spec import Mount
 from jail.paths import within
 
 TYPE_CHECKING = False
@@ -38,7 +37,7 @@ def held_by_git(stats: StatCache, stamps: dict[str, int], home: str) -> list[str
 def conceal(
     grants: Grants, masks: Masks, covered: Iterable[str], credentials: Iterable[str], top: str
 ) -> list[str]:
-    """Make git overlook the `covered` paths. Returns the lines left for `global_ignore`."""
+    """Make git overlook the `covered` paths. Returns the lines left for the global ignore file."""
     stats, credentials, lines = grants.stats, set(credentials), []
     for repository, paths in _by_repository(stats, covered).items():
         if not (repository and masks.holder(repository.own) and masks.holder(repository.common)):
@@ -54,6 +53,9 @@ def conceal(
         is_hosts = holder is not None and holder.kind == "bind" and holder.writable
         if tracked.index and not (is_hosts and len(tracked.contents) == len(tracked.paths)):
             _replace(masks, index, tracked.index)
+            # git rereads each file that is as new as the index, so the index keeps its time.
+            if index in grants.mounts and (status := stats.lstat(index)):
+                grants.add(grants.mounts[index]._replace(mtime=status.st_mtime_ns))
         ignored = set(stats.read(f"{repository.top}/.gitignore", _MAX_IGNORE_SIZE).split())
         wanted = [
             line
@@ -70,15 +72,9 @@ def conceal(
     return [os.fsdecode(line) for line in lines]
 
 
-def global_ignore(home: str, lines: list[str]) -> Mount:
-    """For a workspace that has no repository yet, or one with no file of exclusions."""
-    data = os.fsencode("\n".join([*lines, ""]))
-    return Mount("file", f"{home}/.config/git/ignore", mode=0o644, data=data)
-
-
 def _replace(masks: Masks, path: str, data: bytes) -> None:
     for covered in masks.cover({path: data}):
-        masks.let_git_replace(covered)
+        masks.let_git_replace(covered, is_secret=False)
 
 
 def _ignore_line(top: str, path: str) -> bytes:

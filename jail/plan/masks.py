@@ -118,10 +118,12 @@ class Masks:
                 return folder
         return None
 
-    def let_git_replace(self, path: str) -> None:
+    def let_git_replace(self, path: str, *, is_secret: bool = True) -> None:
         """Make a mask replaceable, in an overlay or a copy. Elsewhere the host's file would go."""
         around = enclosing(self._mounts, path)
-        if around and (around.kind == "overlay" or around.target == self._copied):
+        # Not every runner gives a view its layer, and without one such a mask would be missing.
+        has_layer = around and (around.kind == "overlay" or (around.layer and not is_secret))
+        if around and (has_layer or around.target == self._copied):
             mask = self._grants.mounts[path]
             self._grants.add(mask._replace(writable=True, mode=0o644))
 

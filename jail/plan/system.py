@@ -9,6 +9,7 @@ from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import RESOLV_CONF, Mount
 from jail.paths import within
+from jail.plan import git_settings
 from jail.plan.grants import enclosing
 from jail.plan.packages import make_room, package_mounts
 
@@ -130,6 +131,7 @@ def _generated(inside: tuple[int, int], home: str) -> list[tuple[str, bytes]]:
     return [
         ("passwd", os.fsencode(users)),
         ("group", f"{USER_NAME}:x:{gid}:\nroot:x:0:\nnogroup:x:65534:\n".encode()),
+        ("gitconfig", f"[include]\n\tpath = {git_settings.CONFIG}\n".encode()),
         ("hosts", HOSTS),
         ("hostname", b"pyjail\n"),
         ("machine-id", MACHINE_ID),

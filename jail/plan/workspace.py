@@ -16,7 +16,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container
 
-    from jail.host.stat_cache import StatCache
     from jail.host.user import User
     from jail.plan.grants import Grants
     from jail.policy import Policy
@@ -122,25 +121,3 @@ def show(grants: Grants, workspace: str, mode: str) -> None:
         status = grants.stats.lstat(workspace) if mode == "copy" else None
         bits = stat.S_IMODE(status.st_mode) & 0o1777 if status else 0o755
         grants.add(Mount("private", workspace, LAYER, writable=True, mode=bits))
-
-
-def git_metadata(stats: StatCache, workspace: str) -> str | None:
-    """The repository that a linked worktree belongs to.
-
-    The `.git` file is the workspace's own, and may lie. It is believed only if the repository,
-    which the workspace cannot have written, names this worktree too.
-    """
-    text = os.fsdecode(stats.read(f"{workspace}/.git", 4096)).rstrip("\r\n")
-    if not text.startswith("gitdir: ") or "\0" in text:
-        return None
-    try:
-        own = stats.resolve(os.path.join(workspace, text.removeprefix("gitdir: ")))
-        back = os.fsdecode(stats.read(f"{own}/gitdir", 4096)).rstrip("\r\n")
-        if not back or stats.resolve(os.path.join(own, back)) != f"{workspace}/.git":
-            return None
-    except (OSError, ValueError):
-        return None
-    common, worktrees = os.path.split(os.path.dirname(own))
-    # By name too: an archive unpacked in /tmp could otherwise pass /tmp off as its repository.
-    is_repository = worktrees == "worktrees" and common.endswith((".git", "/.bare"))
-    return common if is_repository and not within(own, workspace) else None

@@ -19,7 +19,7 @@ from jail.policy import Policy, restored
 from jail.receipt import Change, Entry, Receipt
 from jail.replay.replay_policy import ReplayPolicy
 from jail.runners.namespace.pool import Pool
-from jail.sandbox.context import GIT_CONFIG, SandboxContext
+from jail.sandbox.context import SANDBOX_MARK, SandboxContext
 from jail.stdio.streams import DEVNULL, PIPE, STDOUT, Streams
 from jail.workspace import changes as contents
 from jail.workspace.diff import kept
@@ -241,8 +241,8 @@ def _workspace(receipt: Receipt) -> dict[str, str]:
 
 
 def _ran_in_sandbox(receipt: Receipt) -> bool:
-    """The git config's mount is the only trace that an unnamed sandbox leaves in a receipt."""
-    return any(row["path"] == GIT_CONFIG for row in receipt.mounts)
+    """One file is the only trace of an unnamed sandbox. Receipts of 0.1.0 have the second."""
+    return any(row["path"] in (SANDBOX_MARK, "/run/pyjail/gitconfig") for row in receipt.mounts)
 
 
 def _recorded(run_id: str, name: str) -> bytes | None:

@@ -26,7 +26,6 @@ from jail.runners.failures import Replan, SetupFailure, explain
 from jail.runners.jailed_process import JailedProcess
 from jail.runners.namespace.sandbox import SandboxConnection
 from jail.sandbox import autoapply, transfer
-from jail.sandbox.git_identity import git_config
 from jail.sandbox.lookups import BlockedLookups
 from jail.workspace.changes import NONE, Applied, Changes
 from jail.workspace.store import Snapshot, Store
@@ -38,7 +37,7 @@ if TYPE_CHECKING:
 SAVE_AFTER = 1.0  # seconds between a call and the saving of a named sandbox's files, at the least
 _SAVING_SHARE = 0.05  # of the time, at most: a save holds up the start of calls
 _MAX_HELD_EVENTS = 1000
-GIT_CONFIG = "/run/pyjail/gitconfig"
+SANDBOX_MARK = "/run/pyjail/sandbox"  # an empty file, by which a receipt shows a sandbox
 _DROPPED = (
     "an unnamed Sandbox was closed, and its changes were deleted unapplied; take changes() first,"
     ' give it a name to keep them, or pass changes="discard" to silence this'
@@ -115,8 +114,7 @@ class SandboxContext(RunContext):
         self._apply_is_due = False  # a call has succeeded while another was still under way
         self.is_reviewed = True  # no call could have written since the caller got the changes
         self.extras = self.extras._replace(
-            env=(("GIT_CONFIG_SYSTEM", GIT_CONFIG),),
-            files=((GIT_CONFIG, git_config(store.workspace), 0o444),),
+            files=((SANDBOX_MARK, b"", 0o444),),
             resumed=store.has_files,
             implied_workspace=store.implied_workspace,
         )

@@ -76,7 +76,7 @@ def test_git_status_in_a_repository_and_in_a_worktree(ws, worktree):
         assert (done.stdout, done.stderr) == (" M file\n", "")
     done = jailed(f"cat {ws}/file; touch {ws}/.git/new", cwd=worktree)
     assert done.stdout == ""
-    assert "Read-only file system" in done.stderr
+    assert not (ws / ".git/new").exists()
 
 
 def test_a_forged_git_file_shows_nothing(ws, worktree, outside):

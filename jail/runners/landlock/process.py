@@ -18,6 +18,7 @@ from jail.paths import within
 from jail.plan.model import Plan
 from jail.policy.keys import FULL_AUDITS
 from jail.receipt import Event
+from jail.plan import git_settings
 from jail.runners.connection import JailConnection
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
@@ -92,9 +93,22 @@ class LandlockProcess(JailedProcess):
         for name, place in (("HOME", staging.home), ("TMPDIR", staging.tmp)):
             if name not in plan.forced_env:
                 env[name.encode()] = os.fsencode(place)
-        # In a jail /etc/gitconfig is absent. Here it is unreadable, which git takes as fatal.
-        env.setdefault(b"GIT_CONFIG_NOSYSTEM", b"1")
+        # The host's /etc/gitconfig is unreadable here, which git takes as fatal.
+        env[b"GIT_CONFIG_SYSTEM"] = os.fsencode(self._write_git_settings())
         super().start(job._replace(cwd=cwd, env=env), fds, timeout)
+
+    def _write_git_settings(self) -> str:
+        """A jail has these files under /run. Returns the path of the main one."""
+        os.mkdir(folder := f"{self._staging.home}/.pyjail-git")
+        for mount in self._plan.run_mounts:
+            if mount.kind == "file" and os.path.dirname(mount.target) == git_settings.FOLDER:
+                data = mount.data
+                if mount.target == git_settings.CONFIG:
+                    data = data.replace(os.fsencode(git_settings.FOLDER), os.fsencode(folder))
+                    data += git_settings.MINIMAL_STAT * (self._plan.workspace_mode == "copy")
+                with open(f"{folder}/{os.path.basename(mount.target)}", "xb") as file:
+                    file.write(data)
+        return f"{folder}/config"
 
     def _own_limits(self, deadline: float | None) -> Watch:
         return super()._own_limits(deadline)._replace(kind="landlock")

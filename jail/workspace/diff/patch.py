@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 from jail import text
+from jail.host.git_repository import repository_around
+from jail.host.stat_cache import StatCache
 from jail.workspace.diff import caches
 from jail.workspace.diff.changeset import ChangeSet
 from jail.workspace.diff.hunks import hunks
@@ -143,6 +145,9 @@ class _Patch:
     def __init__(self, changes: ChangeSet) -> None:
         self._packs = changes.packs
         self._room = MAX_TOTAL
+        # In a repository, `git apply` reads paths from the top, and skips those outside its folder.
+        around = repository_around(StatCache(), changes.workspace)
+        self._prefix = f"{changes.workspace}/"[len(around.top) + 1 :] if around else ""
         self._shown: dict[str, tuple[object, ...]] = {}  # so that a commit need not repeat it
 
     def entry(self, host: Cursor, edit: Edit) -> Iterator[Line]:
@@ -163,6 +168,7 @@ class _Patch:
             yield _note(path, f"{edit.kind}, {sizes}, {why}")
             return
         self._shown[path] = _digest(before, after, was, now)
+        path = self._prefix + path
         if before and after and tree.is_file(before) == tree.is_file(after):
             yield from _section(path, before, after, old, new)
             return
