@@ -134,7 +134,9 @@ def _not_in_jail(plan: Plan, words: list[str]) -> str | None:
 
 
 def _discarded(receipt: Receipt) -> Iterator[str]:
-    if paths := [event.target for event in receipt.events if event.kind == "discarded" and not event.details]:
+    if paths := [
+        event.target for event in receipt.events if event.kind == "discarded" and not event.details
+    ]:
         names = ", ".join(paths[:_MOST_NAMES]) + (" and more" if paths[_MOST_NAMES:] else "")
         folder = shell_quote(os.path.dirname(paths[0]))
         yield text.printable(

@@ -216,9 +216,7 @@ class Root(Tree):
         }
         options = plain if self._host.privileged else {"userxattr": None}
         upper = f"disk/{self._private_folder(wanted, wanted.layer or LAYER)}"
-        tree = mount.new(
-            "overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options
-        )
+        tree = mount.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options)
         self._private.add(os.fstat(tree).st_dev)
         return tree
 

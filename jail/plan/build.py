@@ -253,7 +253,9 @@ class Planner:
         inside = [m for m in grants.mounts.values() if m.source != m.target != top]
         changeable = (top, *(m.target for m in grants.mounts.values() if m.writable and m.identity))
         covered = [m.target for m in inside if any(within(m.target, p) for p in changeable)]
-        self._git_ignored = git_masks.conceal(grants, covers, covered, contents.keys() - hidden, top)
+        self._git_ignored = git_masks.conceal(
+            grants, covers, covered, contents.keys() - hidden, top
+        )
         return found.notice
 
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:

@@ -25,7 +25,7 @@ VARIABLES = (
     *("GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "GIT_COMMITTER_DATE"),
 )
 # The index records each file's inode, owner and change time, which a copy or an id mapping alters.
-MINIMAL_STAT = b"[core]\n\tcheckStat = minimal\n\ttrustctime = false\n"
+_MINIMAL_STAT = b"[core]\n\tcheckStat = minimal\n\ttrustctime = false\n"
 
 # None of these holds a command, a URL or a key. "*" is the whole section.
 _ALLOWED = {
@@ -100,7 +100,7 @@ class GitSettings:
             if data:
                 contents[inside := f"{FOLDER}/{_LISTS[key]}"] = data
                 pairs.append((key, inside))
-        contents[CONFIG] = git_config.render(pairs) + (b"" if same_stat else MINIMAL_STAT)
+        contents[CONFIG] = git_config.render(pairs) + (b"" if same_stat else _MINIMAL_STAT)
         return [Mount("file", path, mode=0o444, data=data) for path, data in contents.items()]
 
     def _all(self) -> Iterator[tuple[str, str, str]]:
@@ -133,6 +133,13 @@ class GitSettings:
             name = os.path.basename(real)
             return data if any(word in name for word in ("ignore", "exclude", "attrib")) else b""
         return data
+
+
+def with_minimal_stat(mounts: tuple[Mount, ...]) -> tuple[Mount, ...]:
+    """For a runner that copies a workspace for which the plan had an overlay."""
+    return tuple(
+        m._replace(data=m.data + _MINIMAL_STAT) if m.target == CONFIG else m for m in mounts
+    )
 
 
 def _is_allowed(key: str) -> bool:

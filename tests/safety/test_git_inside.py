@@ -104,10 +104,15 @@ def test_a_commit_outside_the_workspace_works_and_is_reported(repo, state, layou
 def test_an_open_sandbox_keeps_such_a_commit_and_warns(repo):
     sh("echo T=1 > .env; git add .; git commit -qm env; git worktree add -q ../w")
     (repo.parent / "w/.env").write_text("T=CANARY")
-    with jail.Sandbox(policy=jail.Policy(workspace=str(repo.parent / "w"))) as box:
+    with jail.Sandbox(
+        policy=jail.Policy(workspace=str(repo.parent / "w"), changes="discard")
+    ) as box:
         with pytest.warns(Warning, match="end with the jail"):
             box.run("echo 2 > d/a; git commit -qam second", shell=True, check=True)
-            assert box.run(["git", "log", "-1", "--format=%s"], capture_output=True).stdout == b"second\n"
+            assert (
+                box.run(["git", "log", "-1", "--format=%s"], capture_output=True).stdout
+                == b"second\n"
+            )
 
 
 @pytest.mark.parametrize("flags", [("--workspace-mode", "direct"), ("--changes", "apply")])

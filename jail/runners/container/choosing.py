@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from jail import errors
 from jail.bounded_cache import BoundedCache
 from jail.launcher.spec import LAYER, Mount
+from jail.plan import git_settings
 from jail.plan_cache import NO_EXTRAS, make_plan
 from jail.policy import Policy
 from jail.runners.container import nested, search
@@ -177,6 +178,7 @@ def _with_copy(plan: Plan) -> Plan:
     bits = os.stat(plan.workspace).st_mode & 0o1777
     copy = Mount("private", plan.workspace, LAYER, writable=True, mode=bits)
     run_mounts = tuple(copy if mount.kind == "overlay" else mount for mount in plan.run_mounts)
+    run_mounts = git_settings.with_minimal_stat(run_mounts)
     return plan._replace(workspace_mode="copy", run_mounts=run_mounts, preparable=False, caveat="")
 
 

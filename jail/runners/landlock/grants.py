@@ -11,6 +11,7 @@ from jail.host.mounts import KERNEL_FILESYSTEMS
 from jail.kernel import landlock
 from jail.launcher.spec import Mount
 from jail.paths import within
+from jail.plan import git_settings
 from jail.plan.model import Plan
 from jail.plan.packages import COPIES
 from jail.policy.keys import NETWORK_KEYS
@@ -54,11 +55,11 @@ def adapt(plan: Plan) -> Plan:
     else:
         run_mounts += [mount for mount in plan.run_mounts if mount.target == plan.workspace]
     toolchain_mounts = tuple(mount for mount in plan.toolchain_mounts if mount.kind != "private")
-    run_mounts.sort(key=lambda mount: mount.target)
+    mounts = tuple(sorted(run_mounts, key=lambda mount: mount.target))
     adapted = plan._replace(
         workspace_mode=mode,
         toolchain_mounts=toolchain_mounts,
-        run_mounts=tuple(run_mounts),
+        run_mounts=git_settings.with_minimal_stat(mounts) if mode == "copy" else mounts,
         caveat="",
     )
     _check_writable(adapted)

@@ -15,10 +15,10 @@ from jail.launcher import wire
 from jail.launcher.landlock_only.disk import holds
 from jail.launcher.spec import Job, Mount, Watch
 from jail.paths import within
+from jail.plan import git_settings
 from jail.plan.model import Plan
 from jail.policy.keys import FULL_AUDITS
 from jail.receipt import Event
-from jail.plan import git_settings
 from jail.runners.connection import JailConnection
 from jail.runners.copied_masks import protect_masks
 from jail.runners.enforcement import Enforcement, choose_enforcement
@@ -105,7 +105,6 @@ class LandlockProcess(JailedProcess):
                 data = mount.data
                 if mount.target == git_settings.CONFIG:
                     data = data.replace(os.fsencode(git_settings.FOLDER), os.fsencode(folder))
-                    data += git_settings.MINIMAL_STAT * (self._plan.workspace_mode == "copy")
                 with open(f"{folder}/{os.path.basename(mount.target)}", "xb") as file:
                     file.write(data)
         return f"{folder}/config"
