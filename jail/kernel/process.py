@@ -8,9 +8,9 @@ import errno
 import fcntl
 import os
 import resource
-from struct import pack
+from struct import pack, unpack
 
-from jail.kernel.libc import call
+from jail.kernel.libc import address, call
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,6 +58,15 @@ def setns(namespace: int) -> None:
 
 def prctl(option: int, *args: int | bytes) -> None:
     call("prctl", option, *args, *[0] * (4 - len(args)))  # several options insist on the zeros
+
+
+def capabilities() -> tuple[int, int, int]:
+    """This thread's permitted, effective and inheritable sets."""
+    buffer = ctypes.create_string_buffer(24)
+    call("capget", pack("Ii", _CAPABILITY_VERSION_3, 0), buffer)
+    words = unpack("6I", buffer.raw)
+    effective, permitted, inheritable = (words[at] | words[at + 3] << 32 for at in range(3))
+    return permitted, effective, inheritable
 
 
 def set_capabilities(permitted: int, effective: int, inheritable: int = 0) -> None:
@@ -143,3 +152,8 @@ def peek(pid: int, start: int, size: int) -> bytes:
 
 def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
     call("ptrace", request, thread, ctypes.c_void_p(address), ctypes.c_void_p(data))
+def poke(pid: int, start: int, data: bytes) -> None:
+    """Write to another process's memory, where that process itself may write."""
+    local, remote = pack("PN", address(data), len(data)), pack("PN", start, len(data))
+    if call("process_vm_writev", pid, local, 1, remote, 1, None) < len(data):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 from struct import pack, unpack_from
@@ -14,7 +15,11 @@ _FLAG_NEW_LISTENER = 1 << 3
 _FLAG_WAIT_KILLABLE_RECV = 1 << 5
 _IOCTL_NOTIF_RECV = 0xC0502100
 _IOCTL_NOTIF_SEND = 0xC0182101
+_IOCTL_NOTIF_ID_VALID = 0x40082102
 _USER_NOTIF_FLAG_CONTINUE = 1
+# As the fourth argument of a call that init answers, it has the kernel answer. An init that shares
+# the program's filter would otherwise wait for itself.
+ASKS_KERNEL = 0x6A61696C
 
 
 class Notification(Record):
@@ -51,3 +56,20 @@ def answer(listener: int, notification: Notification, error: int | None) -> None
     """Fail the call with `error`, or let the kernel run it if that is None."""
     flags = _USER_NOTIF_FLAG_CONTINUE if error is None else 0
     fcntl.ioctl(listener, _IOCTL_NOTIF_SEND, pack("QqiI", notification.id, 0, -(error or 0), flags))
+
+
+def succeed(listener: int, notification: Notification, result: int) -> None:
+    """End the call with `result`. The kernel does not run it."""
+    fcntl.ioctl(listener, _IOCTL_NOTIF_SEND, pack("QqiI", notification.id, result, 0, 0))
+
+
+def check_waiting(listener: int, notification: Notification) -> None:
+    """Raises FileNotFoundError if the thread has left the call."""
+    fcntl.ioctl(listener, _IOCTL_NOTIF_ID_VALID, pack("Q", notification.id))
+
+
+def ask_kernel(name: str, *args: int, size: int) -> bytes:
+    """What a call puts in the buffer that follows `args`. A result above 0 is the length."""
+    buffer = ctypes.create_string_buffer(size)
+    length = call(name, *args, buffer, *[None] * (2 - len(args)), ASKS_KERNEL)
+    return buffer.raw[: length or size]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from jail.kernel import seccomp
-from jail.launcher import wire
+from jail.launcher import resources, wire
 from jail.launcher.setgid_folders import serve_chmod
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from jail.launcher.build import Jail
+    from jail.launcher.spec import Setup
 
 MAX_DISTINCT = {
     "syscall": 500,
@@ -26,8 +25,8 @@ OVERFLOW = "(more)"
 class Events:
     """Counts repeats and never blocks, so that neither a flood nor a slow caller stalls init."""
 
-    def __init__(self, channel: wire.Socket, filtering: dict[str, Any]) -> None:
-        self._channel, self._filtering = channel, filtering
+    def __init__(self, channel: wire.Socket, setup: Setup) -> None:
+        self._channel, self._setup, self._filtering = channel, setup, setup.seccomp
         self._seen: dict[str, set[str]] = {}
         self._unsent: dict[tuple[str, str], int] = {}
         self._is_behind = False
@@ -39,6 +38,9 @@ class Events:
             pass  # the thread was killed or interrupted meanwhile
 
     def _decide(self, listener: int, call: seccomp.Notification) -> None:
+        if name := (self._filtering.get("answered") or {}).get(call.number):
+            resources.answer(listener, call, name, self._setup)
+            return
         if serve_chmod(call):
             seccomp.answer(listener, call, 0)
             return

@@ -116,7 +116,7 @@ class Launcher:
             return
         if setup.start == "runtime":
             jail = RuntimeJail(jail)
-        Init(jail, channel, events_for(channel, setup.seccomp)).run()
+        Init(jail, channel, events_for(channel, setup)).run()
 
     def _reap(self) -> bool:
         """Returns whether a child is left."""

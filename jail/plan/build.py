@@ -9,6 +9,7 @@ from jail.host.toolchains import SYSTEM_TREES
 from jail.launcher.spec import Mount
 from jail.paths import within
 from jail.plan import credentials, environment, git_masks, git_settings, masks, workspace
+from jail.plan.cgroup_files import limit_files
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
 from jail.plan.path_checks import PathChecks
@@ -114,7 +115,7 @@ class Planner:
             workspace_mode=mode,
             cwd=top if mode == "empty" else cwd,
             home=env["HOME"],
-            system=system,
+            system=system + self._limit_files(system),
             toolchain_mounts=toolchain_mounts,
             run_mounts=run_mounts,
             preparable=mode != "copy" and _is_preparable(earlier | grants.mounts, run_mounts),
@@ -209,6 +210,12 @@ class Planner:
                 )
         for path, data, mode in files:
             self._grants.add(Mount("file", path, mode=mode, data=data))
+
+    def _limit_files(self, system: tuple[Mount, ...]) -> tuple[Mount, ...]:
+        """None where the jail has no /sys, or where a grant shows the host's own cgroups."""
+        is_granted = any(within(path, "/sys/fs") for path in self._grants.mounts)
+        has_sys = any(mount.target == "/sys" for mount in system)
+        return limit_files(self._policy) if has_sys and not is_granted else ()
 
     def _uncovered(
         self, toolchain_mounts: tuple[Mount, ...]

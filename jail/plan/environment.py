@@ -21,6 +21,7 @@ THREAD_POOLS = (
     *("RAYON_NUM_THREADS", "POLARS_MAX_THREADS", "GOMAXPROCS"),
 )
 _POOLS_PER_PROGRAM = 4  # numpy, SciPy and OpenMP each start one, beside the program's own threads
+_GO_HEAP_SHARE = 0.9  # Go counts neither its own code nor the files that it writes
 
 
 def default(caller: Mapping[str, str], policy: Policy, shown: Sequence[str]) -> dict[str, str]:
@@ -31,6 +32,8 @@ def default(caller: Mapping[str, str], policy: Policy, shown: Sequence[str]) -> 
         place = caller.get(name)
         if place and any(within(place, path) or within(path, place) for path in shown):
             env[name] = place
+    if policy.memory:  # Go learns of a memory limit in no other way
+        env["GOMEMLIMIT"] = str(int(policy.memory * _GO_HEAP_SHARE))
     return env | _thread_pools(policy)
 
 

@@ -84,5 +84,7 @@ def choose_enforcement(
 def _can_spawn(policy: Policy, filtering: Filter) -> bool:
     """An init that spawns the program has the program's filter and limits, and must bear them."""
     is_plain = filtering.builtin and not (filtering.watched or filtering.probed)
+    if filtering.answered and policy.seccomp == "strict":  # which denies process_vm_writev
+        return False
     is_roomy = (policy.memory or _LEAST_SHARED_MEMORY) >= _LEAST_SHARED_MEMORY
     return is_plain and is_roomy and policy.rlimits.keys() <= {"core"}

@@ -41,6 +41,7 @@ class Filter(Record):
 
     On a notification for call `number`, init records it and lets it continue if `number` is in
     `watched`, and checks the limits and lets it continue if `number` is in `probed`.
+    If `number` is in `answered`, init gives the result itself: see launcher/resources.py.
     Otherwise it records it and fails it with `errnos.get(number, default_errno)`.
     The arguments never matter: a call that is watched is denied by the kernel, not through init.
     """
@@ -52,22 +53,31 @@ class Filter(Record):
     builtin: bool
     watched: dict[int, str]  # call number -> name
     probed: dict[int, str] | None = None  # the same
+    answered: dict[int, str] | None = None  # the same
 
 
-_loaded: BoundedCache[tuple[str, bool, bool, bool], tuple[bytes, Filter]] = BoundedCache(64)
+_loaded: BoundedCache[tuple[object, ...], tuple[bytes, Filter]] = BoundedCache(64)
 _names: list[str] = []  # by call number; stored with every filter, so it comes without libseccomp
 
 
-def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = False) -> Filter:
+def load(
+    profile: str,
+    *,
+    deny_setid: bool,
+    watch: bool = False,
+    probe: bool = False,
+    answer: tuple[str, ...] = (),
+) -> Filter:
     """The filter for "default", "strict" or the profile at an absolute path.
 
     `deny_setid` refuses set-uid and set-gid mode bits. `watch` reports exec, open and connect.
-    `probe` stops the calls that could hide that a limit was met.
+    `probe` stops the calls that could hide that a limit was met. `answer` names calls for
+    init to answer, as `calls_to_answer` chooses them.
     On a host that allows no listener, the filter denies the same calls but reports none.
     """
     if watch:
         listener.require('audit = "full"', "use --audit receipt")
-    request = (profile, deny_setid, watch, probe)
+    request = (profile, deny_setid, watch, probe, answer)
     known = _loaded.get(request)
     if known and profile in BUILTIN:
         return known[1]
@@ -75,12 +85,17 @@ def load(profile: str, *, deny_setid: bool, watch: bool = False, probe: bool = F
     text = read(profile)
     if known and known[0] == text:
         return known[1]
-    options = deny_setid, watch, probe, listener.can_listen()
+    options = deny_setid, watch, probe, answer, listener.can_listen()
     fields, names = cached((text, options), lambda: _compile(profile, text, *options))
     _names[:] = names.split(",")
     result = Filter(**fields, builtin=profile in BUILTIN)
     _loaded[request] = (text, result)
     return result
+
+
+def calls_to_answer(memory: int | None, cpus: float | None) -> tuple[str, ...]:
+    """The calls that would tell a program of more than these limits allow."""
+    return (("sysinfo",) if memory else ()) + (("sched_getaffinity",) if cpus else ())
 
 
 def without_listener(filtering: Filter) -> Filter:
@@ -94,11 +109,12 @@ def without_listener(filtering: Filter) -> Filter:
     from jail.seccomp.rules import ALLOW, ERRNO, USER_NOTIF
 
     verdicts = {number: ERRNO | errno for number, errno in filtering.errnos.items()}
-    # A watched or probed call reaches init only when the profile allows it.
-    verdicts |= dict.fromkeys([*filtering.watched, *(filtering.probed or ())], ALLOW)
+    # A watched, probed or answered call reaches init only when the profile allows it.
+    for calls in (filtering.watched, filtering.probed, filtering.answered):
+        verdicts |= dict.fromkeys(calls or (), ALLOW)
     otherwise = ERRNO | filtering.default_errno
     program = bpf.replace_verdict(filtering.program, USER_NOTIF, verdicts, otherwise)
-    return filtering._replace(program=program, notify=False, errnos={}, watched={})
+    return filtering._replace(program=program, notify=False, errnos={}, watched={}, answered={})
 
 
 def call_name(number: int) -> str:
@@ -131,13 +147,19 @@ def cached(inputs: object, compile_it: Callable[[], Compiled]) -> Compiled:
 
 
 def _compile(
-    profile: str, text: bytes, deny_setid: bool, watch: bool, probe: bool, listen: bool
+    profile: str,
+    text: bytes,
+    deny_setid: bool,
+    watch: bool,
+    probe: bool,
+    answer: tuple[str, ...],
+    listen: bool,
 ) -> tuple[dict[str, Any], str]:
     """A filter's fields, except `builtin`, and the names of the calls."""
     from jail.seccomp import compiler, guard
 
     table = guard.table(profile, text, os.uname().machine, deny_setid)
-    fields = compiler.compile_table(table, watch=watch, probe=probe)
+    fields = compiler.compile_table(table, watch=watch, probe=probe, answer=answer)
     if not listen:
         fields = dict(vars(without_listener(Filter(**fields, builtin=False))))
         del fields["builtin"]

@@ -10,11 +10,13 @@ import functools
 from errno import ENOSYS
 from typing import Any
 
+from jail.kernel.seccomp import ASKS_KERNEL
 from jail.seccomp import bpf, library
 from jail.seccomp.rules import (
     ERRNO,
     KILL_PROCESS,
     RUNS,
+    U32,
     USER_NOTIF,
     Condition,
     Rule,
@@ -35,13 +37,16 @@ PROBED: dict[str, tuple[Condition, ...]] = {
     **dict.fromkeys(("link", "linkat", "chmod", "fchmodat", "fchmodat2", "utimensat"), ()),
     **dict.fromkeys(("exit", "exit_group", "wait4", "waitid"), ()),
 }
+_NOT_FROM_INIT = (Condition(3, "NE", ASKS_KERNEL, U32),)
 X32_CALLS = 0x4000_0000  # x32 shares x86-64's audit token, and sets this bit in the number
 NEGATIVE_CALLS = 0x8000_0000  # a tracer cancels a call by changing its number to -1
 
 _comparison = functools.lru_cache(maxsize=256)(library.comparison)
 
 
-def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str, Any]:
+def compile_table(
+    table: Table, *, watch: bool, probe: bool = False, answer: tuple[str, ...] = ()
+) -> dict[str, Any]:
     """The fields of a `Filter`, except `builtin`."""
     # The listener is handed to init with sendmsg, under this filter. Were that call to wait for
     # an answer from init, it would wait for ever.
@@ -49,6 +54,7 @@ def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str
     errnos: dict[int, int] = {}
     watched: dict[int, str] = {}
     probed: dict[int, str] = {}
+    answered: dict[int, str] = {}
     by_number = []
     for number, name in enumerate([*table.names, ""]):  # the last stands for all later numbers
         rules = table.calls[name] if name else [table.unknown]
@@ -61,6 +67,9 @@ def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str
             rules = [r._replace(action=USER_NOTIF) if r.action in RUNS else r for r in rules]
         elif notify and number in probed:
             rules = [each for rule in rules for each in _stopping(rule, PROBED[name])]
+        elif notify and name in answer and may_run:
+            answered[number] = name
+            rules = [each for rule in rules for each in _stopping(rule, _NOT_FROM_INIT)]
         elif notify:
             rules, errno = _report_denials(rules)
             if errno != ENOSYS:
@@ -73,11 +82,12 @@ def compile_table(table: Table, *, watch: bool, probe: bool = False) -> dict[str
         "default_errno": ENOSYS,
         "watched": watched,
         "probed": probed,
+        "answered": answered,
     }
 
 
 def _stopping(rule: Rule, when: tuple[Condition, ...]) -> list[Rule]:
-    """Send a probed call to init, but only where the profile allows the call."""
+    """Send a call to init, but only where the profile allows the call."""
     if rule.action not in RUNS:
         return [rule]
     stop = Rule(USER_NOTIF, rule.conditions + when)

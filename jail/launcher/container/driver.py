@@ -25,6 +25,7 @@ from jail.launcher.steps import StepError, live_as, step
 
 _ROOT = f"{BUNDLE}/root"
 _BINARY = f"{PRIVATE}/runtime"
+_PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
 _SI_KERNEL = 0x80
 _SIGINFO_SIZE = 128
 
@@ -84,7 +85,8 @@ def _build_bundle(jail: NamespaceJail, launch: Launch) -> wire.Socket:
         for tree in (binary, *helpers):
             mount.restrict(tree, mount.MOUNT_ATTR_RDONLY | mount.MOUNT_ATTR_NOSUID)
         # A runtime may mount a /proc only where a whole one is in sight, and the jail's is masked.
-        proc = mount.new("proc", mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV)
+        proc = mount.new("proc", _PLAIN)
+        spare_proc = mount.new("proc", _PLAIN) if launch.own_kernel else None
         process.setns(own)
         process.unshare(process.CLONE_NEWNS)
 
@@ -95,6 +97,8 @@ def _build_bundle(jail: NamespaceJail, launch: Launch) -> wire.Socket:
         if not launch.own_kernel:
             _show_cgroups()
         mount.attach(mount.new("tmpfs", 0, mode="777"), mount.AT_FDCWD, PRIVATE)
+        if spare_proc is not None:
+            _limit_meminfo(jail.setup.memory, spare_proc)
         _write(_BINARY, b"")
         mount.attach(binary, mount.AT_FDCWD, _BINARY)
         for tree in helpers:
@@ -113,6 +117,15 @@ def _cover_with_overlays(jail: NamespaceJail, launch: Launch) -> None:
     overlays = Overlays("/proc/layers", jail.host.proc, launch.as_they_are)
     for path, inode in sorted(launch.overlaid.items()):
         overlays.cover(path, inode)
+
+
+def _limit_meminfo(memory: int | None, whole_proc: int) -> None:
+    """gVisor tells its programs of as much memory as it finds in /proc/meminfo."""
+    os.mkdir(f"{PRIVATE}/proc")
+    mount.attach(whole_proc, mount.AT_FDCWD, f"{PRIVATE}/proc")  # the other is whole no longer
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    _write(f"{PRIVATE}/meminfo", b"MemTotal: %d kB\n" % (min(memory or total, total) >> 10))
+    mount.attach(mount.clone(f"{PRIVATE}/meminfo"), mount.AT_FDCWD, "/proc/meminfo")
 
 
 def _show_cgroups() -> None:

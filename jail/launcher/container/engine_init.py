@@ -41,7 +41,7 @@ def _serve(channel: wire.Socket) -> None:
                 file.write(data)
     env = [f"{name}={value}" for name, value in os.environ.items()]
     wire.report(channel, "started", *env)
-    Init(_EngineJail(order, setup, disks), channel, events_for(channel, setup.seccomp)).run()
+    Init(_EngineJail(order, setup, disks), channel, events_for(channel, setup)).run()
 
 
 class _EngineJail(Jail):
@@ -74,6 +74,8 @@ def _ruleset(order: EngineOrder, setup: Setup) -> landlock.Ruleset | None:
     scopes |= 0 if setup.host_network else landlock.SCOPE_ABSTRACT_UNIX_SOCKET
     tops = {f"/{name}" for name in os.listdir("/")} - {"/sys", OURS}
     rights = dict.fromkeys([*tops, "/sys/devices/system/cpu"], landlock.READ)
+    if setup.cgroups:  # then they are the container's own, and runtimes read their limits there
+        rights[_CGROUPS] = landlock.READ
     rights |= {"/": landlock.READ_DIR, "/dev": landlock.DEVICES}
     rights[os.path.dirname(TOOLS_SOCKET)] = landlock.RESOLVE_UNIX
     rights |= dict.fromkeys(order.private, landlock.WRITE)

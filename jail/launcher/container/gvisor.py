@@ -41,6 +41,12 @@ def protect_dev() -> None:
         os.chown(folder, _STRANGER, _STRANGER)
 
 
+def limit_cores(cpus: float | None) -> None:
+    """Have programs size their thread pools to `cpus`. gVisor's cores are tied to no real ones."""
+    if cpus:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(-(-cpus // 1))])
+
+
 def is_needed() -> bool:
     result = ctypes.create_string_buffer(256)
     arguments = (_STATX[0], _AT_FDCWD, b"/", _AT_NO_AUTOMOUNT, 0, result, 0)

@@ -72,7 +72,7 @@ class _ThreadCount(Events):
     """An rlimit refuses a fork without telling anyone, so look whether it has been reached."""
 
     def __init__(self, channel: wire.Socket, jail: Jail) -> None:
-        super().__init__(channel, jail.setup.seccomp)
+        super().__init__(channel, jail.setup)
         self._jail, self._limit = jail, jail.setup.processes
         self._next_count = 0.0
 
@@ -113,6 +113,7 @@ class ContainerInit(Init):
         if self._jail.own_kernel:
             with step("make /dev read-only"):
                 gvisor.protect_dev()
+            gvisor.limit_cores(self._jail.setup.cpus)
         # Find out that a program can be confined here, while another runtime can still be tried.
         if (pid := os.fork()) == 0:
             live_as(self._rehearse, self._channel)

@@ -19,6 +19,7 @@ from jail.launcher.tracing.calls import TracedCalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from jail.launcher.spec import Setup
     from typing import Any
 
     from jail.launcher import wire
@@ -64,9 +65,9 @@ class Refused(Exception):
 
 class Calls(TracedCalls):
     def __init__(
-        self, channel: wire.Socket, filtering: dict[str, Any], served: dict[int, str], files: Files
+        self, channel: wire.Socket, setup: Setup, served: dict[int, str], files: Files
     ) -> None:
-        super().__init__(channel, filtering)
+        super().__init__(channel, setup)
         self._served, self._files = served, files
 
     def _decide(self, listener: int, call: seccomp.Notification) -> None:

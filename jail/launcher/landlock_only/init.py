@@ -100,7 +100,7 @@ class LandlockInit(Init):
         self, jail: LandlockJail, channel: wire.Socket, reaper: int, served: dict[int, str]
     ) -> None:
         """`reaper` is a pidfd."""
-        super().__init__(jail, channel, Calls(channel, jail.setup.seccomp, served, jail.files))
+        super().__init__(jail, channel, Calls(channel, jail.setup, served, jail.files))
         self._handlers[reaper] = self._abandoned
 
     def _abandoned(self, fd: int) -> None:

@@ -152,7 +152,7 @@ def _fork_call(jail: Jail, own: wire.Socket, call: wire.Socket, children: _Child
         own.close()
         os.setsid()
         _become_subreaper()
-        Init(jail, call, events_for(call, jail.setup.seccomp)).run()
+        Init(jail, call, events_for(call, jail.setup)).run()
 
     try:
         children.fork(be_init, call)

@@ -11,15 +11,14 @@ from jail.launcher.tracing.limit_probe import LimitProbe
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from jail.launcher import wire
     from jail.launcher.build import Jail
+    from jail.launcher.spec import Setup
 
 
-def events_for(channel: wire.Socket, filtering: dict[str, Any]) -> Events:
-    is_traced = filtering["watched"] or filtering.get("probed")
-    return (TracedCalls if is_traced else Events)(channel, filtering)
+def events_for(channel: wire.Socket, setup: Setup) -> Events:
+    is_traced = setup.seccomp["watched"] or setup.seccomp.get("probed")
+    return (TracedCalls if is_traced else Events)(channel, setup)
 
 
 class TracedCalls(Events):

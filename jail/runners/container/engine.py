@@ -79,7 +79,10 @@ def open_process(
 def _enforcement(engine: str, plan: Plan, deny_setid: bool) -> Enforcement:
     policy, caller = inside.hardened(plan.policy), user.current()
     watch, probe = policy.audit in FULL_AUDITS, policy.changes == "apply"
-    filtering = seccomp.load(policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe)
+    answer = seccomp.calls_to_answer(policy.memory, policy.cpus)
+    filtering = seccomp.load(
+        policy.seccomp, deny_setid=deny_setid, watch=watch, probe=probe, answer=answer
+    )
     if policy.image:  # the engine's own filter comes first, and allows no listener
         # A probed call would fail there. The supervisor samples the limits in its place.
         plain = seccomp.load(policy.seccomp, deny_setid=deny_setid)

@@ -150,6 +150,7 @@ class Pool:
             deny_setid=deny_setid or plan.writes_host,
             watch=policy.audit in FULL_AUDITS,
             probe=policy.changes == "apply",
+            answer=seccomp.calls_to_answer(policy.memory, policy.cpus),
         )
         if self._warm and start == "spawn":
             start = "fork"  # or the preloaded modules would be left behind
