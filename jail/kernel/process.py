@@ -152,6 +152,8 @@ def peek(pid: int, start: int, size: int) -> bytes:
 
 def ptrace(request: int, thread: int, address: int = 0, data: int = 0) -> None:
     call("ptrace", request, thread, ctypes.c_void_p(address), ctypes.c_void_p(data))
+
+
 def poke(pid: int, start: int, data: bytes) -> None:
     """Write to another process's memory, where that process itself may write."""
     local, remote = pack("PN", address(data), len(data)), pack("PN", start, len(data))

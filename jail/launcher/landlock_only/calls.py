@@ -19,11 +19,10 @@ from jail.launcher.tracing.calls import TracedCalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.launcher.spec import Setup
-    from typing import Any
 
     from jail.launcher import wire
     from jail.launcher.landlock_only.files import Files
+    from jail.launcher.spec import Setup
 
 # name: what it changes, and its arguments. d: a descriptor, p: a path, l: a path whose last link
 # is not followed, f: AT_* flags, v: a value.
