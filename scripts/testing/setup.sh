@@ -21,6 +21,15 @@ PACKAGES=(
     debian-archive-keyring
 )
 
+# For tests/programs/ alone. Its tasks install them, while other tasks run.
+PROGRAM_PACKAGES=(
+    acl cargo chromium cmake fonts-dejavu-core g++ git-lfs imagemagick iputils-ping jq
+    libreoffice-writer lua5.4 openssl perl php-cli poppler-utils r-base-core ruby sqlite3
+    texlive-latex-base xz-utils
+)
+PROGRAMS_FROM_CONDA=(go mise)
+TOOLS=$CACHE/conda-tools
+
 say() { printf '[%3d s] %s\n' "$SECONDS" "$*"; }
 
 die() {
@@ -137,18 +146,30 @@ make_venv() { # PYTHON FOLDER EXTRA [LOWEST]
     echo "$stamp" >"$2/stamp"
 }
 
-make_conda() { # VERSION FOLDER
-    [[ $2 == "$CACHE"/conda-* ]] || die "$2 has no bin/python; correct or unset PYJAIL_TEST_CONDA"
-    say "installing Python $1 from conda-forge in $2"
-    rm -rf "$2"
+make_conda() { # FOLDER PACKAGES...
+    [[ $1 == "$CACHE"/conda-* ]] || die "$1 has no bin/python; correct or unset PYJAIL_TEST_CONDA"
+    say "installing ${*:2} from conda-forge in $1"
+    rm -rf "$1"
     if command -v micromamba >/dev/null; then
-        quietly micromamba create --yes --root-prefix "$CACHE/mamba" --prefix "$2" \
-            --override-channels --channel conda-forge "python=$1"
+        quietly micromamba create --yes --root-prefix "$CACHE/mamba" --prefix "$1" \
+            --override-channels --channel conda-forge "${@:2}"
     else
         quietly "$VENV/bin/pip" install --upgrade --target "$CACHE/rattler" py-rattler
         PYTHONPATH=$CACHE/rattler quietly "$VENV/bin/python" \
-            "$COPY/scripts/testing/conda_prefix.py" "$2" "python=$1"
+            "$COPY/scripts/testing/conda_prefix.py" "$@"
     fi
+}
+
+install_programs() {
+    local program
+    # Node's own packages include npm, and conflict with Debian's.
+    [[ -x /usr/bin/npm ]] || PROGRAM_PACKAGES+=(npm)
+    [[ -x /usr/bin/mvn ]] || PROGRAM_PACKAGES+=(maven)
+    install_missing "${PROGRAM_PACKAGES[@]}"
+    for program in "${PROGRAMS_FROM_CONDA[@]}"; do
+        [[ -x $TOOLS/bin/$program ]] ||
+            (flock 9 && make_conda "$TOOLS" "${PROGRAMS_FROM_CONDA[@]}") 9>"$CACHE/conda-lock"
+    done
 }
 
 # Set `python` to an interpreter of this version, from PATH, pyenv or conda-forge.
@@ -160,6 +181,6 @@ find_python() {
             return
     done
     # Two tasks may get here at once, and they share the installer.
-    (flock 9 && make_conda "$1" "$conda") 9>"$CACHE/conda-lock"
+    (flock 9 && make_conda "$conda" "python=$1") 9>"$CACHE/conda-lock"
     python=$conda/bin/python
 }
