@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import jail
-from tests.launcher.test_limits import HOG, SPIN, means  # noqa: F401
+from tests.launcher.test_limits import SPIN, means  # noqa: F401
 from tests.support import PATIENCE, eventually, jailed, python, sleepers, unique_seconds
 
 pytestmark = pytest.mark.core
@@ -85,7 +85,8 @@ print(process.receipt.reason)
     ("keys", "command", "reason"),
     [
         ({"timeout": 2}, ["sleep", "60"], "timeout"),
-        ({"memory": "64M"}, python(HOG.replace("sleep(5)", "sleep(60)")), "memory"),
+        # Not Python, which would wait for init to answer the `sysinfo` that it calls as it starts.
+        ({"memory": "64M"}, ["sh", "-c", "dd if=/dev/zero bs=300M count=1 | sleep 60"], "memory"),
         ({"cpu_time": 0.3}, ["sh", "-c", SPIN], "cpu_time"),
     ],
     ids=["timeout", "memory", "cpu_time"],

@@ -15,9 +15,7 @@ class Case:
 
 
 def pom(name, rest):
-    return (
-        f"<project><modelVersion>4.0.0</modelVersion><artifactId>{name}</artifactId>{rest}</project>"
-    )
+    return f"<project><modelVersion>4.0.0</modelVersion><artifactId>{name}</artifactId>{rest}</project>"
 
 
 ANSWER_C = '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 7); }\n'

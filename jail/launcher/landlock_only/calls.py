@@ -19,7 +19,6 @@ from jail.launcher.tracing.calls import TracedCalls
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-
     from jail.launcher import wire
     from jail.launcher.landlock_only.files import Files
     from jail.launcher.spec import Setup
