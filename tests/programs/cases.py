@@ -56,7 +56,7 @@ CASES = [
     ),
     Case(
         "pip", "Python", "Installs a wheel into a new virtual environment",
-        "/usr/bin/python3 -m venv env && env/bin/pip install -q --no-index answer-1-py3-none-any.whl"
+        "/usr/bin/python3 -m venv env && env/bin/pip install -q --no-index *.whl"
         " && env/bin/python -m answer",
         "42",
         {"wheel/answer.py": "print(42)\n",
