@@ -104,13 +104,11 @@ def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
         yield f"the seccomp profile denied {', '.join(denied[:_MOST_NAMES])}; see --seccomp"
     if plan.caveat:
         yield plan.caveat
-    elif plan.workspace_mode == "overlay" and _renames(receipt.argv):
-        yield "an overlay cannot rename an existing folder; for that, use --workspace-mode copy"
-
-
-def _renames(argv: list[str]) -> bool:
-    command = " ".join(argv[:_MOST_ARGUMENTS])
-    return "rename" in command or "git mv" in command or "os.replace" in command
+    if folder := next((e.target for e in receipt.events if e.kind == "rename"), None):
+        yield text.printable(
+            f"could not rename {folder}, which may hold a mask, a mount or another owner's file;"
+            " use --workspace-mode copy"
+        )
 
 
 def _not_in_jail(plan: Plan, words: list[str]) -> str | None:

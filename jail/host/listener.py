@@ -33,6 +33,16 @@ def can_listen() -> bool:
     return _can_listen
 
 
+def can_serve_renames() -> bool:
+    """init must hear of a rename, and read its paths from the program's memory."""
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope", "rb", buffering=0) as file:
+            may_read = int(file.read()) < 2
+    except OSError:
+        may_read = True  # a kernel without Yama
+    return may_read and can_listen()
+
+
 def require(feature: str, instead: str) -> None:
     """Refuse a feature that cannot work without a listener."""
     if not can_listen():

@@ -16,6 +16,8 @@ _FLAG_WAIT_KILLABLE_RECV = 1 << 5
 _IOCTL_NOTIF_RECV = 0xC0502100
 _IOCTL_NOTIF_SEND = 0xC0182101
 _IOCTL_NOTIF_ID_VALID = 0x40082102
+_IOCTL_NOTIF_SET_FLAGS = 0x40082104
+_USER_NOTIF_FD_SYNC_WAKE_UP = 1
 _USER_NOTIF_FLAG_CONTINUE = 1
 # As the fourth argument of a call that init answers, it has the kernel answer. An init that shares
 # the program's filter would otherwise wait for itself.
@@ -43,6 +45,14 @@ def load(program: bytes, *, listen: bool) -> int | None:
         if error.errno != errno.EINVAL:  # before Linux 5.19
             raise
     return call("seccomp", _SET_MODE_FILTER, _FLAG_NEW_LISTENER, header)
+
+
+def share_cpu(listener: int) -> None:
+    """Have a stopped thread and its listener take turns on one CPU, which wakes each sooner."""
+    try:
+        fcntl.ioctl(listener, _IOCTL_NOTIF_SET_FLAGS, _USER_NOTIF_FD_SYNC_WAKE_UP)
+    except OSError:
+        pass  # before Linux 6.6
 
 
 def receive(listener: int) -> Notification:

@@ -8,8 +8,20 @@ from jail.launcher.setgid_folders import serve_chmod
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Protocol
+
     from jail.launcher.build import Jail
     from jail.launcher.spec import Setup
+
+    class Renames(Protocol):
+        """See renames/calls.py."""
+
+        @property
+        def is_busy(self) -> bool: ...
+        def holds(self, listener: int, call: seccomp.Notification) -> bool: ...
+        def ended(self, pid: int, status: int) -> None: ...
+        def tick(self) -> None: ...
+
 
 MAX_DISTINCT = {
     "syscall": 500,
@@ -18,12 +30,15 @@ MAX_DISTINCT = {
     "connect": 1000,
     "dns": 1000,
     "limit": 10,
+    "rename": 20,
 }
 OVERFLOW = "(more)"
 
 
 class Events:
     """Counts repeats and never blocks, so that neither a flood nor a slow caller stalls init."""
+
+    renames: Renames | None = None  # in a jail with a writable overlay
 
     def __init__(self, channel: wire.Socket, setup: Setup) -> None:
         self._channel, self._setup, self._filtering = channel, setup, setup.seccomp
@@ -38,6 +53,9 @@ class Events:
             pass  # the thread was killed or interrupted meanwhile
 
     def _decide(self, listener: int, call: seccomp.Notification) -> None:
+        if call.number in (self._filtering.get("renames") or ()):
+            self._allow(listener, call)
+            return
         if name := (self._filtering.get("answered") or {}).get(call.number):
             resources.answer(listener, call, name, self._setup)
             return
@@ -47,6 +65,10 @@ class Events:
         self.note("syscall", str(call.number))
         usual = self._filtering["default_errno"]
         seccomp.answer(listener, call, self._filtering["errnos"].get(call.number, usual))
+
+    def _allow(self, listener: int, call: seccomp.Notification) -> None:
+        if not (self.renames and self.renames.holds(listener, call)):
+            seccomp.answer(listener, call, None)
 
     def note(self, kind: str, target: str) -> None:
         seen = self._seen.setdefault(kind, set())
@@ -65,8 +87,14 @@ class Events:
         return 100 if self._is_behind else None
 
     def tick(self) -> None:
+        if self.renames:
+            self.renames.tick()
         if self._is_behind:
             self._flush(wait=False)
+
+    def is_rebuilding(self) -> bool:
+        """Whether the program is paused while a folder is made ready for renaming."""
+        return bool(self.renames and self.renames.is_busy)
 
     def finish(self) -> None:
         self._flush(wait=True)

@@ -92,6 +92,9 @@ class Init:
             self._turn()
         if self._has_children and not self._spares_the_rest():
             self._kill_all()
+        self._events.tick()
+        while self._events.is_rebuilding():  # a helper that was killed has left a folder half done
+            self._turn()
         if self._tracer:
             self._tracer.finish()
         self._events.finish()
@@ -227,6 +230,8 @@ class Init:
                     self._stopped(pid, status)
                 elif pid == self._pid and self._status is None:
                     self._status = os.waitstatus_to_exitcode(status)
+                elif self._events.renames:
+                    self._events.renames.ended(pid, status)
         except ChildProcessError:
             return False
         if self._tracer:
@@ -234,7 +239,7 @@ class Init:
         return True
 
     def _stopped(self, pid: int, status: int) -> None:
-        if pid == self._pid:
+        if pid == self._pid and not self._events.is_rebuilding():
             self._tell("stopped", os.WSTOPSIG(status))
 
     def _kill_all(self) -> None:

@@ -12,6 +12,7 @@ from jail.launcher.build import build
 from jail.launcher.container.driver import RuntimeJail
 from jail.launcher.host_mounts import HostMounts
 from jail.launcher.init import Init
+from jail.launcher.renames.calls import serve_renames
 from jail.launcher.root import Template
 from jail.launcher.sandbox.init import SandboxInit
 from jail.launcher.spec import Setup, unpack_mounts
@@ -116,7 +117,7 @@ class Launcher:
             return
         if setup.start == "runtime":
             jail = RuntimeJail(jail)
-        Init(jail, channel, events_for(channel, setup)).run()
+        Init(jail, channel, serve_renames(jail, events_for(channel, setup))).run()
 
     def _reap(self) -> bool:
         """Returns whether a child is left."""

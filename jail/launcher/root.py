@@ -75,6 +75,7 @@ class Root(Tree):
 
     def __init__(self, host: HostMounts, template: Template, setup: Setup) -> None:
         self._host = host
+        self.overlays: set[int] = set()  # the devices of the writable ones
         with step("mount /proc", "proc"):
             # The kernel allows this only where a whole /proc is in sight: before we leave the host.
             # With hidepid, init cannot be seen from the jail at all.
@@ -104,6 +105,8 @@ class Root(Tree):
                 elif source is not None and wanted.kind in ("view", "overlay"):
                     source = self._overlay(wanted, source, files)
             self.place(wanted, source)
+            if source is not None and wanted.is_writable_overlay:
+                self.overlays.add(os.fstat(source).st_dev)
             if source is not None and (wanted.writable or wanted.layer):
                 # A socket of the host's stays out of reach unless it was granted by `write`.
                 sockets = landlock.RESOLVE_UNIX if wanted.kind == "bind" else 0
@@ -197,6 +200,7 @@ class Root(Tree):
         return name
 
     def _overlay(self, wanted: Mount, source: int, files: Sequence[Mount]) -> int:
+        """`xino` gives files the device number of their folders. Without it, `du -x` skips them."""
         # Older kernels take only attached layers, and only by name. Ours need no quoting.
         lower = self._fresh_name()
         os.mkdir(lower, dir_fd=self._stage)
@@ -204,7 +208,8 @@ class Root(Tree):
         os.close(source)
         os.fchdir(self._stage)
         if wanted.kind == "view" and not wanted.layer:
-            return mount.new("overlay", _PLAIN | mount.MOUNT_ATTR_RDONLY, lowerdir=f"{lower}:empty")
+            flags = _PLAIN | mount.MOUNT_ATTR_RDONLY
+            return mount.new("overlay", flags, lowerdir=f"{lower}:empty", xino="on")
         os.mkdir(work := f"disk/work{wanted.layer}")
         if files := [file for file in files if file.target.startswith(f"{wanted.target}/")]:
             lower = f"{self._layer_of(files, wanted.target, lower)}:{lower}"
@@ -215,6 +220,7 @@ class Root(Tree):
             "index": "off",
         }
         options = plain if self._host.privileged else {"userxattr": None}
+        options["xino"] = "on"
         upper = f"disk/{self._private_folder(wanted, wanted.layer or LAYER)}"
         tree = mount.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options)
         self._private.add(os.fstat(tree).st_dev)

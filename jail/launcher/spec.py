@@ -41,6 +41,10 @@ class Mount(Record):
     mtime: int = 0  # of a `file`, in nanoseconds, where that matters
     layer: str = ""  # a private folder that takes the writes to a `view`, if the runner has one
 
+    @property
+    def is_writable_overlay(self) -> bool:
+        return self.kind in ("overlay", "store") or bool(self.layer)
+
 
 NAMESERVER = "127.77.0.1"  # clear of the addresses that programs pick for their own servers
 RESOLV_CONF = f"nameserver {NAMESERVER}\nsearch .\n".encode()

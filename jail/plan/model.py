@@ -36,6 +36,9 @@ class Plan(Record):
     def mounts(self) -> tuple[Mount, ...]:
         return self.system + self.toolchain_mounts + self.run_mounts
 
+    def has_writable_overlay(self) -> bool:
+        return any(m.is_writable_overlay for m in self.run_mounts + self.toolchain_mounts)
+
     def writable(self) -> list[str]:
         """The workspace and the `write` grants: where this run or an earlier one may put files."""
         return [

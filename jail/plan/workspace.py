@@ -7,6 +7,7 @@ import os
 import stat
 
 from jail import errors
+from jail.host import listener
 from jail.host import user as host_user
 from jail.launcher.spec import LAYER, Mount
 from jail.paths import within
@@ -68,11 +69,23 @@ def choose_mode(
     if mode == "auto" and status and status.st_dev in no_overlay:
         return "copy", ""
     owner = (status.st_uid, status.st_gid) if status and user.privileged else user.ids
-    trouble = _overlay_trouble(workspace, owner, user)
-    if trouble and mode == "auto" and _is_small(workspace, policy.disk):
+    mode, caveat = avoid(_overlay_trouble(workspace, owner, user), workspace, policy)
+    if mode == "copy":
         grants.stats.repeatable = False  # the workspace may have grown too large by the next run
+    return mode, caveat
+
+
+def avoid(trouble: str, workspace: str, policy: Policy) -> tuple[str, str]:
+    """As `choose_mode`, given what an overlay could not do here, if anything."""
+    if trouble and policy.workspace_mode == "auto" and _is_small(workspace, policy.disk):
         return "copy", ""
     return "overlay", trouble and f"{trouble}; if that is the cause, use --workspace-mode copy"
+
+
+def rename_trouble(workspace: str, where: str) -> str:
+    """For a jail whose init cannot hear of renames: see launcher/renames/."""
+    has_folder = any(stat.S_ISDIR(status.st_mode) for _, status in _entries(workspace, _SAMPLE))
+    return f"{where} an overlay cannot rename an existing folder" if has_folder else ""
 
 
 def _overlay_trouble(workspace: str, owner: tuple[int, int], user: User) -> str:
@@ -83,7 +96,18 @@ def _overlay_trouble(workspace: str, owner: tuple[int, int], user: User) -> str:
         if (status.st_uid, status.st_gid) != owner and not stat.S_ISLNK(status.st_mode):
             if os.access(entry, os.W_OK):
                 return f"an overlay cannot change {printable(entry)}, which has another owner"
-    return ""
+        if _has_acl(entry):
+            return f"an overlay cannot change {printable(entry)}, which has an ACL"
+    return "" if listener.can_serve_renames() else rename_trouble(workspace, "on this host")
+
+
+def _has_acl(path: str) -> bool:
+    """An overlay cannot copy up an ACL that names a user or a group which the jail does not map."""
+    try:
+        keys = os.listxattr(path, follow_symlinks=False)
+    except OSError:
+        return False
+    return any(key.startswith("system.posix_acl_") for key in keys)
 
 
 def _is_small(workspace: str, disk: int | None) -> bool:

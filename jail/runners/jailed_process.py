@@ -221,6 +221,8 @@ class JailedProcess(JailConnection):
                         self.order("stop tracing")
                 case "event", "dns", name, count:
                     emit(blocked_lookup(name, _count(count) or 1))
+                case "event", "rename", folder, count:
+                    emit(Event(time.time(), "rename", folder, False, _count(count) or 1))
                 case "stopped", number if 0 < int(number) < _signal.NSIG:
                     stopped(int(number))
                 case ("foreground",):

@@ -42,6 +42,7 @@ class Filter(Record):
     On a notification for call `number`, init records it and lets it continue if `number` is in
     `watched`, and checks the limits and lets it continue if `number` is in `probed`.
     If `number` is in `answered`, init gives the result itself: see launcher/resources.py.
+    If it is in `renames`, init lets it continue once an overlay can carry it out.
     Otherwise it records it and fails it with `errnos.get(number, default_errno)`.
     The arguments never matter: a call that is watched is denied by the kernel, not through init.
     """
@@ -53,6 +54,7 @@ class Filter(Record):
     builtin: bool
     watched: dict[int, str]  # call number -> name
     probed: dict[int, str] | None = None  # the same
+    renames: dict[int, str] | None = None  # the same
     answered: dict[int, str] | None = None  # the same
 
 
@@ -67,17 +69,18 @@ def load(
     watch: bool = False,
     probe: bool = False,
     answer: tuple[str, ...] = (),
+    renames: bool = False,
 ) -> Filter:
     """The filter for "default", "strict" or the profile at an absolute path.
 
     `deny_setid` refuses set-uid and set-gid mode bits. `watch` reports exec, open and connect.
     `probe` stops the calls that could hide that a limit was met. `answer` names calls for
-    init to answer, as `calls_to_answer` chooses them.
+    init to answer, as `calls_to_answer` chooses them. `renames` stops renames.
     On a host that allows no listener, the filter denies the same calls but reports none.
     """
     if watch:
         listener.require('audit = "full"', "use --audit receipt")
-    request = (profile, deny_setid, watch, probe, answer)
+    request = (profile, deny_setid, watch, probe, answer, renames)
     known = _loaded.get(request)
     if known and profile in BUILTIN:
         return known[1]
@@ -85,7 +88,7 @@ def load(
     text = read(profile)
     if known and known[0] == text:
         return known[1]
-    options = deny_setid, watch, probe, answer, listener.can_listen()
+    options = deny_setid, watch, probe, answer, renames, listener.can_listen()
     fields, names = cached((text, options), lambda: _compile(profile, text, *options))
     _names[:] = names.split(",")
     result = Filter(**fields, builtin=profile in BUILTIN)
@@ -109,12 +112,14 @@ def without_listener(filtering: Filter) -> Filter:
     from jail.seccomp.rules import ALLOW, ERRNO, USER_NOTIF
 
     verdicts = {number: ERRNO | errno for number, errno in filtering.errnos.items()}
-    # A watched, probed or answered call reaches init only when the profile allows it.
-    for calls in (filtering.watched, filtering.probed, filtering.answered):
+    # These reach init only when the profile allows them.
+    for calls in (filtering.watched, filtering.probed, filtering.answered, filtering.renames):
         verdicts |= dict.fromkeys(calls or (), ALLOW)
     otherwise = ERRNO | filtering.default_errno
     program = bpf.replace_verdict(filtering.program, USER_NOTIF, verdicts, otherwise)
-    return filtering._replace(program=program, notify=False, errnos={}, watched={}, answered={})
+    return filtering._replace(
+        program=program, notify=False, errnos={}, watched={}, answered={}, renames={}
+    )
 
 
 def call_name(number: int) -> str:
@@ -153,13 +158,14 @@ def _compile(
     watch: bool,
     probe: bool,
     answer: tuple[str, ...],
+    renames: bool,
     listen: bool,
 ) -> tuple[dict[str, Any], str]:
     """A filter's fields, except `builtin`, and the names of the calls."""
     from jail.seccomp import compiler, guard
 
     table = guard.table(profile, text, os.uname().machine, deny_setid)
-    fields = compiler.compile_table(table, watch=watch, probe=probe, answer=answer)
+    fields = compiler.compile_table(table, watch=watch, probe=probe, answer=answer, renames=renames)
     if not listen:
         fields = dict(vars(without_listener(Filter(**fields, builtin=False))))
         del fields["builtin"]

@@ -26,6 +26,7 @@ from jail.seccomp.rules import (
 from jail.seccomp.source import refusal
 
 WATCHED = ("execve", "execveat", "open", "openat", "openat2", "creat", "connect")
+RENAMES = ("rename", "renameat", "renameat2")  # see launcher/renames/
 _WRITES = 0o1003  # O_WRONLY | O_RDWR | O_TRUNC
 # The calls that can erase the evidence that a limit was met, or that meet one and leave none, each
 # with the conditions under which it does. See launcher/tracing/limit_probe.py.
@@ -45,7 +46,12 @@ _comparison = functools.lru_cache(maxsize=256)(library.comparison)
 
 
 def compile_table(
-    table: Table, *, watch: bool, probe: bool = False, answer: tuple[str, ...] = ()
+    table: Table,
+    *,
+    watch: bool,
+    probe: bool = False,
+    answer: tuple[str, ...] = (),
+    renames: bool = False,
 ) -> dict[str, Any]:
     """The fields of a `Filter`, except `builtin`."""
     # The listener is handed to init with sendmsg, under this filter. Were that call to wait for
@@ -55,6 +61,7 @@ def compile_table(
     watched: dict[int, str] = {}
     probed: dict[int, str] = {}
     answered: dict[int, str] = {}
+    renaming: dict[int, str] = {}
     by_number = []
     for number, name in enumerate([*table.names, ""]):  # the last stands for all later numbers
         rules = table.calls[name] if name else [table.unknown]
@@ -65,6 +72,9 @@ def compile_table(
             # Its denials stay with the kernel, so init never has to judge arguments.
             watched[number] = name
             rules = [r._replace(action=USER_NOTIF) if r.action in RUNS else r for r in rules]
+        elif notify and renames and name in RENAMES and may_run:
+            renaming[number] = name
+            rules = [each for rule in rules for each in _stopping(rule, ())]
         elif notify and number in probed:
             rules = [each for rule in rules for each in _stopping(rule, PROBED[name])]
         elif notify and name in answer and may_run:
@@ -83,6 +93,7 @@ def compile_table(
         "watched": watched,
         "probed": probed,
         "answered": answered,
+        "renames": renaming,
     }
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import jail
 from jail.host.user import kernel_version
-from tests.support import IS_ROOT, bare, jailed, pyjail, python, with_own_mounts
+from tests.support import IS_ROOT, bare, jailed, pyjail, with_own_mounts
 
 pytestmark = pytest.mark.core
 MODES = ["overlay", "copy", "empty", "read-only", "direct"]
@@ -131,20 +131,6 @@ def test_a_filesystem_without_id_mapping_still_serves(ws):
         f"$J -- sh -c '{probe}; head -c1 /proc/slabinfo; true'; cat file"
     )
     assert done.stdout == "old\nold\nmore\nold\n"
-
-
-def test_renaming_an_existing_folder(ws):
-    (ws / "old").mkdir()
-    (ws / "old/file").touch()
-    rename = python("import os; os.rename('old', 'new')")
-    done = jailed(rename, keys={"workspace_mode": "copy"})
-    assert [(c.path, c.kind) for c in done.changes] == [
-        ("new/file", "added"),
-        ("old/file", "deleted"),
-    ]
-    done = pyjail("exec", "--workspace-mode", "overlay", "--", *rename)
-    assert "Invalid cross-device link" in done.stderr
-    assert "--workspace-mode copy" in done.stderr
 
 
 @pytest.mark.guest

@@ -18,6 +18,7 @@ from jail.kernel import process, procfs
 from jail.launcher import wire
 from jail.launcher.container.driver import RuntimeJail
 from jail.launcher.init import Init
+from jail.launcher.renames.calls import serve_renames
 from jail.launcher.steps import live_as, report_failure, step
 from jail.launcher.tracing.calls import events_for
 
@@ -25,7 +26,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from jail.launcher.build import Jail, NamespaceJail
+    from jail.launcher.build import NamespaceJail
 
 
 class _Children:
@@ -147,12 +148,14 @@ def _serve_calls(jail: NamespaceJail, channel: wire.Socket) -> None:
     children.serve(channel, obey)
 
 
-def _fork_call(jail: Jail, own: wire.Socket, call: wire.Socket, children: _Children) -> None:
+def _fork_call(
+    jail: NamespaceJail, own: wire.Socket, call: wire.Socket, children: _Children
+) -> None:
     def be_init() -> None:
         own.close()
         os.setsid()
         _become_subreaper()
-        Init(jail, call, events_for(call, jail.setup)).run()
+        Init(jail, call, serve_renames(jail, events_for(call, jail.setup))).run()
 
     try:
         children.fork(be_init, call)

@@ -32,7 +32,10 @@ class TracedCalls(Events):
             self.note(WATCHED[watched][0], target(call, *WATCHED[watched]))
         if watched or probed:
             error = self._probe.before_call(probed, call) if probed and self._probe else None
-            seccomp.answer(listener, call, error)
+            if error is None:
+                self._allow(listener, call)
+            else:
+                seccomp.answer(listener, call, error)
         else:
             super()._decide(listener, call)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jail import errors
 from jail.bounded_cache import BoundedCache
 from jail.launcher.spec import LAYER, Mount
-from jail.plan import git_settings
+from jail.plan import git_settings, workspace
 from jail.plan_cache import NO_EXTRAS, make_plan
 from jail.policy import Policy
 from jail.runners.container import nested, search
@@ -38,7 +38,13 @@ def preferred(plan: Plan, *, in_sandbox: bool) -> str:
 
 
 def adapt(plan: Plan) -> Plan:
-    return plan if preferred(plan, in_sandbox=False) in nested.RUNTIMES else _with_copy(plan)
+    runtime = preferred(plan, in_sandbox=False)
+    if runtime == "runsc" and plan.workspace_mode == "overlay":
+        # gVisor makes the program's renames itself, under no filter that init listens to.
+        trouble = workspace.rename_trouble(plan.workspace, "under gVisor")
+        mode, caveat = workspace.avoid(trouble, plan.workspace, plan.policy)
+        return _with_copy(plan) if mode == "copy" else plan._replace(caveat=plan.caveat or caveat)
+    return plan if runtime in nested.RUNTIMES else _with_copy(plan)
 
 
 def open_process(
@@ -172,7 +178,7 @@ def _key(name: str, policy: Policy) -> tuple[str, int, Policy]:
 
 
 def _with_copy(plan: Plan) -> Plan:
-    """An engine cannot see an overlay of ours."""
+    """The same plan with a copy for its workspace. An engine cannot see an overlay of ours."""
     if plan.workspace_mode != "overlay":
         return plan
     bits = os.stat(plan.workspace).st_mode & 0o1777

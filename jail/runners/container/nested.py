@@ -150,6 +150,7 @@ class NestedProcess(JailedProcess):
             watch=policy.audit in FULL_AUDITS,
             probe=policy.changes == "apply" and not gvisor,
             answer=seccomp.calls_to_answer(policy.memory, policy.cpus),
+            renames=plan.has_writable_overlay(),
         )
         counted = policy.processes if gvisor or "processes" in setup.sampled else None
         if counted and gvisor:  # which counts the container's init as well

@@ -151,6 +151,7 @@ class Pool:
             watch=policy.audit in FULL_AUDITS,
             probe=policy.changes == "apply",
             answer=seccomp.calls_to_answer(policy.memory, policy.cpus),
+            renames=plan.has_writable_overlay(),
         )
         if self._warm and start == "spawn":
             start = "fork"  # or the preloaded modules would be left behind
