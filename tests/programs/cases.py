@@ -103,7 +103,9 @@ CASES = [
     ),
     Case(
         "mvn", "Java", "Resolves a parent project offline from the user's repository",
-        "mvn -B -o validate >log; grep -E 'Building|BUILD|ERROR' log", "Building app 42",
+        # Java takes the home folder from /etc/passwd, which outside names the real one.
+        "MAVEN_OPTS=-Duser.home=$HOME mvn -B -o validate | grep -E 'Building|BUILD|ERROR'",
+        "Building app 42",
         {"pom.xml": pom("app", f"<parent><artifactId>base</artifactId>{COORDINATES}</parent>"),
          "~/.m2/repository/com/example/base/42/base-42.pom":
              pom("base", f"{COORDINATES}<packaging>pom</packaging>")},
