@@ -150,7 +150,7 @@ class Planner:
         ):
             for path in paths:
                 self._checks.check_symlinks(key, path, (top, *write))
-        repository = self._git_folders(top) if mode != "empty" else None
+        repository = self._git_folders(top, write) if mode != "empty" else None
         for path in read:
             self._granted += self._parts_of_root() if path == "/" else [path]
         for path in self._granted:
@@ -170,7 +170,7 @@ class Planner:
             grants.read(self._checks.existing("substitute", source, links={}), target)
         return read, write
 
-    def _git_folders(self, top: str) -> str | None:
+    def _git_folders(self, top: str, write: list[str]) -> str | None:
         """Show what the repository needs. Returns its git folder, if that is outside `top`."""
         if not self.stats.lstat(f"{top}/.git"):
             return None
@@ -180,7 +180,8 @@ class Planner:
         for path in alternates:
             self._grants.read(self._grants.resolve(path))
         if repository:
-            self._granted.append(repository)
+            if not any(within(repository, path) for path in write):
+                self._granted.append(repository)
             # The `.git` file may lead there through symlinks.
             pointer = os.fsdecode(self.stats.read(f"{top}/.git", 4096)).rstrip("\r\n")
             self._grants.resolve(os.path.join(top, pointer.removeprefix("gitdir: ") or ".git"))

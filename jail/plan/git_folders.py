@@ -64,11 +64,10 @@ def named_alternates(stats: StatCache, objects: str) -> list[str]:
 
 
 def _alternates(stats: StatCache, repository: Repository) -> list[str]:
-    """As git spells them. One that the workspace names must hold a commit that it names too."""
+    """As git spells them. Each must hold a commit of the repository that borrows from it."""
     found: dict[str, str] = {}
     folders = [f"{repository.common}/objects"]
     for folder in folders:
-        is_hostile = within(folder, repository.top)
         for path in named_alternates(stats, folder):
             real = stats.resolve(path)
             if real in folders or len(folders) > _MAX_ALTERNATES:
@@ -76,21 +75,21 @@ def _alternates(stats: StatCache, repository: Repository) -> list[str]:
             if within(real, repository.top):
                 folders.append(real)
             elif is_object_folder(stats, real):
-                if not is_hostile or _shares_a_commit(stats, repository, real):
+                if _shares_a_commit(stats, os.path.dirname(folder), real):
                     found[real] = path
                     folders.append(real)
     return list(found.values())
 
 
-def _shares_a_commit(stats: StatCache, repository: Repository, objects: str) -> bool:
+def _shares_a_commit(stats: StatCache, borrower: str, objects: str) -> bool:
     """A commit's hash cannot be guessed, so whoever names one has had that history."""
     files = ["HEAD", "logs/HEAD", "packed-refs"]
-    files += [f"refs/heads/{n}" for n in stats.names(f"{repository.common}/refs/heads")[:64]]
+    files += [f"refs/heads/{n}" for n in stats.names(f"{borrower}/refs/heads")[:64]]
     # Read through no symlink, which could lead to the other repository's own refs.
-    paths = [path for name in files if stats.resolve(path := f"{repository.common}/{name}") == path]
+    paths = [path for name in files if stats.resolve(path := f"{borrower}/{name}") == path]
     words = b" ".join(stats.read(path, 1 << 16) for path in paths).replace(b"^", b" ").split()
     names = [w for w in words if len(w) in (40, 64) and not w.strip(b"0123456789abcdef")]
-    key = repository.common, objects
+    key = borrower, objects
     if cache.fetch("alternate", key) in names:
         return True
     from jail.host.git_index import first_commit

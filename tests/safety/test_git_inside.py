@@ -83,6 +83,8 @@ def test_the_lfs_filter_is_passed_as_its_usual_command(repo, home):
 LAYOUTS = {
     "worktree": "git worktree add -q ../w",
     "bare": "git clone -q --bare . ../store; git -C ../store worktree add -q ../w",
+    "nested": "git clone -q --bare . ../r.git; git -C ../r.git worktree add -q w;"
+    " ln -s r.git/w ../w",
     "submodule": "git init -q ../s; cd ../s; git -c protocol.file.allow=always submodule -q add"
     " ../ws w; ln -s s/w ../w",
 }
@@ -123,6 +125,14 @@ def test_a_stash_that_would_end_with_the_jail_takes_no_edit_along(repo, flags):
     assert (repo.parent / "w/d/a").read_text() == "mine\n"
 
 
+@pytest.mark.parametrize("granted", [".", ".git"])
+def test_a_granted_repository_takes_the_commit(repo, granted):
+    sh("git worktree add -q ../w")
+    keys = {"write": [str(repo / granted)]}
+    jailed("git commit -qm second --allow-empty", keys=keys, cwd=repo.parent / "w", check=True)
+    assert sh("git log -1 --format=%s w") == "second\n"
+
+
 @pytest.mark.parametrize("before", ["true", "git gc -q"])
 def test_shared_clones(repo, before):
     sh(f"{before}; git clone -qs . ../one; git clone -qs ../one ../two")
@@ -139,6 +149,8 @@ def test_shared_clones(repo, before):
         "git init -q; echo $R > .git/objects/info/alternates",
         "git init -q; echo $R > .git/commondir",
         "echo gitdir: $R > .git",
+        "git init -q ../a; git -C ../a commit -qm a --allow-empty; git clone -qs ../a .;"
+        " echo $R/objects > ../a/.git/objects/info/alternates",
         "ln -s $R .git",
     ],
 )
