@@ -45,19 +45,23 @@ def matches(data: bytes, digest: str) -> bool:
 
 
 def _dpkg() -> Checksums:
+    digests: set[bytes] = set()
     for file in glob.glob("/var/lib/dpkg/info/*.md5sums"):
         text = _read(file)
+        digests.update(line[:32] for line in text.splitlines())
         if any(b"  " + place[1:].encode() in text for place in _PLACES):
             for digest, path in _find(rb"^(\w{32})  ((?:etc|var|opt)/.+)$", text):
                 yield f"/{path}", digest
-    for path, digest in _find(rb"\n (/.+) ([0-9a-f]{32})\b", _read(_DPKG)):  # under Conffiles
-        yield path, digest
+    for path, digest in generated().items():  # most are plain copies of a package's template
+        if os.fsencode(digest) in digests:
+            yield path, digest
+    yield from _find(rb"\n (/.+) ([0-9a-f]{32})\b", _read(_DPKG))  # under Conffiles
 
 
 def _pacman() -> Checksums:
     for file in glob.glob(f"{_PACMAN}/*/mtree"):
         try:
-            text = gzip.decompress(_read(file))
+            text = gzip.decompress(_read(file)).replace(b"\\\n", b"")  # joins continued lines
         except (OSError, EOFError, zlib.error):
             continue
         for path, digest in _find(rb"^\.(/(?:etc|var|opt)/\S+) .*sha256digest=(\w+)", text):

@@ -64,7 +64,9 @@ def dpkg():
 
 def pacman():
     lines = [
-        "./{} time=1.0 size=8 sha256digest={}\n".format(path.replace(" ", r"\040"), d.hexdigest())
+        "./{} time=1.0 size=8 \\\n  sha256digest={}\n".format(
+            path.replace(" ", r"\040"), d.hexdigest()
+        )
         for path, d in digests("sha256").items()
     ]
     return {
@@ -121,6 +123,11 @@ def test_only_what_a_package_shipped_is_shown(host, records):
     shown = "tool.conf two*.conf upgraded.conf enabled.conf /var/lib/tool/table /opt/acme/app/run"
     probe = f"{SEARCH}; cd /etc/tool; cat {shown} /etc/java-99/net.properties"
     assert host.run(f"$J -- sh -c '{probe}'") == "packaged" * 6 + "timeout=2\n"
+
+
+def test_with_no_state_folder(host):
+    write(host.top, dpkg() | {"state/packages": "a file in the folder's way"})
+    assert host.run(f"$J -- sh -c '{SEARCH}; cat /etc/tool/enabled.conf'") == "packaged"
 
 
 def test_the_landlock_runner_shows_the_same_originals(host):
