@@ -219,7 +219,7 @@ class Root(Tree):
             "metacopy": "off",
             "index": "off",
         }
-        options = plain if self._host.privileged else {"userxattr": None}
+        options: dict[str, str | None] = plain if self._host.privileged else {"userxattr": None}
         options["xino"] = "on"
         upper = f"disk/{self._private_folder(wanted, wanted.layer or LAYER)}"
         tree = mount.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options)

@@ -113,6 +113,20 @@ def test_git_mv_is_applied(old, ws):
     )
 
 
+def test_a_file_that_is_held_back_stays_at_its_old_path(old, ws):
+    def files():
+        return sorted(str(path.relative_to(ws)) for path in ws.rglob("*") if path.is_file())
+
+    (old / ".vscode").mkdir()
+    (old / ".vscode/tasks.json").write_text("{}")
+    done = jailed("mv old new")
+    done.changes.apply()
+    assert files() == ["new/file", "new/sub/deep", "old/.vscode/tasks.json"]
+    done.changes.apply(force=True)
+    assert files() == ["new/.vscode/tasks.json", "new/file", "new/sub/deep"]
+    assert not old.exists()
+
+
 @pytest.mark.parametrize("keys", [{}, {"audit": "full"}], ids=["spawned", "forked"])
 @pytest.mark.parametrize(
     "code",

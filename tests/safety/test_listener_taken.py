@@ -54,6 +54,12 @@ def test_changes_are_applied(ws):
     assert (ws / "made").read_text() == "new\n"
 
 
+def test_a_folder_can_be_renamed(ws):
+    (ws / "old").mkdir()
+    rename = python("import os; os.rename('old', 'new'); print(os.listdir())")
+    assert filtered(*PYJAIL, "exec", "--", *rename).stdout == "['new']\n"
+
+
 @pytest.mark.parametrize(
     "option, advice", [("--audit=full", "--audit receipt"), ("--runner=landlock", "--runner jail")]
 )

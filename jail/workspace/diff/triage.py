@@ -62,6 +62,7 @@ class Triage:
         self.packs = self._plan_repositories(changes, stack)
         with Cursor(changes.workspace) as host:
             descend(self._judge(host, edits, "", None))
+        self._hold_sources_of_moves()
 
     def verdict(self, edit: Edit) -> Verdict:
         verdict = self._verdicts.get(edit, Verdict.APPLIED)
@@ -114,6 +115,21 @@ class Triage:
             where = ", ".join(sorted(self._left_out))
             notes.append(f"left out {count} of bytecode and caches ({where}), which tools rebuild")
         return notes
+
+    def _hold_sources_of_moves(self) -> None:
+        """A file that is held back at its new path stays at its old one, or the host would lose it.
+
+        Nothing records a rename, so a deleted file of the same name and size counts as its source.
+        """
+        moved = {
+            (edit.name, edit.after.size)
+            for edit, verdict in self._verdicts.items()
+            if verdict in _HELD and edit.after and not tree.is_folder(edit.after)
+        }
+        for _, edit in tree.each_edit(self._edits if moved and not self._force else []):
+            if edit.before and not edit.after and not tree.is_folder(edit.before):
+                if (edit.name, edit.before.size) in moved and edit not in self._replaced:
+                    self._verdicts.setdefault(edit, Verdict.HELD)
 
     def _is_written(self, edit: Edit) -> bool:
         return self.verdict(edit) in _WRITTEN and edit not in self._replaced
