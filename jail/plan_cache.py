@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from jail.bounded_cache import BoundedCache
-from jail.host import mounts, toolchains, user
+from jail.host import mounts, user
 from jail.host.state import home
 from jail.paths import within
 from jail.plan.base_mounts import find_base_mounts
@@ -43,7 +43,7 @@ class _PlanCache:
         self.searches: Searches = {}
 
     def base(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> BaseMounts:
-        env = {name: self.env[name] for name in toolchains.VARIABLES if name in self.env}
+        env = dict(self.env)
         if path := next((e[5:] for e in policy.env if e.startswith("PATH=")), None):
             env["PATH"] = path
         base = self._base(env, (), extras.pythons)

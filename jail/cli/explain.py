@@ -135,6 +135,8 @@ def _containment(found: DryRun) -> Rows:
     yield "wall", f"{_RUNNERS[found.runner]}{image}{runtime}; seccomp profile {plan.policy.seccomp}"
     yield "workspace", f"{_short(plan.workspace)}, {_MODES[plan.workspace_mode]}"
     yield "reads", _listed(["the system's programs", *_paths(plan, "read")])
+    if stores := _paths(plan, "store"):
+        yield "stores", f"{_listed(stores)}: copy-on-write"
     yield "private", _listed(_paths(plan, "private"))
     yield "masked", _listed(_paths(plan, "masked"))
     yield "note", plan.notice

@@ -1,7 +1,7 @@
 """The caller's interpreters and compilers, found by their layouts without exposing home.
 
-Only the caller's PATH, its own Python and a few well-known stores are consulted. Nothing is read
-from the command or from a folder that a jail may have written, so neither can show a host path.
+Only the caller's PATH, its own Python and the places in toolchains.txt are consulted. Nothing is
+read from the command or from a folder that a jail may have written, so neither can show a path.
 """
 
 from __future__ import annotations
@@ -10,6 +10,8 @@ import os
 import stat
 import sys
 
+from jail.host import layouts
+from jail.host.layouts import ENTRIES, matches, words
 from jail.host.stat_cache import StatCache, names
 from jail.paths import within
 
@@ -19,44 +21,51 @@ if TYPE_CHECKING:
 
 SYSTEM_TREES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix", "/gnu")
 
-# They choose among the versions of a toolchain, so they enter the jail with it.
-LOCATION_VARIABLES = ("PYENV_ROOT", "RUSTUP_HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME")
-VERSION_VARIABLES = ("PYENV_VERSION", "RUSTUP_TOOLCHAIN")
-VARIABLES = ("PATH", "XDG_DATA_HOME", "UV_PYTHON_INSTALL_DIR", *LOCATION_VARIABLES)
+# Each enters the jail if it names a place that is shown.
+LOCATION_VARIABLES = [word for entry in ENTRIES for word in words(entry, "locates")]
 
 # What an installation prefix holds. Anything else there, such as pip.conf or .condarc, may be
 # private, and then the prefix is shown part by part.
-_PARTS = frozenset(
-    ".gitignore .lock BUILD CACHEDIR.TAG CHANGELOG.md LICENSE README.md bin include lib lib64"
-    " libexec man pyvenv.cfg sbin share".split()
+_USUAL_PARTS = (
+    ".gitignore .lock BUILD CACHEDIR.TAG CHANGELOG.md LICENSE NOTICE README README.md README.txt"
+    " bin include lib lib64 libexec man pyvenv.cfg sbin share".split()
 )
-CONDA_PARTS = _PARTS | {"compiler_compat", "conda-meta", "condabin", "envs", "etc", "shell", "ssl"}
-_SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev", "/proc", "/sys", "/run", "/etc", "/var", "/opt")
+_PREFIXES = [entry for entry in ENTRIES if "holds" in entry or "inside" in entry]
+PARTS = {*_USUAL_PARTS, *(word for entry in _PREFIXES for word in words(entry, "parts"))}
 _MAX_ENTRIES = 2000  # of one folder on PATH that are searched for symlinks
 
 
 class Toolchains:
     def __init__(
-        self, env: Mapping[str, str], home: str, untrusted: Sequence[str], pythons: Sequence[str]
+        self,
+        env: Mapping[str, str],
+        home: str,
+        untrusted: Sequence[str],
+        pythons: Sequence[str],
+        relied_on: StatCache,
     ) -> None:
+        self.entries: set[int] = set()  # the numbers of the entries whose `when` is met
+        self.variables: dict[str, str] = {}  # that lead a tool to what is shown
+        self.skipped: list[str] = []  # programs that would fail on a read-only toolchain
         self.shown: dict[str, bool] = {}  # real path: whether its layout is a known one
         self.links: dict[str, str] = {}  # the symlinks on the way to them
         self.relied_on: list[str] = []  # a change to one of these may alter the result
         self._home, self._untrusted = home, untrusted
         self._stats = StatCache()
-        self._env = env
+        self._places, self._watched = layouts.Places(env, home), relied_on
         self._visited: set[str] = set()
 
-        for store in self._stores():
-            self._show(store)
+        path = [folder for folder in env.get("PATH", "").split(":") if folder.startswith("/")]
+        for number, entry in enumerate(ENTRIES):
+            if "when" in entry and self._add_entry(entry, path):
+                self.entries.add(number)
         for prefix in (sys.prefix, sys.base_prefix):
             self._add_folder(f"{prefix}/bin", alone=False)
         for python in (sys.executable, *pythons):
             self._add_folder(os.path.dirname(python), alone=False)
             self._add_program(python)
-        for folder in env.get("PATH", "").split(":"):
-            if folder.startswith("/"):
-                self._add_folder(folder, alone=True)
+        for folder in path:
+            self._add_folder(folder, alone=True)
         if env.get("JAVA_HOME", "").startswith("/"):
             self._add_folder(env["JAVA_HOME"] + "/bin", alone=False)
 
@@ -67,17 +76,26 @@ class Toolchains:
             return True
         return os.path.dirname(path) in self.shown and not os.path.isdir(path)
 
-    def _stores(self) -> list[str]:
-        """Where a venv in the workspace finds its Python, and Python the user's own packages."""
-        data = self._env.get("XDG_DATA_HOME") or f"{self._home}/.local/share"
-        pyenv = self._env.get("PYENV_ROOT") or f"{self._home}/.pyenv"
-        user_lib = f"{self._home}/.local/lib"
-        self.relied_on.append(user_lib)
-        return [
-            self._env.get("UV_PYTHON_INSTALL_DIR") or f"{data}/uv/python",
-            f"{pyenv}/versions",
-            *(f"{user_lib}/{name}" for name in names(user_lib) if name.startswith("python3")),
-        ]
+    def _add_entry(self, entry: layouts.Entry, path: Sequence[str]) -> bool:
+        """Show a version manager's folders if it is in use. `path` lists the folders on PATH."""
+        places, watched, when = self._places, self._watched, words(entry, "when")
+        folders = [places.expand(word) for word in when if word[0] in "~$/"]
+        programs = [word for word in when if word[0] not in "~$/"]
+        spellings = {*folders, *map(os.path.realpath, folders)}
+        is_used = when == ["always"] or any(within(p, f) for p in path for f in spellings)
+        if not (is_used or programs):
+            return False
+        found = list(places.find(watched, words(entry, "show")))
+        if not is_used:
+            candidates = (f"{folder}/{program}" for folder in path for program in programs)
+            if not (found and any(map(watched.lstat, candidates))):
+                return False
+        for pattern, folder in found:
+            self._show(folder)
+            if self.covers(os.path.realpath(folder)):
+                self.variables |= places.variable(pattern)
+        self.skipped += [os.path.realpath(p) for _, p in places.find(watched, words(entry, "skip"))]
+        return True
 
     def _resolve(self, path: str) -> str | None:
         """The real path, unless the way there leads through a place that a jail can write."""
@@ -95,7 +113,7 @@ class Toolchains:
 
     def _show(self, path: str, known: bool = True) -> None:
         real = self._resolve(path) if path.startswith("/") else None
-        if real is None or self.covers(real) or within(self._home, real) or real in _SHARED_FOLDERS:
+        if real is None or self.covers(real) or layouts.is_too_wide(real, self._home):
             return
         self.relied_on.append(real)
         if os.path.isdir(real) or os.path.isfile(real):
@@ -120,38 +138,43 @@ class Toolchains:
         return True
 
     def _add_layout(self, folder: str) -> bool:
-        prefix, name = os.path.split(folder)
-        if name not in ("bin", "sbin", "shims", "condabin") or within(self._home, prefix):
-            return False
-        if prefix == os.path.realpath(f"{self._home}/.local"):
-            return False  # it looks like a prefix, but `share` holds every program's data
-        entries = set(names(prefix))
-        if {"shims", "versions"} <= entries:  # pyenv, rbenv and the like
-            self._show(prefix)
-        elif "conda-meta" in entries:
-            sysroots = {entry for entry in entries if "-conda-linux-" in entry}
-            self._show_parts(prefix, entries, CONDA_PARTS | sysroots)
-        elif "pyvenv.cfg" in entries:
-            self._show_parts(prefix, entries, _PARTS)
-            self._add_base_of(prefix)
-        elif os.path.exists(f"{folder}/rustup"):  # credentials.toml lies beside this folder
-            self._show(folder)
-            self._show(self._env.get("RUSTUP_HOME") or f"{self._home}/.rustup")
-        elif {"release", "lib"} <= entries or {"VERSION", "pkg", "src"} <= entries:  # a JDK, Go
-            self._show(prefix)
-        elif _holds_a_runtime(prefix):
-            self._show_parts(prefix, entries, _PARTS)
-        else:
-            return False
-        return True
+        for entry in _PREFIXES:
+            if prefix := self._prefix_of(folder, entry):
+                self._show_parts(prefix, words(entry, "parts"))
+                self._add_base_of(prefix)
+                return True
+        return False
 
-    def _show_parts(self, prefix: str, entries: set[str], parts: frozenset[str]) -> None:
-        self.relied_on.append(prefix)
-        if entries <= parts:
+    def _prefix_of(self, folder: str, entry: layouts.Entry) -> str | None:
+        for name in words(entry, "inside"):
+            prefix, found, _ = f"{folder}/".partition(f"/{name}/")
+            if found and ("+" not in words(entry, "parts") or self._may_be_prefix(prefix)):
+                return prefix
+        prefix, name = os.path.split(folder)
+        if name in ("bin", "sbin", "shims", "condabin") and self._may_be_prefix(prefix):
+            for line in entry.get("holds", ()):
+                if all(_holds(prefix, pattern) for pattern in line):
+                    return prefix
+        return None
+
+    def _may_be_prefix(self, folder: str) -> bool:
+        # ~/.local looks like one, but its `share` holds every program's data.
+        local = os.path.realpath(f"{self._home}/.local")
+        return bool(folder) and folder != local and not within(self._home, folder)
+
+    def _show_parts(self, prefix: str, parts: list[str]) -> None:
+        if not parts:
             self._show(prefix)
-        else:
-            for name in sorted(entries & parts):
-                self._show(f"{prefix}/{name}")
+            return
+        self.relied_on.append(prefix)
+        parts, entries = parts + (_USUAL_PARTS if "+" in parts else []), names(prefix)
+        wild = [part for part in parts if "*" in part]
+        wanted = [n for n in entries if n in parts or any(matches(n, part) for part in wild)]
+        if wanted == entries and "+" in parts and self._may_be_prefix(prefix):
+            self._show(prefix)
+            return
+        for name in wanted + [part for part in parts if "/" in part]:
+            self._show(f"{prefix}/{name}")
 
     def _add_base_of(self, venv: str) -> None:
         for line in os.fsdecode(self._stats.read(f"{venv}/pyvenv.cfg", 8192)).splitlines():
@@ -189,9 +212,6 @@ class Toolchains:
             self._show(real)
 
 
-def _holds_a_runtime(prefix: str) -> bool:
-    """A Python (as built by pyenv or uv), a Node (nvm), a Rust or a Ruby installation."""
-    for name in names(f"{prefix}/lib"):
-        if name in ("node_modules", "rustlib", "ruby") or name.startswith(("python3", "pypy3")):
-            return True
-    return False
+def _holds(prefix: str, pattern: str) -> bool:
+    folder, last = os.path.split(path := f"{prefix}/{pattern}")
+    return any(matches(n, last) for n in names(folder)) if "*" in last else os.path.exists(path)

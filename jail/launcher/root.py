@@ -13,7 +13,7 @@ import stat
 
 from jail.kernel import landlock, mount, process
 from jail.launcher.spec import LAYER, TOOLS_SOCKET, Mount, most_files
-from jail.launcher.steps import step
+from jail.launcher.steps import StepError, step
 from jail.launcher.tree import FOLDER, Tree, write_file
 
 TYPE_CHECKING = False
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jail.launcher.wire import Socket
 
 _PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
-_FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay"))
+_FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay", "store"))
 _NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
 _MAX_TERMINALS = 256
 
@@ -91,13 +91,14 @@ class Root(Tree):
         """Mount more, in order. Sources are opened now, so that none can be out of date."""
         process.setns(self._host.mounts)
         try:
-            clone, user = self._host.clone_mount, self._host_user
-            sources = [clone(m, user) if m.kind in _FROM_HOST else None for m in mounts]
+            sources = [self._clone(m) if m.kind in _FROM_HOST else None for m in mounts]
         finally:
             process.setns(self._namespace)
         files = [m for m in mounts if m.kind == "file" and m.writable]
         for wanted, source in zip(mounts, sources, strict=True):
             if wanted.kind == "file" and wanted.writable:
+                continue
+            if wanted.kind == "store" and (source := self._store(wanted, source)) is None:
                 continue
             with step(f"mount {wanted.target}", wanted.kind):
                 if wanted.kind == "private":
@@ -199,6 +200,22 @@ class Root(Tree):
         self._hand_over(name, self.disk)
         return name
 
+    def _clone(self, wanted: Mount) -> int | None:
+        try:
+            return self._host.clone_mount(wanted, self._host_user)
+        except StepError as error:
+            # A store is not worth running the program as root for.
+            if wanted.kind == "store" and error.cause == "idmap":
+                return None
+            raise
+
+    def _store(self, wanted: Mount, source: int | None) -> int | None:
+        """Nobody asked for this mount by name, so a filesystem that refuses it stops no run."""
+        try:
+            return None if source is None else self._overlay(wanted, source, ())
+        except OSError:
+            return None
+
     def _overlay(self, wanted: Mount, source: int, files: Sequence[Mount]) -> int:
         """`xino` gives files the device number of their folders. Without it, `du -x` skips them."""
         # Older kernels take only attached layers, and only by name. Ours need no quoting.
@@ -210,7 +227,8 @@ class Root(Tree):
         if wanted.kind == "view" and not wanted.layer:
             flags = _PLAIN | mount.MOUNT_ATTR_RDONLY
             return mount.new("overlay", flags, lowerdir=f"{lower}:empty", xino="on")
-        os.mkdir(work := f"disk/work{wanted.layer}")
+        layer = f"store-layer-{lower}" if wanted.kind == "store" else wanted.layer
+        os.mkdir(work := f"disk/work{layer}")
         if files := [file for file in files if file.target.startswith(f"{wanted.target}/")]:
             lower = f"{self._layer_of(files, wanted.target, lower)}:{lower}"
         # Without redirects or metadata-only copies, the upper layer alone says what changed.
@@ -221,7 +239,7 @@ class Root(Tree):
         }
         options: dict[str, str | None] = plain if self._host.privileged else {"userxattr": None}
         options["xino"] = "on"
-        upper = f"disk/{self._private_folder(wanted, wanted.layer or LAYER)}"
+        upper = f"disk/{self._private_folder(wanted, layer or LAYER)}"
         tree = mount.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options)
         self._private.add(os.fstat(tree).st_dev)
         return tree

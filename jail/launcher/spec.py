@@ -19,6 +19,7 @@ class Mount(Record):
     device    a host device node
     view      a host folder behind a read-only overlay, where its sockets and FIFOs are dead
     overlay   a host folder, copy-on-write
+    store     the same, but its writes are no changes; left out if it takes no overlay
     private   the folder named `source` on the jail's own disk
     folder    an empty read-only folder: a mask, or a parent for further mounts
     file      a read-only file that holds `data`
@@ -52,6 +53,7 @@ TOOLS_SOCKET = "/run/pyjail/tools.sock"  # the way to the gateway where the netw
 # From the supervisor to the init of a sandbox's call, which keeps it blocked: the call is about to
 # be killed, so spare nothing that it has started. Only init can catch what is forked meanwhile.
 CALL_KILLED = _signal.SIGALRM
+SETTINGS = "settings"  # the `source` of a file that is written into a private folder, unmounted
 LAYER = "layer"  # the private folder that takes the workspace's writes
 
 

@@ -19,6 +19,7 @@ class StepError(Exception):
 
     def __init__(self, what: str, code: int, cause: str = "") -> None:
         super().__init__(what, code, cause)
+        self.cause = cause
 
 
 class step:

@@ -7,6 +7,7 @@ import os
 import stat
 
 from jail.kernel import mount
+from jail.launcher.spec import SETTINGS
 from jail.launcher.steps import step
 
 TYPE_CHECKING = False
@@ -57,6 +58,10 @@ class Tree:
                 else:
                     write_file(name, parent, wanted)
                 return
+        if wanted.source == SETTINGS and self._is_ours(parent) and not _exists(name, parent):
+            write_file(name, parent, wanted)
+            self._hand_over(name, parent)
+            return
         tree = self._make(wanted) if source is None else source
         if not _exists(name, parent):
             self._create(name, parent, stat.S_ISDIR(os.fstat(tree).st_mode))

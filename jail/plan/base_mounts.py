@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jail.host.user import User
 
 _NO_PLACE_FOR_HOME = (*SYSTEM_TREES, "/etc", "/dev", "/proc", "/sys")
+_DOES_NOTHING = b"#!/bin/sh\n"
 
 
 class BaseMounts(Record):
@@ -32,6 +33,8 @@ class BaseMounts(Record):
     toolchains: tuple[str, ...]
     credentials: tuple[str, ...]  # real paths of those linked from home, or in a toolchain
     touched: tuple[str, ...]  # every path that the search for toolchains relied on
+    entries: frozenset[int]  # the numbers of the toolchains in use, among `layouts.ENTRIES`
+    variables: dict[str, str]  # that lead those to their folders
 
 
 def find_base_mounts(
@@ -44,9 +47,11 @@ def find_base_mounts(
 ) -> BaseMounts:
     relied_on, grants = StatCache(), Grants(StatCache(), table)
     real_home = grants.resolve(home)
-    found = Toolchains(env, real_home, untrusted, pythons)
+    found = Toolchains(env, real_home, untrusted, pythons, relied_on)
     linked = credentials.linked_from_home(relied_on, real_home)
-    settings = (*credentials.in_toolchains(relied_on, [*found.shown]),)
+    replaced = credentials.in_toolchains(relied_on, [*found.shown])
+    settings = tuple(path for path, data in replaced.items() if not data)
+    replaced |= dict.fromkeys(found.skipped, _DOES_NOTHING) | dict.fromkeys(linked, b"")
 
     unusable = real_home in ("/", "/tmp") or any(within(real_home, p) for p in _NO_PLACE_FOR_HOME)
     if unusable:
@@ -70,7 +75,7 @@ def find_base_mounts(
 
     system = system_mounts(relied_on, user.inside, home)
     by_target = {mount.target: mount for mount in system}
-    for path in Masks(grants, by_target, "").cover(dict.fromkeys(linked + settings, b"")):
+    for path in Masks(grants, by_target, "").cover(replaced):
         relied_on.lstat(path)  # the kernel detaches the mask if the host replaces the file
         if any(within(path, tree) for tree in SYSTEM_TREES):  # mounted once, in the shared root
             system += (by_target.setdefault(path, grants.mounts.pop(path)),)
@@ -87,6 +92,8 @@ def find_base_mounts(
         shown,
         linked + settings,
         touched,
+        frozenset(found.entries),
+        found.variables,
     )
 
 

@@ -13,6 +13,7 @@ from jail.plan.cgroup_files import limit_files
 from jail.plan.grants import Grants, enclosing
 from jail.plan.model import Plan
 from jail.plan.path_checks import PathChecks
+from jail.plan.stores import Stores
 from jail.plan.system import HOSTS, with_room_for
 from jail.record import Record
 
@@ -93,6 +94,9 @@ class Planner:
         is_named = (policy.workspace and not extras.implied_workspace) or top in (*read, *write)
         if mode != "empty" and not is_named and within(base.real_home, top):
             masks.home_entries(grants, base.real_home)
+        stores = Stores(grants, base, self._env, (top, *write))
+        packages = policy.package_stores == "auto" and not policy.image
+        stores.add(self._finder, top, cwd, packages=packages, has_files=mode != "empty")
         system = with_room_for(base.system, grants, base.toolchain_mounts)
         toolchain_mounts, moved = self._uncovered(base.toolchain_mounts)
         as_usual = system is base.system and toolchain_mounts is base.toolchain_mounts
@@ -103,7 +107,7 @@ class Planner:
         run_mounts = grants.ordered(earlier)
 
         env = environment.default(self._env, policy, (top, *SYSTEM_TREES, *base.toolchains))
-        env |= {"HOME": base.home, "PWD": alias} | moved | git_env
+        env |= stores.env | {"HOME": base.home, "PWD": alias} | moved | git_env
         forced = environment.asked_for(self._env, policy) | dict(extras.env)
         if extras.commands:
             forced["PATH"] = f"{extras.commands}:{(env | forced)['PATH']}"
@@ -122,6 +126,8 @@ class Planner:
             masked=frozenset(inside.keys() - indexes),  # staging counts as a change
             replaced={path: mount.data for path, mount in inside.items() if mount.data},
             toolchains=base.toolchains,
+            store_variables=frozenset(stores.variables - forced.keys()),
+            readable_stores=frozenset(stores.readable),
             host_mounts=grants.table,
             env=env | forced,
             forced_env=forced,
@@ -231,7 +237,7 @@ class Planner:
             over = run_mounts.get(mount.target) or enclosing(run_mounts, mount.target)
             if over is None:
                 kept.append(mount)
-            elif over.kind in ("private", "folder") and mount.kind != "private":
+            elif over.kind in ("private", "folder", "store") and mount.kind != "private":
                 # The grant does not show this toolchain, so mount it after the grant.
                 run_mounts.setdefault(mount.target, mount)
             elif mount.kind == "private" and mount.source in _ELSEWHERE and not over.writable:

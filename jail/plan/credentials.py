@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
-from jail.host import credentials, search, toolchains
+from jail.host import credentials, layouts, search, toolchains
 from jail.host.credentials import SECRET, SETTINGS
 from jail.host.redaction import without_credentials
 from jail.host.stat_cache import names
@@ -14,13 +14,14 @@ from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterable, Iterator
+    from collections.abc import Container, Iterable, Iterator, Sequence
 
     from jail.host.stat_cache import StatCache
     from jail.plan.masks import Finder
 
 _MAX_SETTINGS_SIZE = 1 << 20  # a larger file is shown empty
 _VERSION_FOLDERS = ("versions", "envs")  # each entry there is a toolchain of its own
+_TOOL_FOLDERS = ("installs", "candidates")  # each entry there is a folder of versions
 
 
 class Found:
@@ -98,24 +99,30 @@ def linked_from_home(stats: StatCache, home: str) -> tuple[str, ...]:
     return tuple(real for path in paths if (real := os.path.realpath(path)) != path)
 
 
-def in_toolchains(stats: StatCache, shown: Iterable[str]) -> Iterator[str]:
-    """Toolchains are too large to search, and each tool has a known place for its settings."""
+def in_toolchains(stats: StatCache, shown: Sequence[str]) -> dict[str, bytes]:
+    """What to show for the settings in toolchains, which are too large to search."""
     prefixes = {"/usr", "/usr/local"}
     for path in shown:
         folder, name = os.path.split(path)
         # A toolchain may be shown part by part, and a store of Pythons has one in each entry.
-        prefixes.add(folder if name in toolchains.CONDA_PARTS else path)
+        prefixes.add(folder if name in toolchains.PARTS else path)
         stores = [path] if name in (*_VERSION_FOLDERS, "python") else []
         stores += [
             f"{path}/{store}" for store in _VERSION_FOLDERS if os.path.isdir(f"{path}/{store}")
         ]
+        stores += [f"{path}/{tool}" for tool in stats.names(path)] if name in _TOOL_FOLDERS else []
         prefixes |= {f"{store}/{entry}" for store in stores for entry in stats.names(store)}
+    redacted = [word for entry in layouts.ENTRIES for word in layouts.words(entry, "redact")]
+    found = {}
     for prefix in sorted(prefixes):
-        for path in _existing(stats, prefix, credentials.PREFIX_PATHS):
+        for path in _existing(stats, prefix, (*credentials.PREFIX_PATHS, *redacted)):
             if any(within(path, place) for place in ("/usr", *shown)):
                 status = stats.lstat(real := os.path.realpath(path))
-                if status and status.st_size:
-                    yield real
+                if status and status.st_size and path[len(prefix) + 1 :] in redacted:
+                    found[real] = without_credentials(stats.read(real, _MAX_SETTINGS_SIZE))
+                elif status and status.st_size:
+                    found[real] = b""
+    return found
 
 
 def _existing(stats: StatCache, top: str, paths: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from jail.policy import Policy
 
-_PASSED = frozenset(("PATH", "LANG", "LANGUAGE", "TERM", "TZ", *toolchains.VERSION_VARIABLES))
+_PASSED = frozenset(("PATH", "LANG", "LANGUAGE", "TERM", "TZ"))
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 THREAD_POOLS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_NUM_THREADS"),

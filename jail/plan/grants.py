@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jail.host.mounts import Table
     from jail.host.stat_cache import StatCache
 
-SHOWS_THE_HOST = frozenset(("system", "bind", "view", "overlay"))
+SHOWS_THE_HOST = frozenset(("system", "bind", "view", "overlay", "store"))
 # An overlay refuses most of these, and none can hold a socket or a FIFO.
 SAFE_TO_BIND = frozenset(("sysfs", "vfat", "msdos", "exfat", "iso9660"))
 

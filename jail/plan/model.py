@@ -26,6 +26,8 @@ class Plan(Record):
     masked: frozenset[str]  # covered paths, relative to the workspace; never listed as changes
     replaced: dict[str, bytes]  # workspace files that show other content than the host's
     toolchains: tuple[str, ...]
+    store_variables: frozenset[str]  # those of `env` that lead to package stores and settings
+    readable_stores: frozenset[str]  # the stores that are of use even if they are read-only
     host_mounts: Table  # as they stood when the plan was made
     env: dict[str, str]  # for a run that brings none of its own
     forced_env: dict[str, str]  # added to every run's
@@ -38,6 +40,12 @@ class Plan(Record):
 
     def has_writable_overlay(self) -> bool:
         return any(m.is_writable_overlay for m in self.run_mounts + self.toolchain_mounts)
+
+    def without_stores(self) -> Plan:
+        """For a runner that cannot show them. The masks in them stay."""
+        env = {name: value for name, value in self.env.items() if name not in self.store_variables}
+        kept = tuple(mount for mount in self.run_mounts if mount.kind != "store")
+        return self._replace(env=env, run_mounts=kept)
 
     def writable(self) -> list[str]:
         """The workspace and the `write` grants: where this run or an earlier one may put files."""
@@ -53,6 +61,7 @@ _ACCESS = {
     "view": "read",
     "device": "device",
     "overlay": "overlay",
+    "store": "store",
     "private": "private",
 }
 

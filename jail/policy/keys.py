@@ -78,6 +78,10 @@ class Settings:
         _EMPTY, "paths.substitutes", "PATH=HOST_PATH",
         "Show another host file in place of the real one.",
     )  # fmt: skip
+    package_stores: str = _key(
+        "auto", ("auto", "none"), "MODE",
+        "Show your package stores copy-on-write, for the ecosystems that the workspace uses.",
+    )  # fmt: skip
     env: tuple[str, ...] = _key(
         (), "words.variables", "NAME[=VALUE]",
         "A variable to pass in from the caller, or to set.",

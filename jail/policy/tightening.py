@@ -125,6 +125,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("hide", "labels", "preset"), _always),
     "workspace_mode": _towards("direct", "auto overlay copy", "read-only", "empty"),
     "changes": _towards("apply", "keep", "discard"),
+    "package_stores": _towards("auto", "none"),
     "seccomp": _towards("default", "strict"),
     "network": _towards("host", "none"),
     "audit": _towards("off", "receipt", "full", "trace"),

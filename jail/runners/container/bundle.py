@@ -13,7 +13,7 @@ from jail.plan.model import Plan
 from jail.runners.container import inside
 
 PROC_MASKS = [f"/proc/{name}" for name in root.PROC_MASKS]
-_CHANGING = ("private", "bind", "overlay", "view")
+_CHANGING = ("private", "bind", "overlay", "view", "store")
 
 
 def argv(runtime: str, *, jails_network: bool) -> list[str]:

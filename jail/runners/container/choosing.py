@@ -11,8 +11,9 @@ from jail import errors
 from jail.bounded_cache import BoundedCache
 from jail.launcher.spec import LAYER, Mount
 from jail.plan import git_settings, workspace
+from jail.plan.grants import enclosing
 from jail.plan_cache import NO_EXTRAS, make_plan
-from jail.policy import Policy
+from jail.policy import Policy, needs_gateway
 from jail.runners.container import nested, search
 from jail.runners.container.inside import CannotStart
 from jail.runners.failures import Replan
@@ -44,7 +45,7 @@ def adapt(plan: Plan) -> Plan:
         trouble = workspace.rename_trouble(plan.workspace, "under gVisor")
         mode, caveat = workspace.avoid(trouble, plan.workspace, plan.policy)
         return _with_copy(plan) if mode == "copy" else plan._replace(caveat=plan.caveat or caveat)
-    return plan if runtime in nested.RUNTIMES else _with_copy(plan)
+    return plan if runtime in nested.RUNTIMES else _with_copy(_with_read_only_stores(plan))
 
 
 def open_process(
@@ -104,7 +105,8 @@ def _open(
     """No program in the `untrusted` places is run on the host."""
     if name in nested.RUNTIMES:
         return nested.open_process(jails, name, binary, plan, fill, deny_setid)
-    if plan.workspace_mode == "overlay":  # `adapt` had counted on a runtime that has failed
+    # `adapt` may have counted on a runtime that has failed.
+    if any(mount.kind in ("overlay", "store") for mount in plan.run_mounts):
         raise Replan(_none_works(plan.policy, _candidates(plan, in_sandbox=False)[1]))
     from jail.runners.container import engine
 
@@ -175,6 +177,26 @@ def _find(name: str, untrusted: list[str]) -> str | None:
 
 def _key(name: str, policy: Policy) -> tuple[str, int, Policy]:
     return name, os.geteuid(), policy
+
+
+def _with_read_only_stores(plan: Plan) -> Plan:
+    """An engine can only bind a store. With a network, an empty, writable one is better."""
+    stores = [mount for mount in plan.run_mounts if mount.kind == "store"]
+    is_offline = plan.policy.network == "none" and not needs_gateway(plan.policy)
+    mounts, earlier = {m.target: m for m in plan.run_mounts}, plan.system + plan.toolchain_mounts
+    for store in stores:
+        if is_offline and store.target in plan.readable_stores:
+            mounts[store.target] = store._replace(kind="system", writable=False)
+            # The folders that an engine makes above a mount point are not the program's.
+            folder, everything = store.target, {m.target: m for m in earlier} | mounts
+            around = enclosing(everything, folder)
+            while around and around.kind == "private":
+                if (folder := os.path.dirname(folder)) == around.target:
+                    break
+                mounts[folder] = Mount("private", folder, "store", writable=True)
+        else:
+            mounts[store.target] = Mount("private", store.target, "store", writable=True)
+    return plan._replace(run_mounts=tuple(mounts[t] for t in sorted(mounts))) if stores else plan
 
 
 def _with_copy(plan: Plan) -> Plan:

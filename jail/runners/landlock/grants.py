@@ -31,6 +31,7 @@ def adapt(plan: Plan) -> Plan:
     for key in (*NETWORK_KEYS, "tools", "substitute"):
         if getattr(plan.policy, key):
             raise _cannot(f"honour `{key}`", "leave it out")
+    plan = plan.without_stores()
     mode = "copy" if plan.workspace_mode == "overlay" else plan.workspace_mode
     run_mounts = [m for m in plan.run_mounts if m.kind != "private" and m.target != plan.workspace]
     # In a jail, a private folder inside the workspace covers the host's.

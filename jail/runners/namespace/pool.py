@@ -164,6 +164,8 @@ class Pool:
         return known
 
     def _needs_root(self, mount: Mount) -> bool:
+        if mount.kind == "store":
+            return False
         if not (mount.owner and mount.identity) or (
             mount.mode & stat.S_IROTH and not mount.writable
         ):

@@ -1,0 +1,207 @@
+"""The package stores, settings and variables that toolchains.txt gives a run.
+
+The workspace's file names select entries. Every host path comes from an entry and the caller's own
+variables, and none is used if the way to it leads through a place that a jail can write.
+"""
+
+from __future__ import annotations
+
+import os
+
+from jail.host import layouts
+from jail.host.layouts import matches, words
+from jail.host.redaction import without_credentials
+from jail.launcher.spec import SETTINGS, Mount
+from jail.paths import within
+from jail.plan.grants import SHOWS_THE_HOST, enclosing
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, Sequence
+
+    from jail.host.layouts import Entry
+    from jail.plan.base_mounts import BaseMounts
+    from jail.plan.grants import Grants
+    from jail.plan.masks import Finder
+
+_MAX_DEPTH = 2  # of the search for markers, which is checked before every run
+_MAX_SETTINGS_SIZE = 1 << 18
+_NOT_SEARCHED = ("node_modules", "vendor", "target", "build", "dist", "venv", "__pycache__")
+_MARKERS = {word for entry in layouts.ENTRIES for word in words(entry, "marker")}
+_WILD_MARKERS = [marker for marker in _MARKERS if "*" in marker]
+_WILD_ENDS = tuple(marker.partition("*")[2] for marker in _WILD_MARKERS if marker[-1] != "*")
+_WILD_STARTS = tuple(marker[:-1] for marker in _WILD_MARKERS if marker[-1] == "*")
+
+
+class Stores:
+    """Adds mounts to `grants`, which already holds the workspace and what the policy grants."""
+
+    def __init__(
+        self, grants: Grants, base: BaseMounts, env: Mapping[str, str], writable: Sequence[str]
+    ) -> None:
+        self.env = dict(base.variables)
+        self.variables: set[str] = set()  # those of `env` that are of no use without these mounts
+        self.readable: set[str] = set()  # the stores that are of use even if they are read-only
+        self._grants, self._base, self._caller, self._writable = grants, base, env, writable
+        self._granted = tuple(grants.mounts)
+        self._places = layouts.Places(env, base.real_home)
+
+    def add(self, finder: Finder, top: str, cwd: str, *, packages: bool, has_files: bool) -> None:
+        """Without `packages`, only the toolchains get their settings."""
+        markers = _markers(finder, top, cwd) if packages and has_files else set()
+        for number, entry in enumerate(layouts.ENTRIES):
+            is_toolchain = number in self._base.entries
+            if is_toolchain or (packages and "when" not in entry):
+                self._add_settings(entry, top)
+            is_marked = not markers.isdisjoint(words(entry, "marker"))
+            if is_marked or (packages and is_toolchain):
+                self._add_stores(entry)
+
+    def _add_stores(self, entry: Entry) -> None:
+        grants, shown = self._grants, []
+        for key in ("store", "cache"):
+            for pattern, path in self._places.find(grants.stats, words(entry, key)):
+                real, place = self._trusted(path), self._places.inside(pattern, path)
+                if not (real and os.path.isdir(real) and os.access(real, os.R_OK | os.X_OK)):
+                    continue
+                around = enclosing(grants.mounts, target := grants.resolve(place))
+                if self._can_show(real, target) and not (around and around.kind == "store"):
+                    grants.bind("store", real, target, writable=True)
+                    shown.append((real, target))
+                    self.readable.update([target] if key == "store" else [])
+                    self._tell(pattern, target)
+        if not shown:
+            return
+        for name, pattern in entry.get("set", ()):
+            self.env[name] = self._places.expand(pattern)
+            self.variables.add(name)
+        for _, path in self._places.find(grants.stats, words(entry, "hide")):
+            real = grants.stats.resolve(path)
+            if not any(within(real, source) and source == target for source, target in shown):
+                continue
+            if os.path.isdir(real):  # the tool has to be able to fill it again
+                self._add_private(real)
+            else:
+                grants.mask(real)
+
+    def _can_show(self, real: str, target: str) -> bool:
+        toolchain = self._base.by_target.get(target)
+        return not (
+            layouts.is_too_wide(real, self._base.real_home)
+            or any(within(path, real) for path in self._writable)
+            or self._is_granted(target)
+            or self._grants.table.beneath(real)  # an overlay cannot span mounts
+            or (toolchain and toolchain.kind == "system")
+        )
+
+    def _add_settings(self, entry: Entry, top: str) -> None:
+        stats = self._grants.stats
+        for pattern, *names in entry.get("settings", ()):
+            for _, path in self._places.find(stats, [pattern]):
+                target = self._places.inside(pattern, path)
+                if self._add_file(self._trusted(path), target, names):
+                    self._tell(pattern, target)
+        for name, *names in entry.get("inherit", ()):
+            folder = top
+            while folder := folder.rpartition("/")[0]:
+                path = f"{folder}/{name}"
+                # Anyone may put a link in a folder such as /tmp, so only home's are followed.
+                is_own = folder == self._base.real_home and stats.lstat(path)
+                self._add_file(self._trusted(path) if is_own else path, path, names)
+        for pattern in words(entry, "env"):
+            for name in self._caller if "*" in pattern else [pattern]:
+                if name in self._caller and matches(name, pattern):
+                    if value := _without_logins(self._caller[name]):
+                        self.env[name] = value
+
+    def _add_file(self, source: str | None, target: str, names: Sequence[str]) -> bool:
+        grants = self._grants
+        data = grants.stats.read(source, _MAX_SETTINGS_SIZE) if source else b""
+        if not 0 < len(data) < _MAX_SETTINGS_SIZE:
+            return False
+        from jail.host import settings
+
+        if not (data := settings.chosen(data, names)):
+            return False
+        folder, name = os.path.split(target)
+        target = f"{grants.resolve(folder).rstrip('/')}/{name}"
+        around = enclosing(self._base.by_target | grants.mounts, target)
+        if self._is_granted(target) or target in self._base.by_target:
+            return False
+        if around and around.kind != "private":
+            return around.kind in SHOWS_THE_HOST
+        grants.add(Mount("file", target, SETTINGS, mode=0o644, data=data))
+        return True
+
+    def _tell(self, pattern: str, target: str) -> None:
+        """Pass on the variable that has moved `target`. The tool writes in its folder too."""
+        for name, value in self._places.variable(pattern).items():
+            self.variables.update([] if name in self.env else [name])
+            self.env[name], mounts = value, self._base.by_target | self._grants.mounts
+            real = self._grants.resolve(value)
+            if real in mounts or enclosing(mounts, real) or not within(target, real):
+                continue
+            holds_more = any(within(path, real) for path in (*self._granted, self._base.real_home))
+            if not (holds_more or layouts.is_too_wide(real, self._base.real_home)):
+                self._add_private(real)
+
+    def _add_private(self, path: str) -> None:
+        name = f"store-{len(self._grants.mounts)}"
+        self._grants.add(Mount("private", path, name, writable=True))
+
+    def _is_granted(self, path: str) -> bool:
+        return any(within(path, granted) for granted in self._granted)
+
+    def _trusted(self, path: str) -> str | None:
+        links: dict[str, str] = {}
+        try:
+            real = self._grants.stats.resolve(path, links)
+        except OSError:
+            return None
+        hops = (*links, real)
+        return None if any(within(h, place) for h in hops for place in self._writable) else real
+
+
+def _without_logins(value: str) -> str:
+    """A variable may list several URLs, with commas or bars between them."""
+    for mark in ",|":
+        if mark in value and all("://" in part for part in value.split(mark)[:2]):
+            return mark.join(map(_without_logins, value.split(mark)))
+    return os.fsdecode(without_credentials(os.fsencode(value)))
+
+
+def _markers(finder: Finder, top: str, cwd: str) -> set[str]:
+    """The markers that a workspace holds near its top, or on the way to the working folder."""
+    names = [os.path.basename(path) for path in finder.search(top, _MarkerRule(top))]
+    while cwd != top and within(cwd, top):
+        names += finder.stats.names(cwd)
+        cwd = os.path.dirname(cwd)
+    return {marker for name in names for marker in _markers_for(name)}
+
+
+def _markers_for(name: str) -> list[str]:
+    found = [name] if name in _MARKERS else []
+    if name.endswith(_WILD_ENDS) or name.startswith(_WILD_STARTS):
+        found += [marker for marker in _WILD_MARKERS if matches(name, marker)]
+    return found
+
+
+class _MarkerRule:
+    """The rule for a `search.Search` that finds one file for each marker in a folder."""
+
+    def __init__(self, top: str) -> None:
+        self.key = ("markers", *sorted(_MARKERS))
+        self._deepest = top.count("/") + _MAX_DEPTH
+
+    def examine(
+        self, folder: str, entries: list[os.DirEntry[str]]
+    ) -> tuple[dict[str, str], list[str]]:
+        found = {marker: entry.path for entry in entries for marker in _markers_for(entry.name)}
+        inner = [
+            entry.path
+            for entry in (entries if folder.count("/") < self._deepest else ())
+            if entry.is_dir(follow_symlinks=False)
+            and entry.name[0] != "."
+            and entry.name not in _NOT_SEARCHED
+        ]
+        return dict.fromkeys(found.values(), "marker"), inner
