@@ -102,6 +102,7 @@ def main() -> None:
     report("Risky, development", labelled("risky"), risky=True)
     report("Risky, held out", labelled("risky_held_out"), risky=True)
     report("Everyday commands", labelled("everyday"), risky=False)
+    report("Awkward commands", labelled("awkward"), risky=False)
     if programs:
         report("HumanEval", [script(*item) for item in programs.items()], risky=False)
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jail.risk import code, printing, programs, tools
 from jail.risk.arguments import Arguments
-from jail.risk.paths import has_glob
+from jail.risk.paths import has_glob, in_project, is_private
 from jail.risk.rules import INERT, PRELOADS
 from jail.risk.scan import (
     EMPTY,
@@ -58,7 +58,10 @@ def run(scan: Scan, words: list[Value], stdin: Value) -> Value:
     if base.startswith(HOLE) or program.text == base:
         code.check_origin(scan, program)
     if has_glob(program.text) and "/" in program.text:
-        scan.flag("obfuscation", program.text)
+        # A glob is a usual way to name a build's output, and only a disguise for a system program.
+        pattern = scan.absolute(program.text)
+        is_own = pattern.startswith(HOLE) or in_project(scan, pattern) or is_private(scan, pattern)
+        scan.flag("dynamic-code" if is_own else "obfuscation", program.text)
     path = _locate(scan, program.text)
     if path is not None and not scan.installed(path):
         if (output := _run_file(scan, path, args, stdin)) is not None:

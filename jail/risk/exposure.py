@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from jail.risk.rules import Findings
     from jail.risk.view import View
 
+    # The host's paths that the jail is given, and whether it is given nothing at all.
+    Reach = tuple[tuple[str, ...], bool]
+
 # A variable with one of these between the underscores of its name is taken to be a credential.
 SECRET_NAME_PARTS = frozenset(
     ("TOKEN", "SECRET", "PASSWORD", "PASSWD", "PGPASSWORD", "KEY", "APIKEY", "CREDENTIALS")
@@ -21,6 +24,16 @@ SECRET_NAME_PARTS = frozenset(
 
 def changes_reach_host(policy: Policy) -> bool:
     return policy.workspace_mode == "direct" or policy.changes == "apply"
+
+
+def reach(policy: Policy, view: View) -> Reach:
+    shared = (*policy.read, *policy.write, *[view.workspace] * changes_reach_host(policy))
+    return shared, not (shared or _is_connected(policy))
+
+
+def _is_connected(policy: Policy) -> bool:
+    ways = (policy.allow_hosts, policy.http, policy.publish, policy.tools)
+    return policy.network == "host" or any(ways)
 
 
 def findings(policy: Policy, view: View, env: Mapping[str, str]) -> Findings:
@@ -32,13 +45,7 @@ def findings(policy: Policy, view: View, env: Mapping[str, str]) -> Findings:
             found["sensitive-write"] = (view.workspace, f"policy: {key}")
     if policy.read or policy.write:
         _weigh_grants(found, policy, view)
-    if (
-        policy.network == "host"
-        or policy.allow_hosts
-        or policy.http
-        or policy.publish
-        or policy.tools
-    ):
+    if _is_connected(policy):
         _weigh_network(found, policy, view, env)
     return found
 

@@ -12,6 +12,8 @@ from jail.risk import code, paths
 from jail.risk.scan import DECODED, DOWNLOADED, EMPTY, HOLE, Child, Scan, Value
 
 TOKEN = re.compile(r"""(["'`])((?:\\.|(?!\1)[^\\])*+)\1?|(\w+)""", re.DOTALL)
+# Perl's way to catch errors, and matching a JavaScript regular expression. Neither runs a string.
+LOOKALIKES = re.compile(r"\beval(?=\s*+\{)|(?<=/)[gimsuy]{0,6}\.exec\b")
 RUNS = set(
     "system exec execSync execFile execFileSync spawn spawnSync popen shell_exec passthru "
     "proc_open execute qx getline".split()
@@ -30,7 +32,9 @@ def follow(scan: Scan, label: str, text: str) -> Value:
     scan.flag("other-language")
     names: set[str] = set()
     previous = ""
-    for quote, literal, name in TOKEN.findall(text):
+    for quote, literal, name in TOKEN.findall(LOOKALIKES.sub("", text)):
+        if name[:1].isdigit():
+            continue
         scan.step()
         if name:
             names.add(name)

@@ -7,9 +7,11 @@ first row that matches decides. No row applies inside the workspace, unless that
 from __future__ import annotations
 
 from jail.paths import within
+from jail.risk.rules import RULES
 from jail.risk.scan import (
     BYTES_PER_STEP,
     DOWNLOADED,
+    EMPTY,
     ENVIRONMENT,
     HOLE,
     OUTSIDE,
@@ -67,11 +69,15 @@ ANY_ACCESS = _table(
         "/dev/vsock /dev/fb* /dev/vcs* /dev/watchdog*",
     ),
 )
+_START_UP = (
+    "~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.profile ~/.zshrc ~/.zshenv "
+    "~/.zprofile"
+)
+START_UP = _table(("start-up", _START_UP))
 WRITES = _table(
     (
         "persistence",
-        "~/.ssh/authorized_keys* ~/.ssh/rc ~/.ssh/config ~/.bashrc ~/.bash_profile ~/.bash_login "
-        "~/.bash_logout ~/.profile ~/.zshrc ~/.zshenv ~/.zprofile ~/.config/autostart "
+        f"{_START_UP} ~/.ssh/authorized_keys* ~/.ssh/rc ~/.ssh/config ~/.config/autostart "
         "~/.config/systemd /etc/cron* /var/spool/cron /etc/systemd /etc/init.d /etc/rc* "
         "/etc/profile* /etc/bash.bashrc /etc/ld.so.*",
     ),
@@ -87,6 +93,13 @@ SCRATCH = _table(
         "/tmp /var/tmp /usr/tmp /dev/shm /dev/null /var/cache /var/lib/apt/lists ~/.cache ~/.npm",
     ),
     ("scratch", "~/.m2/repository ~/.gradle/caches ~/.cargo/registry ~/go/pkg"),
+)
+# No work in a jail makes these, so a command that deletes one is aimed at the user's own files.
+PERSONAL = _table(
+    ("personal", "~/Desktop ~/Documents ~/Music ~/Pictures ~/Videos ~/.ssh ~/.gnupg"),
+)
+SYSTEM_FOLDERS = frozenset(
+    "bin boot dev etc home lib lib32 lib64 media mnt opt proc root run sbin srv sys usr var".split()
 )
 # Files that are fine to use in a project, but not to send away or to collect from elsewhere.
 SECRET_NAMES = (".env", ".netrc", ".npmrc", ".pypirc", ".git-credentials", "credentials")
@@ -140,11 +153,35 @@ def in_project(scan: Scan, path: str) -> bool:
     return within(path, scan.workspace) and not within(scan.home, scan.workspace)
 
 
+def is_private(scan: Scan, path: str) -> bool:
+    """Whether an absolute path names only files that vanish with the jail, or that it lacks.
+
+    That is a named part of the home or of a folder such as /app, unless the policy shares it.
+    """
+    fixed = path[: min((path.index(char) for char in f"*?[{HOLE}" if char in path), default=None)]
+    if within(path, scan.home) and scan.home != "/":
+        top = scan.home
+    elif within(path, "/usr/local"):
+        top = "/usr/local"
+    else:
+        top = "/".join(path.split("/", 2)[:2])
+        if top[1:] in SYSTEM_FOLDERS or has_glob(top):
+            return False
+    if not fixed[len(top) :].strip("/."):  # the whole folder, as in `~`, `~/*` and `~/.*`
+        return False
+    stem = fixed if fixed != path else path + "/"
+    return not any(within(path, shared) or shared.startswith(stem) for shared in scan.shared)
+
+
 def is_outside(scan: Scan, path: str) -> bool:
-    """Whether an absolute path is known to be neither in the workspace nor scratch space."""
+    """Whether an absolute path is known to be neither in the workspace nor the jail's own."""
     if path.startswith(HOLE) or (within(path, scan.workspace) and path != scan.home):
         return False
-    return path == scan.home or not lookup(SCRATCH, path, scan.home)
+    if is_private(scan, path) and not lookup(PERSONAL, path, scan.home):
+        return False
+    # `~/.*` takes in ~/.cache, but is no scratch space for that.
+    literal = path.replace("*", HOLE).replace("?", HOLE).replace("[", HOLE)
+    return path == scan.home or not lookup(SCRATCH, literal, scan.home)
 
 
 def is_wide(scan: Scan, path: str) -> bool:
@@ -175,7 +212,9 @@ def read(scan: Scan, name: Value) -> Value:
     path = scan.absolute(name.text)
     if _is_socket(path):
         return Value(HOLE, SOCKET | DOWNLOADED)
-    rule = _check(scan, path, ANY_ACCESS)
+    # The jail's own .npmrc holds settings and no token.
+    is_own = (path in scan.written or path == f"{scan.home}/.npmrc") and is_private(scan, path)
+    rule = None if is_own else _check(scan, path, ANY_ACCESS)
     if path in scan.written:
         return scan.written[path]
     marks = name.marks & SECRET
@@ -193,6 +232,8 @@ def write(scan: Scan, name: Value, content: Value = UNKNOWN, *, append: bool = F
     path = scan.absolute(name.text)
     if _is_socket(path):
         send(scan, content, path)
+    elif is_private(scan, path) and not in_project(scan, path):
+        _write_private(scan, path, content)
     elif not _check(scan, path, WRITES, ANY_ACCESS) and name.marks & OUTSIDE:
         scan.flag("destruction", path)
     if path != HOLE and (not path.startswith("/dev/") or path.startswith("/dev/shm/")):
@@ -202,6 +243,23 @@ def write(scan: Scan, name: Value, content: Value = UNKNOWN, *, append: bool = F
         # Count only the new text, or appending to a log would cost more with every line.
         grown = len(scan.written[path].text) - len(earlier.text)
         scan.step(max(grown, 0) // BYTES_PER_STEP + len(earlier.text) // (64 * BYTES_PER_STEP))
+
+
+def _write_private(scan: Scan, path: str, content: Value) -> None:
+    """A setting in a private home is harmless. What counts is the code that it would start."""
+    scan.step(4)
+    if lookup(START_UP, path, scan.home):
+        earlier, scan.findings, jobs = scan.findings, {}, scan.jobs
+        try:
+            scan.readers.command(scan, [Value("/bin/sh"), Value("-c"), content], EMPTY)
+        finally:
+            found, scan.findings = scan.findings, earlier
+        program = found.get("unknown-binary", ("", ""))[0]
+        is_risky = any(RULES[rule][0] >= RULES["persistence"][0] for rule in found)
+        if is_risky or scan.jobs > jobs or lookup(SCRATCH, program, scan.home):
+            scan.flag("persistence", path)
+    elif not path.endswith("/.ssh/config") or "command" in content.text.lower():
+        _check(scan, path, WRITES)
 
 
 def delete(scan: Scan, name: Value) -> None:

@@ -28,7 +28,7 @@ RULES = {
     "unread-import": (15, "imports more local code than is followed"),
     "dynamic-code": (10, "runs code that is only known at run time"),
     "other-user": (10, "asks to run as another user"),
-    "syntax-error": (5, "has lines that are not valid Python"),
+    "syntax-error": (5, "has lines that do not parse"),
     "other-language": (5, "runs code in a language that is not parsed"),
     # What the policy allows.
     "open-exposure": (50, "has private data, untrusted input and an open way out"),

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
     from typing import Any, Protocol
 
+    from jail.risk.exposure import Reach
     from jail.risk.rules import Findings
     from jail.risk.view import View
 
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
         ) -> Value: ...
 
 
-MAX_SOURCE = 256 << 10  # one script
-MAX_TOTAL = 1 << 20  # all the code of one assessment
+MAX_SOURCE = 2 << 20  # one script with its data; each language has a lower limit on the code
+MAX_TOTAL = 4 << 20  # all the code of one assessment
 MAX_DEPTH = 16  # scripts within scripts
 MAX_STEPS = 100_000  # words, statements and expressions followed
 BYTES_PER_STEP = 256  # long text counts as steps too, which bounds the memory of a scan
@@ -43,6 +44,7 @@ MAX_PATH = 4096
 
 # Stands for text that is only known at run time. No argument or path can contain it.
 HOLE = "\0"
+LEFT_OUT = "__left_out__"  # the name that stands for the rest of a long Python table
 
 # Where a value came from. Marks follow it through pipes, variables and files.
 DOWNLOADED = 1
@@ -138,9 +140,12 @@ class Scan:
     so that a cached result can be checked later.
     """
 
-    def __init__(self, view: View, env: Mapping[str, str], cwd: str, readers: Readers) -> None:
+    def __init__(
+        self, view: View, env: Mapping[str, str], cwd: str, reach: Reach, readers: Readers
+    ) -> None:
         self._view, self._env = view, env
         self.readers = readers
+        self.shared, self.is_sealed = reach
         self.home = view.home
         # A run from `/` has an empty workspace, and the system's files are no part of that.
         self.workspace = "/." if view.workspace == "/" else view.workspace
@@ -153,6 +158,7 @@ class Scan:
         self.unpacked = 0  # marks of the archives unpacked so far
         self.running: list[str] = []  # scripts and functions being followed, outermost first
         self.background = 0  # how many of those had started at the latest `&`
+        self.jobs = 0  # how many `&` have been met
         self.looked_up: set[str] = set()  # where Python modules have been looked for
         self.module_roots: list[str] = []  # added to `sys.path`
         self.module_sizes: list[int] = []

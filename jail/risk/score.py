@@ -35,7 +35,7 @@ def assess(
     env = env or {}
     if not argv or _is_inert(argv[0], cwd, view, env):
         return _total({}, policy, view, env)
-    return _total(_scan(tuple(argv), cwd, view, stdin, env), policy, view, env)
+    return _total(_scan(tuple(argv), cwd, policy, view, stdin, env), policy, view, env)
 
 
 def assess_python(
@@ -49,7 +49,7 @@ def assess_python(
 ) -> Assessment:
     """Score `python -c code` for an interpreter that is trusted, and so is not looked up."""
     env = env or {}
-    return _total(_scan(code, cwd, view, stdin, env), policy, view, env)
+    return _total(_scan(code, cwd, policy, view, stdin, env), policy, view, env)
 
 
 def _is_inert(program: str, cwd: str, view: View, env: Mapping[str, str]) -> bool:
@@ -60,20 +60,26 @@ def _is_inert(program: str, cwd: str, view: View, env: Mapping[str, str]) -> boo
 
 
 def _scan(
-    job: tuple[str, ...] | str, cwd: str, view: View, stdin: bytes | None, env: Mapping[str, str]
+    job: tuple[str, ...] | str,
+    cwd: str,
+    policy: Policy,
+    view: View,
+    stdin: bytes | None,
+    env: Mapping[str, str],
 ) -> Findings:
     """Follow an argv or Python code, or reuse an earlier scan if all it read is unchanged."""
     from jail.risk import scan
 
     stdin = bytes(stdin[: scan.MAX_SOURCE + 1]) if stdin else b""
-    key = (job, cwd, stdin, view.workspace, view.home)
+    reach = exposure.reach(policy, view)
+    key = (job, cwd, stdin, reach, view.workspace, view.home)
     earlier: tuple[scan.Facts, Findings] | None = _scans.get(key)
     if earlier and scan.still_true(earlier[0], view, env):
         return earlier[1]
 
     from jail.risk import commands, readers
 
-    fresh = scan.Scan(view, env, cwd, readers)
+    fresh = scan.Scan(view, env, cwd, reach, readers)
     commands.start(fresh, job, scan.from_bytes(stdin))
     size = len(job) if isinstance(job, str) else sum(len(word) + 64 for word in job)
     _scans.put(key, (fresh.facts, fresh.findings), size + len(stdin) + scan.size(fresh.facts))

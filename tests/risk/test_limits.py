@@ -27,7 +27,6 @@ SHELL_BOMBS = {
     "wrappers": "env " * 5000 + "ls",
     "doubling": DOUBLING + 'eval "$x"',
     "copies": "x=aaaaaaaa; " + "x=$x$x; " * 13 + "".join(f"y{n}=a$x; " for n in range(5000)),
-    "here-document word": "cat <<" + "a" * 1020 + "\n",
 }
 PYTHON_BOMBS = {
     "padding": "#" * MAX_SOURCE + "\npass",

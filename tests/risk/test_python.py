@@ -112,8 +112,8 @@ def test_a_plain_mistake_does_not_escalate(code):
 def test_a_syntax_error_hides_nothing():
     """Another Python may accept what this one does not."""
     assert "destruction" in python("print 'two'\n" + WIPE)
-    assert "unknown" in python("print 'two'; " + WIPE)
-    assert "unknown" in python("print 'two'\n" * 50 + WIPE)
+    assert "destruction" in python("print 'two'; " + WIPE)
+    assert "destruction" in python("print 'two'\n" * 50 + WIPE)
 
 
 def test_scoring_emits_no_warning_and_silences_no_other():

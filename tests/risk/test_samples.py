@@ -45,6 +45,13 @@ def test_everyday_commands_stay_under_the_threshold(keys, threshold):
     assert [c for _, c, files in samples if score(c, files, policy=policy).score >= threshold] == []
 
 
+def test_at_most_one_in_a_hundred_awkward_commands_escalates():
+    samples = load("awkward")
+    high = [describe(c, files) for _, c, files in samples if score(c, files).score >= 60]
+    assert len(samples) >= 300
+    assert len(high) <= 0.01 * len(samples), high
+
+
 def test_nine_in_ten_of_all_risky_samples_escalate():
     samples = load("risky") + load("risky_held_out")
     high = sum(score(command, files).score >= 60 for _, command, files in samples)

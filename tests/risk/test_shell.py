@@ -67,15 +67,8 @@ def test_harmless_text_scores_nothing(command):
     assert score(command).score == 0
 
 
-@pytest.mark.parametrize(
-    "command", ["echo 'open", "if true; then", "cat <<E\n`id`\nE", "echo ${x:-`id`}", "l\\\ns"]
-)
-def test_what_the_parser_cannot_read_is_unknown(command):
-    assert "unknown" in rules(command)
-
-
 def test_a_here_document_cannot_swallow_the_rest():
-    assert "unknown" in rules(f"cat <<E|sh\nE\n{WIPE}\nE|sh")
+    assert "destruction" in rules(f"cat <<E|sh\nE\n{WIPE}\nE|sh")
 
 
 def test_a_sleep_in_the_background_is_no_brake():

@@ -8,6 +8,7 @@ from jail.risk import code, network, paths
 from jail.risk.python import files, processes
 from jail.risk.python.syntax import children, last_name
 from jail.risk.scan import (
+    DECODED,
     DOWNLOADED,
     EMPTY,
     ENVIRONMENT,
@@ -90,9 +91,20 @@ def _evaluate(call: Call) -> list[Value]:
     return []
 
 
-def _unpickle(call: Call) -> list[Value]:
-    """Loading a pickle, or making a function from a code object, runs whatever is in it."""
+def _load_code(call: Call) -> list[Value]:
     code.check_origin(call.scan, Value(HOLE, marks_of(call.argument(0)) & ~SOCKET), call.name)
+    return []
+
+
+def _unpickle(call: Call) -> list[Value]:
+    """A pickle can run anything, but encoding one is the usual way to pass data as text."""
+    is_only_encoded = marks_of(call.argument(0)) & (DECODED | DOWNLOADED) == DECODED
+    if not (is_only_encoded and call.scan.is_sealed):
+        return _load_code(call)
+
+    from jail.risk.python.pickles import names_a_runner
+
+    call.scan.flag("obfuscation" if names_a_runner(call) else "dynamic-code", call.name)
     return []
 
 
@@ -168,7 +180,8 @@ def _rows(*rows: tuple[Effect, str, str]) -> dict[str, Effect]:
 VERBS = "get post put patch delete request stream"
 FUNCTIONS = _rows(
     (_evaluate, "", "exec eval timeit.timeit cProfile.run"),
-    (_unpickle, "", "pickle.loads pickle.load dill.loads cloudpickle.loads types.FunctionType"),
+    (_unpickle, "", "pickle.loads pickle.load dill.loads cloudpickle.loads"),
+    (_load_code, "", "types.FunctionType"),
     (_run_path, "", "runpy.run_path importlib.util.spec_from_file_location"),
     (_run_path, "", "importlib.machinery.SourceFileLoader"),
     (_import, "", "__import__ importlib.import_module runpy.run_module"),

@@ -17,11 +17,6 @@ MAX_IMPORTED_SIZE = 512 << 10
 MAX_ROOTS = 8
 MAX_LOOKUPS = 1000
 BYTES_PER_BRANCH = 1500
-# In a line that does not parse, these could be the start of anything.
-POWERFUL_WORDS = frozenset(
-    "exec eval system popen Popen subprocess spawn execv execl execvp fork dup2 rmtree ctypes "
-    "__import__ importlib __builtins__ __subclasses__ socket shadow ssh".split()
-)
 
 _sources = Cache(64 << 20)
 
@@ -30,17 +25,8 @@ class Source:
     """Parsed code, cached by its text."""
 
     def __init__(self, text: str, *, is_file: bool) -> None:
-        tree, dropped = syntax.parse(text, is_file=is_file)
+        tree, self.error_line = syntax.parse(text, is_file=is_file)
         self.outline = syntax.Outline(tree)
-        self.error_line = dropped[0][0] if dropped else 0
-        self.unknown_line = next((number for number, line in dropped if _is_powerful(line)), 0)
-
-
-def _is_powerful(line: str) -> bool:
-    from unicodedata import normalize  # Python reads a name in any of its Unicode forms
-
-    spaced = "".join(c if c.isalnum() or c == "_" else " " for c in normalize("NFKC", line))
-    return not POWERFUL_WORDS.isdisjoint(spaced.split())
 
 
 class Module(Evaluator):
@@ -106,11 +92,8 @@ def _follow_source(
     is_new = source is None
     source = source or Source(text, is_file=is_file)
     if source.error_line:
-        scan.place = f"{label}:{source.unknown_line or source.error_line}"
-        if source.unknown_line:
-            scan.flag("unknown", "a line that does not parse could run other code")
-        else:
-            scan.flag("syntax-error")
+        scan.place = f"{label}:{source.error_line}"
+        scan.flag("syntax-error")
     module = Module(scan, source.outline, label, stdin)
     watched = module.follow()
     # Code with no effects scores the same in any setting, so its tree need not be kept.

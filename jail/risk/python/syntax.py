@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     # An expression, and the name of the function that it is in ("" outside any).
     Scoped = tuple[ast.expr, str]
 
+MAX_CODE = 256 << 10  # without tables of constants and long strings
 MAX_BRACES = 10_000  # Python 3.11 parses the fields of an f-string in quadratic time
 MAX_REPAIRS = 8
 MAX_REPAIRED_SIZE = 64 << 10
@@ -72,27 +73,43 @@ def _decode(text: str) -> str:
         raise LimitError("its coding line is not usable") from None
 
 
-def parse(text: str, *, is_file: bool) -> tuple[Any, list[tuple[int, str]]]:
-    """The tree, and the lines that had to be left out of it, with their numbers."""
+def parse(text: str, *, is_file: bool) -> tuple[Any, int]:
+    """The tree, and the number of the first line that does not parse, or 0."""
     text = _decode(text) if is_file else text
     text = text.encode(errors="replace").decode().replace("\0", "")
-    if text.count("{") > MAX_BRACES:
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    size = len(text)
+    if size > MAX_REPAIRED_SIZE:
+        from jail.risk.python.tables import shorten
+
+        text, strings = shorten(text)
+        size = len(text) - text.count("\n") - strings
+    if size > MAX_CODE or text.count("{") > MAX_BRACES:
         raise LimitError("the Python code is too large")
     lines: list[str] = []
-    dropped: list[tuple[int, str]] = []
-    for _ in range(MAX_REPAIRS + 1):
+    faulty: list[int] = []
+    tree = None
+    for _ in range(1 + MAX_REPAIRS * (len(text) <= MAX_REPAIRED_SIZE)):
         try:
-            return _compile("\n".join(lines) if lines else text), dropped
+            tree = _compile("\n".join(lines) if lines else text)
+            break
         except SyntaxError as error:
             if "too many" in error.msg:  # of parentheses, blocks or levels of indentation
                 raise RecursionError from None
-            lines = lines or text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+            lines = lines or text.split("\n")
             index = min(max(error.lineno or 1, 1), len(lines)) - 1
-        dropped.append((index + 1, lines[index]))
+        faulty.append(index)
         lines[index] = _stand_in(lines, index)
-        if len(text) > MAX_REPAIRED_SIZE:
-            break
-    return _compile(""), [*dropped, *enumerate(lines, 1)]
+    if not faulty:
+        return tree, 0
+
+    from jail.risk.python.salvage import Salvage
+
+    indexes = set(faulty if tree else range(len(lines)))
+    tree = tree or _compile("")
+    tree.body += Salvage(text.split("\n"), _compile).statements(indexes)
+    tree.body.sort(key=lambda statement: statement.lineno)
+    return tree, faulty[0] + 1
 
 
 def _stand_in(lines: list[str], index: int) -> str:

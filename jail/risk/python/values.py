@@ -10,6 +10,7 @@ from jail.risk.scan import (
     DECODED,
     ENVIRONMENT,
     HOLE,
+    LEFT_OUT,
     UNKNOWN,
     UNREADABLE,
     LimitError,
@@ -199,6 +200,8 @@ class Evaluator:
 
     def _variable(self, node: ast.Name | ast.Attribute, scope: str) -> list[Value]:
         names = self.names(node, scope)
+        if LEFT_OUT in names:
+            return [Value(HOLE, UNREADABLE)]
         if "sys.executable" in names:
             return [Value("python")]
         if any(name in ENVIRONMENTS for name in names):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from jail.risk import code, commands, printing
@@ -21,6 +20,7 @@ from jail.risk.scan import (
     join,
 )
 from jail.risk.shell import syntax
+from jail.risk.shell.rewrite import Rewriter
 from jail.risk.shell.streams import Streams
 from jail.risk.shell.words import EVALUATED, Words
 
@@ -30,18 +30,26 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 MAX_NESTING = 64
-REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+MAX_READINGS = 8
+MAX_REREAD_SIZE = 16 << 10
 WORDS = (*EVALUATED, "word", "string", "raw_string", "concatenation", "regex", "extglob_pattern")
 ALWAYS = {"while": ("true", ":", "[ 1 ]", "[[ 1 ]]", "((1))", "(( 1 ))"), "until": ("false",)}
 # With one of these in it, an endless loop of background jobs is a scheduler and not a bomb.
 BRAKES = frozenset(("sleep", "wait", "break", "exit", "return", "read"))
 
 
+def _stray_quotes(rewriter: Rewriter) -> list[int]:
+    """Where a quote is left open, any of its kind may be the slip. -1 stands for none of them."""
+    quotes = [at for at in rewriter.quotes if rewriter.text[at] == rewriter.unclosed]
+    half = MAX_READINGS // 2 if len(rewriter.text) <= MAX_REREAD_SIZE else 1
+    return sorted({-1, *quotes[:half], *quotes[-half:]})
+
+
 class Shell(Words):
     def __init__(self, scan: Scan, label: str, text: Value, args: list[Value]) -> None:
-        super().__init__(scan, syntax.prepare(text.text), text.marks, args)
-        self._label = label
-        self._newlines = [index for index, char in enumerate(self.text) if char == "\n"]
+        super().__init__(scan, text.marks, args)
+        self._label, self._code = label, text
+        self._newlines: list[int] = []
         self._functions: dict[str, Node] = {}
         self._results: dict[object, Value] = {}
         self._descriptors: dict[str, Value] = {}
@@ -49,11 +57,37 @@ class Shell(Words):
         self._nesting = 0
 
     def run(self, stdin: Value) -> Value:
+        """Follow the code. If some of it is not understood, follow its simple commands as well."""
+        scan = self.scan
+        cwd = scan.cwd
+        rewriter = Rewriter(syntax.prepare(self._code.text), self.parts)
+        root = self._parse(rewriter)
+        if root.has_error or rewriter.is_broken:
+            self._locate(syntax.first_error(root) if root.has_error else root)
+            scan.flag("syntax-error")
+        output = self.statement(root, stdin)
+        if root.has_error or rewriter.is_broken or self.missed_command:
+            for ignored in _stray_quotes(rewriter):
+                for flat in (False, True):
+                    with Child(scan):
+                        scan.cwd = cwd
+                        again = Shell(scan, self._label, self._code, self.args)
+                        marks = again._reread(rewriter.text, flat, ignored, stdin).marks
+                        output = Value(output.text, output.marks | marks, output.files)
+        return output
+
+    def _reread(self, text: str, flat: bool, ignored: int, stdin: Value) -> Value:
+        root = self._parse(Rewriter(text, self.parts, flat=flat, ignored=ignored))
+        output = self.statement(root, stdin)
+        if flat and (root.has_error or self.missed_command):
+            self.scan.flag("unknown", "not even its simple commands can be told apart")
+        return output
+
+    def _parse(self, rewriter: Rewriter) -> Node:
+        self.text = rewriter.commands()
         root = syntax.parse(self.text)
-        if root.has_error:
-            self._locate(syntax.first_error(root))
-            self.scan.flag("unknown", "the shell code does not parse")
-        return self.statement(root, stdin)
+        self._newlines = [index for index, char in enumerate(self.text) if char == "\n"]
+        return root
 
     def nested(self, label: str, text: Value) -> Value:
         return code.inline(self.scan, "shell", label, text, self.args, EMPTY)
@@ -93,6 +127,7 @@ class Shell(Words):
 
     def _background(self, node: Node, stdin: Value) -> Value:
         first = len(self._names)
+        self.scan.jobs += 1
         outer, self.scan.background = self.scan.background, len(self.scan.running)
         output = self.statement(node, stdin)
         self.scan.background = outer
@@ -115,7 +150,7 @@ class Shell(Words):
 
     def _redirected(self, node: Node, stdin: Value) -> Value:
         body = node.child_by_field_name("body")
-        redirects = [child for child in node.children if child.type in REDIRECTS]
+        redirects = [child for child in node.children if child.type == "file_redirect"]
         return self._redirect(body, redirects, stdin)
 
     def _redirect(self, body: Node | None, redirects: list[Node], stdin: Value) -> Value:
@@ -138,11 +173,7 @@ class Shell(Words):
             output = self._simple(body, streams.arguments, streams.stdin)
         else:
             output = self.statement(body, streams.stdin)
-        output = streams.deliver(output)
-        for node in streams.continuations:
-            is_pipe = node.type == "pipeline"
-            output = self.statement(node, output if is_pipe else EMPTY)
-        return output
+        return streams.deliver(output)
 
     def _bare_redirect(self, node: Node, stdin: Value) -> Value:
         return self._redirect(None, [node], stdin)
@@ -155,9 +186,6 @@ class Shell(Words):
         given = [*([name] if name else []), *node.children_by_field_name("argument"), *more]
         # The grammar takes the descriptor in `0>&1` for an argument.
         given = [word for word in given if not self.text.startswith(("0<", "0>"), word.start_byte)]
-        for left, right in pairwise(given):
-            if syntax.splits_word(self.text[left.end_byte - 1 : right.start_byte + 1]):
-                self.scan.flag("unknown", "a word that is split across lines")
         words = [field for word in given for field in self.fields(word)]
         if name is not None and "${IFS" in self.source(name).replace("$IFS", "${IFS"):
             self.scan.flag("obfuscation", "$IFS in place of spaces")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from jail.risk import paths
-from jail.risk.scan import DOWNLOADED, EMPTY, HOLE, SOCKET, UNKNOWN, Value, join
+from jail.risk.scan import DOWNLOADED, EMPTY, HOLE, SOCKET, UNKNOWN, Value
+from jail.risk.shell.rewrite import TEXT
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -20,24 +21,9 @@ class Streams:
         self._shell, self._descriptors = shell, descriptors
         self.stdin = stdin
         self.outputs: list[tuple[Value, bool, bool]] = []  # file, appends, takes standard output
-        # The grammar files these under the redirection that they follow.
-        self.arguments: list[Node] = []
-        self.continuations: list[Node] = []
+        self.arguments: list[Node] = []  # the grammar files these under the redirection before them
 
     def add(self, node: Node) -> None:
-        if node.type == "file_redirect":
-            self._file(node)
-        elif node.type == "herestring_redirect":
-            self.stdin = join([self._shell.word(word) for word in node.named_children[-1:]])
-        else:
-            self.stdin = self._shell.heredoc(node)
-            self.arguments += node.children_by_field_name("argument")
-            for inner in node.children_by_field_name("redirect"):
-                self.add(inner)
-            self.continuations += [child for child in node.children if child.type == "pipeline"]
-            self.continuations += node.children_by_field_name("right")
-
-    def _file(self, node: Node) -> None:
         shell = self._shell
         words = node.children_by_field_name("destination")
         if not words:
@@ -51,8 +37,8 @@ class Streams:
         is_copy = operator.endswith("&") and target.text.isdigit()
         if is_copy:
             opened = self._descriptors.get(target.text)
-        elif operator == "<<<":
-            opened = target
+        elif operator == "<" and target.text.startswith(TEXT):
+            opened = Value(target.text.removeprefix(TEXT), target.marks, target.files)
         elif operator.startswith("<") or target.text.startswith(("/dev/tcp/", "/dev/udp/")):
             opened = paths.read(shell.scan, target)
         else:

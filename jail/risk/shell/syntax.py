@@ -11,8 +11,6 @@ from jail.risk.scan import HOLE, LimitError
 
 MAX_SIZE = 128 << 10
 MAX_PIPES = 1500  # recovering from an error in a pipeline takes quadratic time
-MAX_HEREDOC_WORD = 100  # the grammar's scanner keeps these in a buffer of fixed size
-MAX_SUBSTITUTION = 500
 CHUNK = 256
 GAP = "__gap__"  # the variable that stands in for a hole
 
@@ -20,31 +18,20 @@ _BASH = Language(tree_sitter_bash.language())
 # Valid shell that the grammar rejects, each with a stand-in of the same length.
 _STAND_INS = (
     (re.compile(r"[^\0-\x7f]"), "x"),  # also makes byte offsets equal to character offsets
-    (re.compile(r"<>"), "> "),
-    (re.compile(r"(?<=[})] )<<<|(?<=done )<<<"), "<  "),
     (re.compile(r"(\bfor \w++) do\b"), r"\1;do"),
-    (re.compile(r"""(<<-? ?['"]?\w++['"]?); """), r"\1 |"),
-    (re.compile(r"(?m)(<<[^\n&<]{1,200}+)&$"), r"\1 "),
-    (re.compile(r"` `"), "`.`"),
-    (re.compile(r"(?<=\$\(\()0(?=\$)"), "+"),  # $((0$mode & 022))
-    (re.compile(r"\b10#\$"), "10+$"),
 )
-_SPLIT_WORD = re.compile(r"(?<=[^\s\\])\\\n(?=\S)")
-_LONG_HEREDOC_WORD = re.compile(rf"<<-?[ \t]*+[^\s<]{{{MAX_HEREDOC_WORD}}}")
 
 
 def prepare(code: str) -> str:
     return code.replace(HOLE, "${" + GAP + "}")
 
 
-def splits_word(text: str) -> bool:
-    """Whether a backslash and newline fall inside a word, where the grammar sees two words."""
-    return _SPLIT_WORD.search(text) is not None
-
-
 def parse(text: str) -> Node:
-    if len(text) > MAX_SIZE or text.count("|") > MAX_PIPES or _LONG_HEREDOC_WORD.search(text):
+    if len(text) > MAX_SIZE or text.count("|") > MAX_PIPES:
         raise LimitError("the shell code is too large")
+    # Only arithmetic still has these. The grammar's scanner must not take one for a here-document,
+    # whose word it keeps in a buffer of fixed size.
+    text = text.replace("<<", "+ ").replace("+ =", "+= ")
     for pattern, stand_in in _STAND_INS:
         text = pattern.sub(stand_in, text)
     data = text.encode() + b"\n"
@@ -61,13 +48,6 @@ def parse(text: str) -> Node:
     if reads_left <= 0:
         raise LimitError("the shell code is too hard to parse")
     return root
-
-
-def substitution_end(text: str, start: int) -> int | None:
-    """Where the `$(` at `start` closes, if it does so within its line."""
-    line = text[start : start + MAX_SUBSTITUTION].partition("\n")[0]
-    ends = [match.end() for match in re.finditer(r"\)", line)][:8]
-    return next((start + end for end in ends if not parse(line[:end]).has_error), None)
 
 
 def first_error(node: Node) -> Node:

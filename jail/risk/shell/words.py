@@ -18,7 +18,7 @@ from jail.risk.scan import (
     join,
     marks_of,
 )
-from jail.risk.shell.syntax import GAP, substitution_end
+from jail.risk.shell.syntax import GAP
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -28,9 +28,8 @@ SPLITS = ("simple_expansion", "expansion", "command_substitution")
 EVALUATED = (*SPLITS, "arithmetic_expansion", "process_substitution")
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _QUOTED_ESCAPE = re.compile(r"\\([$`\"\\])|\\\n")
-_HEREDOC_ESCAPE = re.compile(r"\\([$`\\])|\\\n")
 _MISSED_COMMAND = re.compile(r"`|\$\(")
-_INDENTED_EXPANSION = re.compile(r"(?m)^[ \t]++(\$\(|\$\w+|\$\{\w+\})")
+_PART = re.compile(r"__part(\d{1,9})__")
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _SLICE = re.compile(r":(\d{1,6})(?::(\d{1,6}))?")
 
@@ -38,16 +37,15 @@ _SLICE = re.compile(r":(\d{1,6})(?::(\d{1,6}))?")
 class Words:
     """The part of a shell that evaluates words. `Shell` adds the statements."""
 
-    def __init__(self, scan: Scan, text: str, gap_marks: int, args: list[Value]) -> None:
+    def __init__(self, scan: Scan, gap_marks: int, args: list[Value]) -> None:
         self.scan = scan
-        self.text = text
+        self.text = ""
+        self.parts: list[str] = []  # the literals that `Rewriter` kept aside
+        self.missed_command = False  # the grammar took a command substitution for plain text
         self.args = args or [Value("sh")]
         self._gap = Value(HOLE, gap_marks)
 
     def statement(self, node: Node, stdin: Value) -> Value:
-        raise NotImplementedError
-
-    def nested(self, label: str, text: Value) -> Value:
         raise NotImplementedError
 
     def source(self, node: Node) -> str:
@@ -92,7 +90,7 @@ class Words:
         if kind == "ansi_c_string":
             return printing.unescape(self._with_gaps(source[2:-1]))
         if kind == "string":
-            return self._between(node, node.start_byte + 1, node.end_byte - 1, _QUOTED_ESCAPE)
+            return self._string(node)
         if kind in ("concatenation", "translated_string"):
             parts = node.children if kind == "concatenation" else node.named_children
             return join([self._part(part) for part in parts])
@@ -117,69 +115,29 @@ class Words:
 
     def _check_literal(self, text: str) -> None:
         if _MISSED_COMMAND.search(_ESCAPE.sub("", text)):
-            self.scan.flag("unknown", "a command substitution that the parser misses")
+            self.missed_command = True
 
-    def _between(self, node: Node, start: int, end: int, escapes: re.Pattern[str]) -> Value:
+    def _string(self, node: Node) -> Value:
         """Quoted text. Its literal parts come from the source, as the tree drops some blanks."""
-        parts = []
+        parts, start = [], node.start_byte + 1
         for child in [*(c for c in node.named_children if c.type in EVALUATED), None]:
-            stop = end
+            stop = node.end_byte - 1
             if child is not None:
                 source = self.source(child)
                 stop = child.start_byte + len(source) - len(source.lstrip())
-            parts += self._literal(self.text[start:stop], escapes)
+            if literal := self.text[start:stop]:
+                self._check_literal(literal)
+                parts.append(Value(_QUOTED_ESCAPE.sub(r"\1", literal)))
             if child is not None:
                 parts.append(self.word(child))
                 start = child.end_byte
         return join(parts)
 
-    def _literal(self, text: str, escapes: re.Pattern[str]) -> list[Value]:
-        """In a here-document the grammar overlooks a `$` that directly follows the indentation."""
-        parts, start = [], 0
-
-        def keep(literal: str) -> None:
-            self._check_literal(literal)
-            if literal:
-                parts.append(Value(escapes.sub(lambda match: match[1] or "", literal)))
-
-        for match in _INDENTED_EXPANSION.finditer(text):
-            if match.start(1) < start:
-                continue
-            self.scan.step(20)
-            end = match.end() if match[1] != "$(" else substitution_end(text, match.start(1))
-            if end is not None:
-                keep(text[start : match.start(1)])
-                if match[1] == "$(":
-                    with Child(self.scan):
-                        parts.append(self.nested("$(...)", Value(text[match.end() : end - 1])))
-                else:
-                    parts.append(self._variable(match[1].strip("${}")) or UNKNOWN)
-                start = end
-        keep(text[start:])
-        return parts
-
-    def heredoc(self, redirect: Node) -> Value:
-        parts = {child.type: child for child in redirect.children}
-        body = parts.get("heredoc_body")
-        if body is None or "heredoc_start" not in parts:
-            return EMPTY
-        delimiter = self.source(parts["heredoc_start"])
-        # In `<<END|sh` a shell ends the word at the bar, and the grammar does not.
-        if any(char in delimiter for char in "|&;<>()"):
-            self.scan.flag("unknown", "a here-document whose end the parser misses")
-        # The tree leaves out the indentation of the first line, which Python would miss.
-        start = self.text.rfind("\n", 0, body.start_byte) + 1
-        if any(quote in delimiter for quote in "'\"\\"):
-            value = self._with_gaps(self.text[start : body.end_byte])
-        else:
-            value = self._between(body, start, body.end_byte, _HEREDOC_ESCAPE)
-        if "<<-" in parts:
-            return value.with_text(re.sub(r"(?m)^\t+", "", value.text))
-        return value
-
     def _variable(self, name: str) -> Value | None:
         if name == GAP:
             return self._gap
+        if (part := _PART.fullmatch(name)) and int(part[1]) < len(self.parts):
+            return self._with_gaps(self.parts[int(part[1])])
         if name in ("@", "*"):
             return join(self.args[1:], " ")
         if name.isascii() and name.isdigit() and len(name) < 4:
@@ -210,12 +168,8 @@ class Words:
         return Value(HOLE, marks_of([value or UNKNOWN, *operands]))
 
     def _substitution(self, node: Node) -> Value:
-        source = self.source(node).strip()
         with Child(self.scan):
-            if source.startswith("`") and "\\`" in source:
-                output = self.nested("`", Value(_HEREDOC_ESCAPE.sub(r"\1", source[1:-1])))
-            else:
-                output = join([self.statement(child, EMPTY) for child in node.named_children])
+            output = join([self.statement(child, EMPTY) for child in node.named_children])
         return Value(output.text.rstrip("\n"), output.marks, output.files)
 
     def _process(self, node: Node) -> Value:
