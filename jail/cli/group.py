@@ -15,6 +15,7 @@ from jail.host import platform
 COMMANDS = {
     "exec": "exec_command.exec_command",
     "explain": "explain.explain",
+    "learn": "learn.learn",
     "doctor": "doctor.doctor",
     "diff": "review.diff",
     "apply": "review.apply",

@@ -45,7 +45,7 @@ class _Names:
         )
 
 
-def _read_sections(text: str) -> dict[str, list[str]]:
+def read_sections(text: str) -> dict[str, list[str]]:
     sections: dict[str, list[str]] = {}
     for line in text.splitlines():
         if (line := line.partition("#")[0].strip()).startswith("["):
@@ -56,7 +56,7 @@ def _read_sections(text: str) -> dict[str, list[str]]:
 
 
 with open(os.path.join(os.path.dirname(__file__), "credentials.txt"), "rb") as _file:
-    _SECTIONS = _read_sections(_file.read().decode())
+    _SECTIONS = read_sections(_file.read().decode())
 
 PREFIX_PATHS = _SECTIONS["prefix"]
 HOME_PATHS = _SECTIONS["home"] + [n.rstrip("/") for n in _SECTIONS["secret"] if n[0] == "."]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jail.plan.model import Plan
 
 _MAX_HOPS = 40
+_MAX_SHEBANG = 256  # all that the kernel reads
 
 
 class PlanView:
@@ -62,6 +63,16 @@ class PlanView:
     def shows(self, path: str) -> bool:
         """Whether the jail would find something of the host's, or of its sandbox's, there."""
         return self._resolve(path)[1] is not None
+
+    def real_path(self, path: str) -> str:
+        """`path` with the symlinks followed that the jail has, and no others."""
+        return self._resolve(path)[0] or "/"
+
+    def interpreter(self, path: str) -> str | None:
+        """The absolute path on a script's `#!` line."""
+        line = (self.read(path, _MAX_SHEBANG) or b"").partition(b"\n")[0].partition(b"\0")[0]
+        word = line[2:].replace(b"\t", b" ").lstrip(b" ").partition(b" ")[0]
+        return os.fsdecode(word) if line.startswith(b"#!") and word.startswith(b"/") else None
 
     def _resolve(self, path: str) -> tuple[str, str | None]:
         """The real path inside, and the host path with its content. Links are followed inside."""

@@ -30,15 +30,14 @@ _PATHS = {
 def request(*, only_named: bool, is_warm: bool) -> tuple[Named, bool, int | None]:
     """The arguments of a `Tracer`.
 
-    A whole trace starts at the program's `execve`. A warm program has none, and the search of PATH
-    that precedes it is among the lookups of a run.
+    A trace starts at the program's `execve`, except that a warm program has none.
     """
     numbers = {seccomp.call_name(number): number for number in range(_HIGHEST_NUMBER)}
     named: Named = {numbers[name]: (("connect", 1, -1),) for name in ("connect", "bind")}
     for names, paths in _PATHS.items():
         for name in numbers.keys() & names.split():
             named[numbers[name]] = tuple(("open", *path) for path in paths)
-    return named, only_named, None if only_named or is_warm else numbers["execve"]
+    return named, only_named, None if is_warm else numbers["execve"]
 
 
 def parse(fields: Sequence[str]) -> list[SystemCall]:
