@@ -32,7 +32,13 @@ def cannot_run(run: Run, error: OSError) -> str:
         prefix = os.path.dirname(os.path.dirname(hidden))
         grant = shell_quote(prefix if os.path.exists(f"{prefix}/pyvenv.cfg") else hidden)
         return f"{program}: not found in the jail, which cannot see it; add --read {grant}"
-    if PlanView(run.plan).which(program, run.plan.cwd):
+    view = PlanView(run.plan)
+    if found := view.which(program, run.plan.cwd):
+        interpreter = view.interpreter(found)
+        if interpreter and interpreter.endswith("\r"):
+            return f"{program}: its #! line ends in a carriage return; save it with LF line endings"
+        if interpreter and not os.path.exists(interpreter):
+            return f"{program}: its interpreter {interpreter} is not on this machine; install it"
         return f"{program}: its interpreter is not found in the jail; grant it with --read"
     return f"{program}: command not found"
 
@@ -45,7 +51,10 @@ def after(run: Run) -> Iterator[str]:
         if event.details and (event.kind == "dropped" or _is_cut_stream(event)):
             yield text.printable(str(event.details["reason"]))
     if receipt.returncode and receipt.reason == "exited":
-        yield from _causes(receipt, plan)
+        causes = list(_causes(receipt, plan))
+        yield from causes
+        if not causes and _may_lack_something(receipt):
+            yield "if this works outside the jail, `pyjail learn -- COMMAND` lists what it lacks"
     yield from _discarded(receipt)
     yield from _changes(run, receipt)
     if any(
@@ -94,7 +103,7 @@ def _limits(receipt: Receipt, plan: Plan) -> Iterator[str]:
 def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
     words = receipt.argv[1:_MOST_ARGUMENTS]
     if hidden := _not_in_jail(plan, words):
-        yield f"the jail cannot see {hidden}; if it should, add --read {shell_quote(hidden)}"
+        yield _hidden_path(plan, hidden)
     from jail.cli import git_hints, mask_hints
 
     yield from git_hints.hints(plan, receipt.argv[:_MOST_ARGUMENTS], receipt.returncode or 0)
@@ -109,6 +118,29 @@ def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
             f"could not rename {folder}, which may hold a mask, a mount or another owner's file;"
             " use --workspace-mode copy"
         )
+
+
+def _hidden_path(plan: Plan, path: str) -> str:
+    from jail.learn.sensitive import USE_SECRETS, HostPaths
+
+    try:
+        if HostPaths(plan).is_credential(path):
+            return f"the jail cannot see {path}, which is a credential; {USE_SECRETS}"
+    except OSError:
+        pass  # it cannot be read outside either
+    return f"the jail cannot see {path}; if it should, add --read {shell_quote(path)}"
+
+
+def _may_lack_something(receipt: Receipt) -> bool:
+    """Whether a failure has no known cause, and `learn` could look for one."""
+    from jail.cli.ordinary_failures import is_ordinary
+
+    status = receipt.returncode or 0
+    is_explained = any(not e.allowed and e.kind != "discarded" for e in receipt.events)
+    is_signal = 128 < status < 160  # as a shell reports one
+    if is_explained or is_signal or receipt.runner != "jail" or receipt.sandbox:
+        return False
+    return not is_ordinary(receipt.argv[:_MOST_ARGUMENTS], status)
 
 
 def _not_in_jail(plan: Plan, words: list[str]) -> str | None:

@@ -75,7 +75,7 @@ def learn(
         trial.run((0, 2, 2) if as_json else (0, 1, 2))
         offers = [each for each in trial.missing if each.grantable and each[:2] not in answers]
         if can_ask and offers:
-            say(f"the command ended with {_ending(trial)}, and lacked {plural(len(offers), 'thing')}")
+            say(f"the command {_ending(trial)}, and lacked {plural(len(offers), 'thing')}")
         for offer in offers:
             if (answer := _ask(offer) if can_ask else yes or None) is not None:
                 answers[offer[:2]] = answer
@@ -101,8 +101,8 @@ def _ask(offer: Suggestion) -> bool | None:
 
 def _ending(trial: Trial) -> str:
     if trial.start_error:
-        return f"no start ({trial.start_error.strerror})"
-    return receipt_text.result(trial.receipt)
+        return f"could not start ({trial.start_error.strerror})"
+    return f"ended with {receipt_text.result(trial.receipt)}"
 
 
 def _fields(trial: Trial, accepted: list[Suggestion]) -> dict[str, object]:
@@ -119,7 +119,7 @@ def _fields(trial: Trial, accepted: list[Suggestion]) -> dict[str, object]:
 def _lines(trial: Trial, accepted: list[Suggestion]) -> Iterator[str]:
     missing = [each for each in trial.missing if each not in accepted]
     nothing = "" if trial.missing else ", and lacked no path or host that this machine has"
-    yield f"the command ended with {_ending(trial)}{nothing}"
+    yield f"the command {_ending(trial)}{nothing}"
     offers = [each for each in missing if each.grantable]
     sections = {
         "accepted": [*map(_row, accepted)],

@@ -49,7 +49,7 @@ class PathSuggestions:
         """Each kind of grant and path that would end a miss, and whether the path was used."""
         wanted: dict[tuple[str, str], bool] = defaultdict(bool)
         for sought, miss in self._lookups.misses.items():
-            if sought in self._lookups.found and not (miss.is_run or miss.is_written):
+            if sought in self._lookups.found and not self._view.shows(sought):
                 continue  # the program went on to make it
             if miss.is_run and self._view.shows(sought):
                 sought = self._view.interpreter(sought) or sought

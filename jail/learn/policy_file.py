@@ -25,9 +25,6 @@ def write(path: str, policy: Policy, unreviewed: Sequence[Suggestion]) -> None:
     """The keys that `policy` was given, with the `unreviewed` suggestions as comments."""
     form = stored(policy)
     keys = {name: value for name, value in form["keys"].items() if name in form["given"]}
-    for name, secret in policy.secrets.items():
-        if secret.value is not None:
-            keys["secrets"][name]["value"] = secret.value
     lines = [f"format = {FORMAT}"]
     if unreviewed:
         lines.insert(0, "# Nobody has accepted the entries behind a #. Remove it to grant one.")
@@ -38,7 +35,7 @@ def write(path: str, policy: Policy, unreviewed: Sequence[Suggestion]) -> None:
     lines += [f"{name} = {_toml(value)}" for name, value in keys.items()]
     try:
         data = "\n".join([*lines, ""]).encode()
-        mode = 0o600 if policy.env or policy.secrets else 0o666
+        mode = 0o600 if policy.env else 0o666  # a variable's value may be private
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
     except UnicodeError:

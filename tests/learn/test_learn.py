@@ -4,11 +4,17 @@ import pty
 import select
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 import jail
-from tests.support import PATIENCE, PYJAIL, pyjail, python
+from tests.support import PATIENCE, PYJAIL, pyjail
+
+
+def python(code, *args):
+    """Without `site`, which would miss the source of an editable install."""
+    return [sys.executable, "-S", "-c", code, *args]
 
 
 def learn(script, *options):
@@ -86,12 +92,16 @@ def test_no_credential_is_offered(ws, outside, home):
         make(outside / "token"),
         make(ws / ".env"),
     ]
+    make(outside / "project/deep/.env")
+    make(home / ".config/other/config", "password = canary\n")
     (ws / "innocent").symlink_to(secrets[2])
     plain = [make(outside / "app" / name) for name in "abc"] + [make(home / n) for n in "abc"]
     paths = " ".join(map(str, secrets + plain))
-    report = learn(f"cat {paths} innocent; ls {outside}/app ~/.config/unlisted; echo > {home}/.ssh/x")
+    report = learn(
+        f"cat {paths} innocent; ls {outside}/project ~/.config/other; echo > {home}/.ssh/x"
+    )
     assert offers(report) == {("read", str(file)) for file in plain}
-    for path in (*secrets, outside / "app", home / ".config/unlisted"):
+    for path in (*secrets, outside / "project", home / ".config/other"):
         assert "secrets" in withheld(report)[str(path)]
     assert "canary" not in json.dumps(report)
 
@@ -122,12 +132,13 @@ def test_a_host_is_listed(ws, options):
 
 def test_without_a_terminal_the_file_grants_nothing_and_is_never_replaced(ws, outside):
     file = make(outside / "file")
+    make(outside / "value", "0123456789abcdef")
     given = make(
         outside / "given.toml",
         'timeout = "none"\nmemory = "300M"\nenv = ["A=b"]\nbudget = { runs = 3 }\n'
         'allow_hosts = ["api.example"]\nrlimits = { nofile = 99 }\n'
-        'http = [{ match = "GET mock.example/*", mock = { body = "hi" } }]\n'
-        'secrets.KEY = { value = "0123456789", hosts = ["api.example"] }\n',
+        'http = [{ host = "mock.example", mock = { body = "hi" } }]\n'
+        'secrets.KEY = { from_file = "value", hosts = ["api.example"] }\n',
     )
     arguments = ("learn", "--policy", given, "--output", "p.toml", "--", "cat", file)
     done = pyjail(*arguments)
