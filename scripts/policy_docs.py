@@ -17,7 +17,8 @@ def row(key: Key) -> str:
     meaning = key.help
     if not isinstance(key.parser, str):
         meaning += f" One of {', '.join(f'`{word}`' for word in key.parser)}."
-    return f"| `{key.name}` | `{key.flag} {key.metavar}` | {default} | {meaning} |\n"
+    flag = f"{key.flag} {key.metavar}".strip()
+    return f"| `{key.name}` | `{flag}` | {default} | {meaning} |\n"
 
 
 def updated(page: str) -> str:

@@ -88,5 +88,5 @@ def read_policy(given: Given) -> Policy | None:
         return None
     from jail.policy import flags
 
-    words = {name: given[name] if flags.repeats(KEYS[name]) else given[name][-1] for name in names}
+    words = {name: flags.argument(KEYS[name], given[name]) for name in names}
     return flags.from_flags(words, file)

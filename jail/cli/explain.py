@@ -149,6 +149,7 @@ def _access(plan: Plan) -> Rows:
     # What a run may change or reach is never cut short: a reader must be able to rule things out.
     yield "writes", ", ".join(direct + _paths(plan, "write")) or "nothing on the host"
     reachable = [*map(str, policy.allow_hosts), *map(_rule, policy.http)]
+    reachable += ["any public host that you approve"] if policy.ask_hosts else []
     if policy.network == "host":
         yield "network", "the host's own, unfiltered, with its local services"
     else:

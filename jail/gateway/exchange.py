@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import ssl
 from collections.abc import Callable, Iterator
 
 import h11
@@ -12,7 +13,7 @@ import h11
 from jail.gateway import loop, responses, tunnel
 from jail.gateway.link import Delivery, Link
 from jail.gateway.peer import Peer
-from jail.gateway.refusal import Unreachable
+from jail.gateway.refusal import Unanswered, Unreachable
 
 WATCH_EVERY = 1.0
 _BULK = 1 << 20  # from this length, h11's copies of a body are worth avoiding
@@ -106,7 +107,13 @@ class Exchange:
             await self._upload_over.wait()
 
     async def _download(self, request: h11.Request) -> None:
-        response = await self._relay_heads()
+        received = self._server.received
+        try:
+            response = await self._relay_heads()
+        except Unreachable as failure:
+            if self._server.received > received or isinstance(failure.__context__, ssl.SSLError):
+                raise
+            raise Unanswered("the server hung up without an answer") from None
         self._status = response.status_code
         if response.status_code == 101:
             await self._client.send()

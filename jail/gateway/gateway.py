@@ -2,6 +2,7 @@
 
 session    binds sockets in the jail's network namespace, through `listeners`
 names      answers DNS, and listens where each allowed name was said to be
+asking     holds a connection to any other name, under `ask_hosts`, until the caller answers
 outbound   takes a connection to an allowed host, and hands it to `tunnel` or to `http`
 http       checks each request (`messages`, `routes`), swaps in `secrets`, and `scrub`s
 dial       is the only code that connects outwards
@@ -44,7 +45,8 @@ class Gateway:
         self.meter: BudgetMeter = BudgetMeter(policy.budget, parent.meter if parent else None)
         self.routes: Routes = Routes(policy, parent.routes if parent else None)
         self.vault = Vault(policy.secrets)
-        self.dialer = Dialer(policy.resolve, trust.sources() if self.routes.hosts else ())
+        self._dials = bool(self.routes.hosts) or policy.ask_hosts
+        self.dialer = Dialer(policy.resolve, trust.sources() if self._dials else ())
         self.tools: Tools = Tools(policy.tools, parent.tools if parent else None)
         # The host's folders that hold what jails wrote. Each run adds its workspace.
         self.writable: set[str] = set(policy.write)
@@ -57,7 +59,7 @@ class Gateway:
         own_network = self._policy.network != "host"
         if own_network:
             self.files["/etc/resolv.conf"] = (RESOLV_CONF, 0o444)
-        if self.authority or (self.routes.hosts and os.environ.get("SSL_CERT_FILE")):
+        if self.authority or (self._dials and os.environ.get("SSL_CERT_FILE")):
             pem = self.authority.pem if self.authority else b""
             env, files = trust.for_jail(self.dialer.trusted, pem, os.environ.get("PATH", ""))
             self.env |= env

@@ -24,8 +24,9 @@ def hint(events: Iterable[Event]) -> str | None:
 def _flag(event: Event) -> str | None:
     cause = (event.details or {}).get("cause", "")
     host, request = _TARGET.fullmatch(event.target), _REQUEST.fullmatch(event.target)
-    if cause == "unlisted" and event.kind != "tool" and host and not host["name"].endswith(".arpa"):
-        return f"--allow-host {event.target}"
+    if cause in ("unlisted", "approval") and event.kind != "tool":
+        is_plain = host and not host["name"].endswith(".arpa")
+        return f"--allow-host {event.target}" if is_plain else None
     if cause == "private" and (named := host or request):
         return f"--resolve {named['name']}=ADDRESS"
     if cause == "rule" and request:

@@ -12,7 +12,7 @@ from jail.gateway.exchange import Exchange
 from jail.gateway.link import MAX_DETAIL, Link, excerpt
 from jail.gateway.messages import Head, Headers
 from jail.gateway.peer import Peer
-from jail.gateway.refusal import Refusal, Unreachable, malformed
+from jail.gateway.refusal import Refusal, Unanswered, Unreachable, malformed
 from jail.gateway.streams import Stream, TlsStream, reset
 from jail.policy.network import Mock
 
@@ -58,39 +58,43 @@ class Proxy:
         self._method, self._target = "", self._origin
         try:
             if request := await self._next_request():
-                await self._answer(request)
+                await self._answer(*request)
         except h11.RemoteProtocolError as error:
             await self._deny(malformed("the request is not valid HTTP", error.error_status_hint))
         except Refusal as refusal:
             await self._deny(refusal)
+        except Unanswered as failure:
+            # Hang up too. A client retries after that (RFC 9112, 9.3.1), but not after a 502.
+            self._link.record("http", self._target, error=str(failure))
+            return False
         except Unreachable as failure:
             self._link.record("http", self._target, error=str(failure))
             await self._fail(502, str(failure), [])
         return self._client.start_next()
 
-    async def _next_request(self) -> h11.Request | None:
-        if not self._client.state.trailing_data[0]:
-            await self._client.stream.readable()  # an idle connection may stay open
+    async def _next_request(self) -> tuple[h11.Request, bytes] | None:
+        await self._client.await_request()  # an idle connection may stay open
         try:
             async with asyncio.timeout(HEAD_TIME):
-                request = await self._client.receive()
+                return await self._client.request()
         except TimeoutError:
             raise Refusal("slow", "the request's headers took too long", 408) from None
-        return request if isinstance(request, h11.Request) else None
 
-    async def _answer(self, request: h11.Request) -> None:
+    async def _answer(self, request: h11.Request, target: bytes) -> None:
         self._method = request.method.decode()
         self._target = f"{self._method} {self._origin}"
-        head = messages.check(request, self._destination)
-        self._target += head.path
+        head = messages.check(request, target, self._destination)
+        self._target += paths.escaped(head.path)
         if not self._rules:
             self._link.charge(1 - self._prepaid, head.size + (head.length or 0))
             self._prepaid = 0
             return await self._forward(head)
-        head = head._replace(path=paths.canonical(head.path))
+        path = head.path and paths.canonical(paths.escaped(head.path))
+        head = head._replace(path=path, query=paths.escaped(head.query))
         self._target = f"{self._method} {self._origin}{head.path}"
         messages.refuse_overrides(head.headers)
-        rule = routes.choose(self._rules, head.method, head.path, head.query[1:])
+        # `OPTIONS *` concerns the whole server, and so needs a rule for every path.
+        rule = routes.choose(self._rules, head.method, head.path or "/*", head.query[1:])
         if rule.given.mock:
             self._link.admit(rule.window, 0, rule.given.cost)
             return await self._mock(head, rule.given.mock)
@@ -157,7 +161,10 @@ class Proxy:
         target = head.path + head.query
         if self._forward_headers is not None:
             target, headers = self._origin + target, headers + self._forward_headers
-        return h11.Request(method=head.method, target=target, headers=headers), rewriter
+        request = h11.Request(method=head.method, target="*", headers=headers)
+        if target:  # set past h11's check, which it has passed but for bytes beyond ASCII
+            object.__setattr__(request, "target", target.encode("latin-1"))
+        return request, rewriter
 
     def _with_secrets(self, head: Head) -> tuple[Headers, responses.Unchanged]:
         gateway, host = self._link.gateway, str(self._destination)

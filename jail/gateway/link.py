@@ -20,7 +20,7 @@ from jail.receipt import Event
 if TYPE_CHECKING:
     from jail.gateway.authority import Authority
 
-Approve = Callable[[str, str, tuple[str, ...]], bool]
+Approve = Callable[[str, str, tuple[str, ...]], bool | None]  # None: there is nobody to ask
 
 MAX_TARGET = 1024
 MAX_DETAIL = 16 * 1024

@@ -19,6 +19,8 @@ MAX_HEADERS = 256
 _HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authorization proxy-connection upgrade http2-settings".split()
 )
+# Were `Connection` able to remove these, the server would read another request than we did.
+_FRAMING = frozenset((b"host", b"content-length", b"transfer-encoding"))
 # Some servers let these overrule the method, path or host that a rule was matched on.
 _OVERRIDES = frozenset(
     b"x-http-method x-http-method-override x-method-override x-original-url x-rewrite-url "
@@ -33,7 +35,7 @@ class Head(NamedTuple):
 
     method: str
     host: str  # the spelling of the destination that the client used
-    path: str
+    path: str  # bytes as Latin-1, like the query; empty for `OPTIONS *`
     query: str  # with its "?"
     headers: Headers  # end-to-end ones, with Host
     length: int | None  # of the body; None when chunked
@@ -48,7 +50,7 @@ class Head(NamedTuple):
         return len(f"{self.method} {self.path}{self.query} HTTP/1.1\r\n\r\n") + fields
 
 
-def check(request: h11.Request, destination: Destination) -> Head:
+def check(request: h11.Request, sent_target: bytes, destination: Destination) -> Head:
     fields = dict(request.headers)
     chunked = b"transfer-encoding" in fields
     if request.http_version not in (b"1.0", b"1.1"):
@@ -57,11 +59,14 @@ def check(request: h11.Request, destination: Destination) -> Head:
         raise malformed("the length of the body is ambiguous")
     if request.method == b"CONNECT":
         raise malformed("CONNECT would lead past the gateway", 405)
-    target = request.target.decode("latin-1")
+    target = sent_target.decode("latin-1")
     if absolute := _ABSOLUTE.fullmatch(target):
         _named_host(absolute[1], destination)
-        target = "/" + absolute[2]
-    if not target.startswith("/") or "#" in target or not target.isascii():
+        is_bare = absolute.end(1) == len(target)
+        target = "*" if is_bare and request.method == b"OPTIONS" else "/" + absolute[2]
+    if (request.method, target) == (b"OPTIONS", "*"):  # RFC 9112, 3.2.4
+        target = ""
+    elif not target.startswith("/") or "#" in target:
         raise malformed("the request's target is not a path")
     headers = end_to_end(request.headers.raw_items())
     if b"host" not in fields:
@@ -93,7 +98,11 @@ def refuse_overrides(headers: Headers) -> None:
 
 
 def end_to_end(headers: Headers) -> Headers:
-    return [field for field in headers if field[0].lower() not in _HOP_BY_HOP]
+    """Without the fields for one hop, which `Connection` may add to (RFC 9110, 7.6.1)."""
+    options = b",".join(value for name, value in headers if name.lower() == b"connection")
+    named = {option.strip() for option in options.lower().split(b",")} - _FRAMING
+    dropped = _HOP_BY_HOP | named
+    return [field for field in headers if field[0].lower() not in dropped]
 
 
 def without(headers: Headers, *names: bytes) -> Headers:

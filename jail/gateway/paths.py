@@ -9,7 +9,13 @@ from jail.gateway.refusal import malformed
 
 _ESCAPE = re.compile(r"%([0-9A-Fa-f]{2})?")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
+_BEYOND_ASCII = re.compile(r"[\x80-\xff]")
 _DECODINGS = 3
+
+
+def escaped(text: str) -> str:
+    """With each byte beyond ASCII as an escape. `text` holds bytes, read as Latin-1."""
+    return _BEYOND_ASCII.sub(lambda byte: f"%{ord(byte[0]):02X}", text)
 
 
 def canonical(path: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 import h11
 
+from jail.gateway import paths
 from jail.gateway.messages import MAX_HEAD
 from jail.gateway.streams import Stream
 
@@ -19,6 +20,7 @@ class Peer:
         self.state = h11.Connection(role, max_incomplete_event_size=MAX_HEAD)
         self._queued: list[bytes] = []
         self._events = 0
+        self.received = 0  # bytes
         self.trailers: list[tuple[bytes, bytes]] = []
 
     async def arrived(self) -> object:
@@ -31,8 +33,32 @@ class Peer:
 
     async def receive(self) -> object:
         while (event := await self.arrived()) is None:
-            self.state.receive_data(await self.stream.read())
+            self.state.receive_data(data := await self.stream.read())
+            self.received += len(data)
         return event
+
+    async def await_request(self) -> None:
+        """Wait for a request's first byte. Empty lines may come before it (RFC 9112, 2.2)."""
+        stream = self.detach()
+        self.start_afresh()
+        while (data := await stream.read()) and not data.lstrip(b"\r\n"):
+            pass
+        stream.unread(data.lstrip(b"\r\n"))
+
+    async def request(self) -> tuple[h11.Request, bytes] | None:
+        """The next request, and its target as it was sent. Call `await_request` first.
+
+        h11 takes only ASCII in a target, but curl and others send what the user typed.
+        """
+        data = await self.stream.read()
+        while data[:1].isalpha() and b"\n" not in data and len(data) <= MAX_HEAD:
+            if not (more := await self.stream.read()):
+                break
+            data += more
+        line, end, rest = data.partition(b"\n")
+        self.state.receive_data(paths.escaped(line.decode("latin-1")).encode() + end + rest)
+        request = await self.receive()
+        return (request, line.split(b" ")[1]) if isinstance(request, h11.Request) else None
 
     async def body(self) -> AsyncIterator[bytes]:
         """Afterwards, `trailers` holds the fields that followed it."""
@@ -57,7 +83,7 @@ class Peer:
         return done
 
     def start_afresh(self) -> None:
-        """Forget the exchange so far, whose end was read from the stream without h11."""
+        """Forget the exchanges so far, and all that h11 has read."""
         self.state = h11.Connection(self.state.our_role, max_incomplete_event_size=MAX_HEAD)
 
     def detach(self) -> Stream:

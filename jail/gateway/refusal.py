@@ -22,3 +22,7 @@ def malformed(message: str, status: int = 400) -> Refusal:
 
 class Unreachable(Exception):
     """The policy allowed it, but the other side failed. The message is as safe as a refusal's."""
+
+
+class Unanswered(Unreachable):
+    """The server hung up on a request without sending a byte."""

@@ -40,7 +40,9 @@ class Rule:
         self.window = Window(given.rate, f"the http rule '{self.name}'")
         path, mark, query = given.path.partition("?")
         self._path = paths.encoded(path)
-        self._query = query if mark else "*"
+        self._query = (
+            paths.escaped(query.encode(errors="replace").decode("latin-1")) if mark else "*"
+        )
 
     def matches(self, method: str, path: str, query: str, read: Callable[[str], str]) -> bool:
         return (

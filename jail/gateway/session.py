@@ -57,7 +57,9 @@ class Session:
         if policy.tools:
             self._open_tools(policy)
         if policy.network != "host":
-            names.Names(self._link, self._listeners, self._make_socket).start()
+            names.Names(
+                self._link, self._listeners, self._make_socket, ask_hosts=policy.ask_hosts
+            ).start()
             self._open_fixed_addresses()
             for entry in policy.publish:
                 self._publish(entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import functools
+import glob
 import hashlib
 import os
 import re
@@ -34,10 +35,22 @@ _VARIABLES = (
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/etc/ca-certificates/extracted/tls-ca-bundle.pem",
     "/etc/ssl/ca-bundle.pem",
+    "/var/lib/ca-certificates/ca-bundle.pem",
+    "/etc/pki/tls/cacert.pem",
+    "/etc/pki/tls/cert.pem",
     "/etc/ssl/cert.pem",
 )
-_JAVA_STORES = ("/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts")
+# For a system with no bundle: folders with a file for each certificate, named by its hash.
+_SYSTEM_FOLDERS = ("/etc/ssl/certs", "/etc/pki/tls/certs")
+_JAVA_STORES = (
+    "/etc/ssl/certs/java/cacerts",
+    "/etc/pki/java/cacerts",
+    "/etc/pki/ca-trust/extracted/java/cacerts",
+    "/var/lib/ca-certificates/java-cacerts",
+)
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _MAX_BUNDLE = 16 << 20
 
@@ -46,8 +59,8 @@ Source = tuple[str, int]
 
 
 def sources() -> tuple[Source, ...]:
-    """The system's bundle and the caller's SSL_CERT_FILE."""
-    found = [(path, os.stat(path).st_mtime_ns) for path in _system_bundle()]
+    """The system's certificates and the caller's SSL_CERT_FILE."""
+    found = [(path, os.stat(path).st_mtime_ns) for path in _system_bundle() or _hashed_files()]
     if chosen := os.environ.get("SSL_CERT_FILE"):
         if not (os.path.isfile(chosen) and os.access(chosen, os.R_OK)):
             raise errors.PolicyError(
@@ -61,6 +74,11 @@ def sources() -> tuple[Source, ...]:
 @functools.cache
 def _system_bundle() -> list[str]:
     return [os.path.realpath(path) for path in _SYSTEM_BUNDLES if os.access(path, os.R_OK)][:1]
+
+
+def _hashed_files() -> list[str]:
+    found = (glob.glob(f"{folder}/{'[0-9a-f]' * 8}.[0-9]") for folder in _SYSTEM_FOLDERS)
+    return sorted({os.path.realpath(p) for paths in found for p in paths if os.access(p, os.R_OK)})
 
 
 def _certificates(files: tuple[Source, ...]) -> list[bytes]:
@@ -91,7 +109,8 @@ def for_jail(
     """The variables and files that make a jail's clients trust `files` and `authority`."""
     certificates = _certificates(files) + _CERTIFICATE.findall(authority)
     shown = {BUNDLE: (b"\n".join([*certificates, b""]), 0o444)}
-    system = tuple(source for source in files if source[0] in _system_bundle())
+    system_files = _system_bundle() or _hashed_files()
+    system = tuple(source for source in files if source[0] in system_files)
     if certificates != _certificates(system):
         shown |= dict.fromkeys(_system_bundle(), shown[BUNDLE])
         # Covering Java's own store, unlike JAVA_TOOL_OPTIONS, adds no line to every JVM's stderr.

@@ -21,7 +21,7 @@ _asking = _thread.allocate_lock()
 
 
 class Request(Record):
-    """What `approve` is asked: may this `kind` of thing ("run" or "tool") go ahead?"""
+    """What `approve` is asked: may this `kind` of thing ("run", "tool" or "host") go ahead?"""
 
     kind: str
     target: str

@@ -106,7 +106,7 @@ class RunContext:
         if needs_gateway(policy):
             from jail.gateway.gateway import Gateway
 
-            self.use_gateway(Gateway(policy, self._approve_tool))
+            self.use_gateway(Gateway(policy, self._ask))
         elif policy.budget:
             from jail.gateway.budget import BudgetMeter
 
@@ -121,8 +121,8 @@ class RunContext:
         )
         self.gateway, self._meter = gateway, gateway.meter
 
-    def _approve_tool(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool:
-        return bool(approval.ask(self._approve, approval.Request(kind, target, reasons)))
+    def _ask(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool | None:
+        return approval.ask(self._approve, approval.Request(kind, target, reasons))
 
     def plan(self, cwd: str | None) -> Plan:
         self.prepare()
@@ -145,8 +145,8 @@ class RunContext:
     def enter(
         self, call: Call, plan: Plan, runner: str, deny_setid: bool, emit: Callable[[Event], None]
     ) -> ActiveRun:
-        def approve(kind: str, target: str, reasons: tuple[str, ...]) -> bool:
-            return bool(approval.ask(call.approve, approval.Request(kind, target, reasons)))
+        def approve(kind: str, target: str, reasons: tuple[str, ...]) -> bool | None:
+            return approval.ask(call.approve, approval.Request(kind, target, reasons))
 
         try:
             active = self._open(call, plan, runner, deny_setid)

@@ -20,6 +20,13 @@ def repeats(key: Key) -> bool:
     return isinstance(key.default, tuple | Mapping) or key.name == "budget"
 
 
+def argument(key: Key, words: list[str]) -> list[str] | str | bool:
+    """What `from_flags` takes for a flag that was given, with these arguments in all."""
+    if not key.metavar:
+        return True
+    return words if repeats(key) else words[-1]
+
+
 def default_text(key: Key) -> str:
     """The default as it would be typed, or nothing where there is none."""
     if not key.default:

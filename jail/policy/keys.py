@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # of policy files and stored policies
 KEYS: dict[str, Key] = {}
-NETWORK_KEYS = ("allow_hosts", "resolve", "publish", "http", "secrets")
+NETWORK_KEYS = ("allow_hosts", "ask_hosts", "resolve", "publish", "http", "secrets")
 FULL_AUDITS = ("full", "trace")  # the levels that record streams, exec, open and connect
 _EMPTY = FrozenMap()
 
@@ -26,7 +26,8 @@ class Key:
     """One setting.
 
     `parser` is the words to choose from, or a function in this package as "module.function".
-    `flag` is the flag's argument, after the flag's own name where that is not the key's.
+    `flag` is the flag's argument, after the flag's own name where that is not the key's. A switch
+    has none.
     """
 
     def __init__(self, default: Any, parser: str | tuple[str, ...], flag: str, help: str) -> None:
@@ -129,6 +130,10 @@ class Settings:
     allow_hosts: tuple[HostPattern, ...] = _key(
         (), "hosts.patterns", "--allow-host HOST[:PORT]",
         "A host to reach through the gateway. Without a port, 80 and 443.",
+    )  # fmt: skip
+    ask_hosts: bool = _key(
+        False, "words.switch", "",
+        "Ask about a host that is not allowed, while its connection waits.",
     )  # fmt: skip
     resolve: Mapping[str, str] = _key(
         _EMPTY, "hosts.pins", "NAME=ADDRESS",

@@ -103,13 +103,14 @@ def _resolve(old: Mapping[str, str], new: Mapping[str, str], policy: Policy) -> 
     """A name that is still allowed must keep its `resolve` entry, or it would lead elsewhere."""
     unpinned = [name for name in old if name not in new]
     moved = any(host.matches(name) for host in reachable(policy) for name in unpinned)
-    return _fewer(old, new, policy) and not moved
+    return _fewer(old, new, policy) and not moved and not (unpinned and policy.ask_hosts)
 
 
 def _http(old: Any, new: Any, policy: Policy) -> bool:
     """A rule also holds a mock, a rate or a cost, so it can go only together with its host."""
     dropped = [rule for rule in old if rule not in new]
     exposed = any(rule.host.overlaps(host) for rule in dropped for host in reachable(policy))
+    exposed |= bool(dropped) and policy.ask_hosts  # a yes would allow its host with no rule
     return tuple(rule for rule in old if rule in new) == new and not exposed
 
 
@@ -135,6 +136,7 @@ _RULES: dict[str, Rule] = {
     "rlimits": _rlimits,
     "budget": _budget,
     "allow_hosts": _allow_hosts,
+    "ask_hosts": lambda old, new, policy: not new,
     "resolve": _resolve,
     "http": _http,
     "runner": _runner,

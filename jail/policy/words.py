@@ -1,4 +1,4 @@
-"""Parsers for variables, labels and image names. No message quotes a variable's value."""
+"""Parsers for switches, variables, labels and image names. No message quotes a variable's value."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def _scalar(value: object) -> str:
     elif type(value) is float or (type(value) is int and value.bit_length() <= 128):
         value = str(value)
     return text(value, "the value", empty=True)
+
+
+def switch(value: object, folder: str | None) -> bool:
+    if not isinstance(value, bool):
+        raise Invalid(f"expected true or false, got {shown(value)}")
+    return value
 
 
 def variable_name(value: object) -> str:

@@ -10,7 +10,14 @@ from jail.policy import Policy, restored, stored
 from jail.policy.storage import REMOVED
 from jail.receipt import Receipt
 
-_NETWORK = {"network": "none", "allow_hosts": [], "resolve": {}, "secrets": {}, "publish": []}
+_NETWORK = {
+    "network": "none",
+    "allow_hosts": [],
+    "ask_hosts": False,
+    "resolve": {},
+    "secrets": {},
+    "publish": [],
+}
 
 
 class ReplayPolicy:
@@ -71,7 +78,8 @@ class ReplayPolicy:
     def _limit_network(self, online: bool) -> None:
         keys = self._keys
         offline = _NETWORK | {"http": [rule for rule in keys["http"] if "mock" in rule]}
-        if all(keys[key] == offline[key] for key in ("network", "allow_hosts", "publish", "http")):
+        ways_out = ("network", "allow_hosts", "ask_hosts", "publish", "http")
+        if all(keys.get(key, offline[key]) == offline[key] for key in ways_out):
             return
         if online:
             self.caveats.append("its requests are sent again, to live servers")

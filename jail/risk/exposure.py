@@ -32,7 +32,7 @@ def reach(policy: Policy, view: View) -> Reach:
 
 
 def _is_connected(policy: Policy) -> bool:
-    ways = (policy.allow_hosts, policy.http, policy.publish, policy.tools)
+    ways = (policy.allow_hosts, policy.ask_hosts, policy.http, policy.publish, policy.tools)
     return policy.network == "host" or any(ways)
 
 
@@ -72,6 +72,8 @@ def _weigh_network(found: Findings, policy: Policy, view: View, env: Mapping[str
     for host, place in hosts:
         rule = "wildcard-host" if host.name.startswith("*") else "allowed-host"
         found.setdefault(rule, (host.name, place))
+    if policy.ask_hosts:  # `--yes` approves every host
+        found.setdefault("wildcard-host", ("*", "policy: ask_hosts"))
     if policy.publish:
         found["published-port"] = (str(policy.publish[0].jail), "policy: publish")
     for name, tool in policy.tools.items():

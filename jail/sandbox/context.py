@@ -57,7 +57,7 @@ class _Call(ActiveRun):
         super().__init__(plan, jailed)
         self._home, self.approve, self.emit = home, call.approve, emit
         self.before: str | None = None  # the state that it started from, if that was marked
-        self.say = call.say
+        self.say, self.ours = call.say, call.ours
         self.rewrites: Rewrites | None = None
         self.writes = not call.ours or transfer.written_by(call) is not None
         self.replaces: str | None = None  # for `write_file`, its path from the workspace
@@ -348,8 +348,14 @@ class SandboxContext(RunContext):
                 with contextlib.suppress(errors.JailError):  # stored now, for a later command
                     self._auto.check(self.jail.layer)
 
+    def _ask(self, kind: str, target: str, reasons: tuple[str, ...]) -> bool | None:
+        """Between calls the terminal is not ours to use: an agent's interface may be on it."""
+        if kind == "host" and all(call.ours for call in self._calls):
+            return None
+        return super()._ask(kind, target, reasons)
+
     def _set_calls(self, calls: list[_Call]) -> None:
-        """A tool's question goes to the latest call under way that has an `approve`."""
+        """The gateway's question goes to the latest call under way that has an `approve`."""
         writes = any(call.writes for call in calls)
         approve = next((call.approve for call in reversed(calls) if call.approve), None)
         # In one step, which Ctrl-C cannot divide.

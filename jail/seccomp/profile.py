@@ -95,10 +95,12 @@ def _action(holder: dict[str, Any], where: str, key: str, errno_key: str) -> int
     action: int = _choice(holder.get(key), where + key, ACTIONS)
     if action != ERRNO:
         return action
-    if name := holder.get(errno_key):  # Podman's spelling
+    if name := holder.get(errno_key):  # Podman's spelling: a name, or a number in a string
         number = vars(errno).get(name) if isinstance(name, str) else None
+        if isinstance(name, str) and re.fullmatch(r"[0-9]{1,10}", name):
+            number = _number(int(name), where + errno_key, _MAX_ERRNO)
         if not isinstance(number, int):
-            raise _expected(where + errno_key, name, 'a name such as "EPERM"')
+            raise _expected(where + errno_key, name, 'a name such as "EPERM" or a number as "38"')
     else:
         number = holder.get(errno_key + "Ret", errno.EPERM)
     return ERRNO | _number(number, f"{where}{errno_key}Ret", _MAX_ERRNO)

@@ -46,7 +46,7 @@ class Session:
 
 
 @contextlib.contextmanager
-def served(workspace, *flags):
+def served(workspace, *flags, **options):
     server = StdioServerParameters(
         command=PYJAIL[0],
         args=[*PYJAIL[1:], "mcp", *flags],
@@ -55,7 +55,7 @@ def served(workspace, *flags):
     )
     with (
         start_blocking_portal() as portal,
-        portal.wrap_async_context_manager(Client(server)) as client,
+        portal.wrap_async_context_manager(Client(server, **options)) as client,
     ):
         yield Session(portal, client, workspace)
 

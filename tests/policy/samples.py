@@ -31,6 +31,7 @@ EVERY_KEY = {
     "package_stores": "none",
     "seccomp": "/srv/profile.json",
     "allow_hosts": ["*.example.com", "[::1]:8080", "localhost:81,82"],
+    "ask_hosts": True,
     "resolve": {"db.example.com": "10.0.0.7"},
     "publish": [8000, "0:9000"],
     "http": [

@@ -29,6 +29,7 @@ DOCKER_STYLE = profile(
     entry("personality", "ALLOW", (0, "EQ", 0), (0, "EQ", 8)),
     entry("kill", "ALLOW", (0, "GT", 1), (1, "EQ", 15)),
     entry("sync", "ERRNO", errno="EACCES"),
+    entry("fsync", "ERRNO", errno="13"),
     entry("syncfs", "ERRNO"),
     defaultErrnoRet=ENOSYS,
     archMap=[{"architecture": "SCMP_ARCH_X86_64", "subArchitectures": ["SCMP_ARCH_X86"]}],
@@ -47,6 +48,7 @@ def test_docker_style_profile(machine, own, other):
         assert outcome(*attempt) == ERRNO | ENOSYS, attempt
     assert [outcome("personality", n) for n in (0, 8, 4)] == [ALLOW, ALLOW, ERRNO | ENOSYS]
     assert [outcome("sync"), outcome("syncfs")] == [ERRNO | EACCES, ERRNO | EPERM]
+    assert outcome("fsync") == ERRNO | EACCES
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,7 @@ BROKEN = {
     "value is -1": profile("ALLOW", entry("read", "ERRNO", (0, "EQ", -1))),
     "SCMP_CMP_LIKE": profile("ALLOW", entry("read", "ERRNO", (0, "LIKE", 0))),
     "errnoRet is 70000": profile("ALLOW", entry("read", "ERRNO", errnoRet=70000)),
+    "errno is 4096": profile("ALLOW", entry("read", "ERRNO", errno="4096")),
     'errno is "EWHAT"': profile("ALLOW", entry("read", "ERRNO", errno="EWHAT")),
     "minKernel": profile("ALLOW", entry("read", "ERRNO", includes={"minKernel": "new"})),
     "'ptrcae', which is no known call": profile("ALLOW", entry("ptrcae", "ERRNO")),

@@ -14,9 +14,15 @@ from jail import STDOUT, JailError, Sandbox
 from jail.integrations.extras import needs
 
 with needs("mcp"):
-    from mcp.server.mcpserver import Image, MCPServer
+    from mcp.server.mcpserver import Context, Image, MCPServer
     from mcp.server.mcpserver.exceptions import ToolError
-    from mcp.types import CallToolResult, ContentBlock, TextContent, ToolAnnotations
+    from mcp.types import (
+        CallToolResult,
+        ContentBlock,
+        InputRequiredResult,
+        TextContent,
+        ToolAnnotations,
+    )
     from pydantic import Field
 
     from jail.integrations.commands import (
@@ -29,6 +35,7 @@ with needs("mcp"):
         with_remarks,
     )
     from jail.integrations.mcp.cells import MAX_IMAGE, PNG, Cells
+    from jail.integrations.mcp.questions import Questions
 
 MAX_TEXT = 32 << 10  # bytes of one answer
 MAX_CODE = (128 << 10) - 1  # bytes of one argument to a program
@@ -45,25 +52,36 @@ network access, and reviews changes to the workspace afterwards."""
 class Tools:
     def __init__(self, sandbox: Sandbox, approves: bool) -> None:
         self._sandbox = sandbox
-        self._commands = Commands(sandbox, lambda request: approves)
+        self._questions = Questions(approves)
+        self._commands = Commands(sandbox, self._questions.approve)
         self._cells = Cells(self._commands)
 
-    async def run_shell(self, command: str, timeout: Seconds = 120) -> CallToolResult:
+    async def run_shell(
+        self, context: Context, command: str, timeout: Seconds = 120
+    ) -> CallToolResult | InputRequiredResult:
         """Run a shell command in the workspace, and return its output and errors together.
 
         Each call is a new shell, with no input. `server &` keeps running after the call.
         """
+        return await self._questions.during(context, lambda: self._shell(command, timeout))
+
+    async def _shell(self, command: str, timeout: float) -> CallToolResult:
         with _told_to_the_model():
             argv = shell(_checked(command))
             done = await self._commands.run_async(argv, stderr=STDOUT, timeout=timeout)
         said = remarks(done.receipt) + ([f"exit status {done.status}"] if done.status else [])
         return _answer(done.stdout, said, failed=done.status != 0)
 
-    async def run_python(self, code: str, timeout: Seconds = 120) -> CallToolResult:
+    async def run_python(
+        self, context: Context, code: str, timeout: Seconds = 120
+    ) -> CallToolResult | InputRequiredResult:
         """Run Python code. Variables and imports last from call to call, as in a notebook.
 
         Returns what it printed, the value of its last expression, and any matplotlib figures.
         """
+        return await self._questions.during(context, lambda: self._python(code, timeout))
+
+    async def _python(self, code: str, timeout: float) -> CallToolResult:
         with _told_to_the_model():
             done, figures, said = await self._cells.run(_checked(code), timeout)
         return _answer(done.stdout, said, failed=done.status != 0, images=figures)
