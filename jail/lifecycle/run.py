@@ -129,10 +129,11 @@ class Run:
     def _check_can_trace(self, runner: str) -> None:
         if runner != "jail" and self._on_calls():
             is_escalated = runner == "container" and self._context.policy.runner == "auto"
-            why = f"{decision.summary(self._risk)}, and " if is_escalated else ""
+            why = f"it was chosen for {decision.summary(self._risk)}; " if is_escalated else ""
+            advice = f"{why}use --runner jail, or --audit full with `exec`"
             raise errors.UnavailableError(
-                f"{why}the {runner} runner cannot trace system calls, which `learn` and"
-                ' audit = "trace" need; use --runner jail, or --audit full with `exec`'
+                f"the {runner} runner cannot trace system calls, which `learn` and"
+                f' audit = "trace" need; {advice}'
             )
 
     def abandon(self) -> None:
