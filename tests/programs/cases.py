@@ -120,8 +120,8 @@ CASES = [
          "~/proxy/example.com/answer/@v/v1.0.0.mod": "module example.com/answer\n",
          "~/proxy/example.com/answer/@v/v1.0.0.info": '{"Version": "v1.0.0"}'},
         "(cd ~/source && jar cMf ~/proxy/example.com/answer/@v/v1.0.0.zip */*/answer.go)\n"
-        "GOPROXY=file://$HOME/proxy GOSUMDB=off GOFLAGS=-modcacherw go mod tidy\n"
-        "rm -r ~/source ~/proxy",
+        "export GOPROXY=file://$HOME/proxy GOSUMDB=off GOFLAGS=-modcacherw\n"
+        "go mod download && go mod tidy && rm -r ~/source ~/proxy",
     ),
     Case(
         "cargo", "Rust", "Builds and runs a program offline from the user's git dependencies",
