@@ -16,6 +16,10 @@ SECRET, SETTINGS, NOT_A_KEY = "secret", "settings", "not a key"
 _MAX_KEY_SIZE = 64 << 10
 _MAX_UNNAMED = 256  # files to read in one folder. One with more is a data set, and only names count
 _KEY_MARKERS = (b"PRIVATE KEY-----", b"PRIVATE KEY BLOCK-----", b"PuTTY-User-Key-File-")
+_COMPOSER_LOGINS = (
+    b"http-basic github-oauth gitlab-oauth gitlab-token bitbucket-oauth forgejo-token bearer"
+    b" custom-headers client-certificate".split()
+)
 _GIT_SETTINGS = ("config", "config.worktree")
 _GIT_DATA = ("objects", "refs", "logs", "lfs", "hooks", "rr-cache")
 
@@ -123,6 +127,10 @@ def _holds_key(path: str, *, if_locked: bool) -> bool:
         data = read_regular(path, _MAX_KEY_SIZE)
     except OSError as error:  # the owner of a locked file can unlock it, in the jail too
         return if_locked and isinstance(error, PermissionError)
+    if path.endswith("/auth.json"):  # also a usual name for translations, which map to strings
+        packed = b"".join(data.split())
+        if any(b'"%s":{' % kind in packed for kind in _COMPOSER_LOGINS):
+            return True
     # A script or a document may mention a marker. In a key, a line or a field of JSON ends there.
     return b"\0" not in data and any(_ends_line(data, marker) for marker in _KEY_MARKERS)
 

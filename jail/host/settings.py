@@ -18,11 +18,16 @@ _NAME_MARKS = str.maketrans("", "", "\"' \t")
 
 def chosen(data: bytes, names: Sequence[str]) -> bytes:
     """The settings that match `names`, or with no names all, without credentials."""
+    return without_credentials(selected(data, names))
+
+
+def selected(data: bytes, names: Sequence[str]) -> bytes:
+    """As `chosen`, but with any credentials that those settings hold."""
     is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     if names:
         text = (_elements if text.lstrip().startswith("<") else _lines)(text, names)
-    return without_credentials(text.encode())
+    return text.encode()
 
 
 def _lines(text: str, names: Sequence[str]) -> str:

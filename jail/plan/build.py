@@ -94,7 +94,7 @@ class Planner:
         is_named = (policy.workspace and not extras.implied_workspace) or top in (*read, *write)
         if mode != "empty" and not is_named and within(base.real_home, top):
             masks.home_entries(grants, base.real_home)
-        stores = Stores(grants, base, self._env, (top, *write))
+        stores = Stores(grants, base, self._env, (top, *write), privileged=self._user.privileged)
         packages = policy.package_stores == "auto" and not policy.image
         stores.add(self._finder, top, cwd, packages=packages, has_files=mode != "empty")
         system = with_room_for(base.system, grants, base.toolchain_mounts)
@@ -133,7 +133,7 @@ class Planner:
             forced_env=forced,
             writes_host=bool(write) or mode == "direct",
             notice=notice,
-            caveat=caveat,
+            caveat=". Also, ".join(filter(None, (caveat, stores.caveat))),
         )
 
     def _spelling_of(self, cwd: str) -> str:

@@ -20,8 +20,13 @@ if TYPE_CHECKING:
     from jail.plan.masks import Finder
 
 _MAX_SETTINGS_SIZE = 1 << 20  # a larger file is shown empty
-_VERSION_FOLDERS = ("versions", "envs")  # each entry there is a toolchain of its own
-_TOOL_FOLDERS = ("installs", "candidates")  # each entry there is a folder of versions
+_VERSION_FOLDERS = (
+    "versions",
+    "envs",
+    "plugins",
+    "nodejs",
+)  # each entry there is a toolchain of its own
+_TOOL_FOLDERS = ("installs", "candidates", "image")  # each entry there is a folder of versions
 
 
 class Found:
@@ -76,8 +81,8 @@ class Found:
         """The content to show in place of the file's own, or None if it needs no mask."""
         if path in self._named:
             return None
-        if kind == SECRET:
-            return b""
+        if kind == SECRET:  # Composer stops at an auth.json that is not JSON
+            return b"{}\n" if path.endswith("/auth.json") else b""
         status = self._stats.lstat(path)
         if not (status and stat.S_ISREG(status.st_mode) and status.st_size):
             return None
@@ -119,7 +124,9 @@ def in_toolchains(stats: StatCache, shown: Sequence[str]) -> dict[str, bytes]:
             if any(within(path, place) for place in ("/usr", *shown)):
                 status = stats.lstat(real := os.path.realpath(path))
                 if status and status.st_size and path[len(prefix) + 1 :] in redacted:
-                    found[real] = without_credentials(stats.read(real, _MAX_SETTINGS_SIZE))
+                    text = stats.read(real, _MAX_SETTINGS_SIZE)
+                    if len(text) != status.st_size or without_credentials(text) != text:
+                        found[real] = without_credentials(text)
                 elif status and status.st_size:
                     found[real] = b""
     return found

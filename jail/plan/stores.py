@@ -14,6 +14,7 @@ from jail.host.redaction import without_credentials
 from jail.launcher.spec import SETTINGS, Mount
 from jail.paths import within
 from jail.plan.grants import SHOWS_THE_HOST, enclosing
+from jail.text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 _MAX_DEPTH = 2  # of the search for markers, which is checked before every run
 _MAX_SETTINGS_SIZE = 1 << 18
 _NOT_SEARCHED = ("node_modules", "vendor", "target", "build", "dist", "venv", "__pycache__")
+_TAKE_ID_MAPPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs")
+_TAKE_NO_OVERLAY = ("vfat", "exfat", "msdos")
 _MARKERS = {word for entry in layouts.ENTRIES for word in words(entry, "marker")}
 _WILD_MARKERS = [marker for marker in _MARKERS if "*" in marker]
 _WILD_ENDS = tuple(marker.partition("*")[2] for marker in _WILD_MARKERS if marker[-1] != "*")
@@ -37,12 +40,22 @@ class Stores:
     """Adds mounts to `grants`, which already holds the workspace and what the policy grants."""
 
     def __init__(
-        self, grants: Grants, base: BaseMounts, env: Mapping[str, str], writable: Sequence[str]
+        self,
+        grants: Grants,
+        base: BaseMounts,
+        env: Mapping[str, str],
+        writable: Sequence[str],
+        *,
+        privileged: bool,
     ) -> None:
+        """`writable` begins with the workspace."""
+        self._privileged = privileged
         self.env = dict(base.variables)
         self.variables: set[str] = set()  # those of `env` that are of no use without these mounts
         self.readable: set[str] = set()  # the stores that are of use even if they are read-only
         self._grants, self._base, self._caller, self._writable = grants, base, env, writable
+        self.caveat = ""  # about the first store that the jail may lack
+        self._has_login = False  # whether the current entry's index settings held one
         self._granted = tuple(grants.mounts)
         self._places = layouts.Places(env, base.real_home)
 
@@ -50,6 +63,7 @@ class Stores:
         """Without `packages`, only the toolchains get their settings."""
         markers = _markers(finder, top, cwd) if packages and has_files else set()
         for number, entry in enumerate(layouts.ENTRIES):
+            self._has_login = False
             is_toolchain = number in self._base.entries
             if is_toolchain or (packages and "when" not in entry):
                 self._add_settings(entry, top)
@@ -65,7 +79,14 @@ class Stores:
                 if not (real and os.path.isdir(real) and os.access(real, os.R_OK | os.X_OK)):
                     continue
                 around = enclosing(grants.mounts, target := grants.resolve(place))
-                if self._can_show(real, target) and not (around and around.kind == "store"):
+                if not self._can_show(real, target) or (around and around.kind == "store"):
+                    continue
+                if self._has_login and pattern in words(entry, "records"):
+                    self._note(real, "is left out, since it records the login in your index's URL")
+                elif grants.table.beneath(real):  # an overlay cannot span mounts
+                    self._note(real, "is left out, since it has a mount beneath it")
+                else:
+                    self._note_filesystem(real)
                     grants.bind("store", real, target, writable=True)
                     shown.append((real, target))
                     self.readable.update([target] if key == "store" else [])
@@ -75,14 +96,38 @@ class Stores:
         for name, pattern in entry.get("set", ()):
             self.env[name] = self._places.expand(pattern)
             self.variables.add(name)
-        for _, path in self._places.find(grants.stats, words(entry, "hide")):
+        redacted = [word for word in words(entry, "redact") if word[0] in "~$/"]
+        for pattern, path in self._places.find(grants.stats, words(entry, "hide") + redacted):
             real = grants.stats.resolve(path)
             if not any(within(real, source) and source == target for source, target in shown):
                 continue
-            if os.path.isdir(real):  # the tool has to be able to fill it again
+            if pattern in redacted:
+                text = grants.stats.read(real, _MAX_SETTINGS_SIZE)
+                if (clean := without_credentials(text)) != text:
+                    grants.mask(real, clean)
+            elif os.path.isdir(real):  # the tool has to be able to fill it again
                 self._add_private(real)
             else:
                 grants.mask(real)
+
+    def _note_filesystem(self, store: str) -> None:
+        """The launcher drops a store that it cannot mount. Only the filesystem foretells that."""
+        table = self._grants.table
+        if not (holder := table.holding(store)):
+            return
+        kind, place = holder.filesystem, f"is on {printable(holder.filesystem)}"
+        # With a workspace that takes no mapping, the program stays root and needs none.
+        is_mapped = self._privileged and holder != table.holding(self._writable[0])
+        if kind in _TAKE_NO_OVERLAY:
+            self._note(store, f"{place}, and is left out if that takes no overlay")
+        elif is_mapped and kind not in _TAKE_ID_MAPPING:
+            self._note(store, f"{place}, and is left out if that takes no id mapping")
+
+    def _note(self, store: str, trouble: str) -> None:
+        self.caveat = self.caveat or (
+            f"the package store {printable(store)} {trouble};"
+            " if that is the cause, name it with --read or --write"
+        )
 
     def _can_show(self, real: str, target: str) -> bool:
         toolchain = self._base.by_target.get(target)
@@ -90,7 +135,6 @@ class Stores:
             layouts.is_too_wide(real, self._base.real_home)
             or any(within(path, real) for path in self._writable)
             or self._is_granted(target)
-            or self._grants.table.beneath(real)  # an overlay cannot span mounts
             or (toolchain and toolchain.kind == "system")
         )
 
@@ -111,7 +155,9 @@ class Stores:
         for pattern in words(entry, "env"):
             for name in self._caller if "*" in pattern else [pattern]:
                 if name in self._caller and matches(name, pattern):
-                    if value := _without_logins(self._caller[name]):
+                    value = _without_logins(self._caller[name])
+                    self._has_login |= value != self._caller[name]
+                    if value:
                         self.env[name] = value
 
     def _add_file(self, source: str | None, target: str, names: Sequence[str]) -> bool:
@@ -121,7 +167,9 @@ class Stores:
             return False
         from jail.host import settings
 
-        if not (data := settings.chosen(data, names)):
+        whole, data = settings.selected(data, names), settings.chosen(data, names)
+        self._has_login |= data != whole
+        if not data:
             return False
         folder, name = os.path.split(target)
         target = f"{grants.resolve(folder).rstrip('/')}/{name}"

@@ -7,7 +7,7 @@ import pytest
 import jail
 from jail.host import layouts, settings
 from tests.host.test_toolchains import home, on_path, script  # noqa: F401
-from tests.support import bare, jailed
+from tests.support import IS_ROOT, bare, jailed, with_own_mounts
 
 # ruff: noqa: F811, E501
 
@@ -16,10 +16,11 @@ STORES = {
     "go.mod": "go/pkg/mod",
     "services/api/pom.xml": ".m2/repository",
     "build.gradle.kts": ".gradle/caches/modules-2",
-    "package.json": ".cache/node/corepack",
     "pnpm-lock.yaml": ".local/share/pnpm/store",
     "poetry.lock": ".cache/pypoetry/virtualenvs",
     ".pre-commit-config.yaml": ".cache/pre-commit",
+    "playwright.config.ts": ".cache/ms-playwright",
+    "package.json": ".cache/node/corepack",
     "plot.R": "R/x86_64-pc-linux-gnu-library",
 }
 CHANGE = "cd ~/.cargo/registry && cat a/file && echo new > a/file && mkdir a/b && cat a/file"
@@ -154,6 +155,50 @@ def test_shims_choose_the_same_version(home, monkeypatch):
     assert jailed("node", cwd=home / "work/app").stdout == "2\n"
 
 
+@pytest.mark.parametrize(
+    ("marker", "needed", "secret"),
+    [
+        ("playwright.config.ts", ".cache/ms-playwright/chromium-1/chrome", ".cache/ms-playwright/mcp-chrome-profile/Cookies"),
+        ("poetry.lock", ".cache/pypoetry/virtualenvs/a/src/b/c", ".cache/pypoetry/virtualenvs/a/src/b/.git/config"),
+        ("Pipfile", ".local/share/virtualenvs/a/src/b/c", ".local/share/virtualenvs/a/src/b/.git/config"),
+        ("bun.lock", ".bun/install/cache/1.git/HEAD", ".bun/install/cache/1.git/config"),
+    ],
+)  # fmt: skip
+def test_credentials_inside_a_store(home, ws, marker, needed, secret):
+    write(ws / marker)
+    write(home / needed, "works")
+    write(home / secret, "url = https://me:canary@example.com/x\n")
+    seen = jailed(f"cat ~/{needed} ~/{secret}").stdout
+    assert seen.startswith("works") and "canary" not in seen
+
+
+def test_a_cache_that_records_a_login_is_left_out(home, ws, monkeypatch):
+    write(ws / "package.json")
+    write(entry := home / ".npm/_cacache/index-v5/a", "entry")
+    write(home / ".npmrc", "registry=https://example.com\n//example.com/:_authToken=canary\n")
+    assert jailed(["cat", entry]).stdout == "entry"
+    write(home / ".npmrc", "registry=https://me:canary@example.com\n")
+    assert jailed(["cat", entry]).stdout == ""
+    (home / ".npmrc").unlink()
+    monkeypatch.setenv("npm_config_registry", "https://me:canary@example.com")
+    assert jailed(["cat", entry]).stdout == ""
+
+
+def test_a_failing_run_names_the_store_that_it_lacked(crate):
+    done = with_own_mounts(
+        f"mount -t tmpfs none {crate.parent}; $J -- true; echo ok >&2; $J -- false"
+    )
+    before, _, after = done.stderr.partition("ok\n")
+    assert "package store" not in before and "registry is left out" in after
+    if IS_ROOT:  # nobody else needs an id mapping
+        store = crate.parent.parent
+        mount = f"mount -t ramfs none {store}; echo new > {store}/a"
+        done = with_own_mounts(
+            f"{mount}; $J -- cat {store}/a || $J --read {store} -- cat {store}/a"
+        )
+        assert "takes no id mapping" in done.stderr and done.stdout == "new\n"
+
+
 def test_rehash_does_not_fail(home, monkeypatch):
     script(home / ".pyenv/libexec/pyenv-rehash", "touch ~/.pyenv/shims/.pyenv-shim")
     script(home / ".pyenv/shims/pip", "echo installed; ~/.pyenv/libexec/pyenv-rehash")
@@ -170,6 +215,11 @@ def test_rehash_does_not_fail(home, monkeypatch):
         ("brew/bin", "brew/Cellar/a/1/bin/a", "brew/Cellar/b/1/lib/b", "brew/etc/my.cnf"),
         ("maven/bin", "maven/bin/mvn", "maven/boot/a.jar", "maven/conf/settings.xml"),
         ("gradle/bin", "gradle/bin/gradle", "gradle/lib/a.jar", "gradle/init.d/a.gradle"),
+        (".sdkman/candidates/maven/3/bin", ".sdkman/candidates/maven/3/bin/mvn", ".sdkman/candidates/java/21/release", ".sdkman/candidates/maven/3/conf/settings.xml"),
+        (".sdkman/candidates/gradle/8/bin", ".sdkman/candidates/gradle/8/bin/gradle", ".sdkman/candidates/gradle/8/lib/a.jar", ".sdkman/candidates/gradle/8/init.d/a.gradle"),
+        (".volta/bin", ".volta/bin/volta-shim", ".volta/tools/user/platform.json", ".volta/tools/image/node/22/etc/npmrc"),
+        (".volta/bin", ".volta/bin/volta-shim", ".volta/tools/image/node/22/bin/node", ".volta/log/volta-error.log"),
+        (".asdf/shims", ".asdf/shims/node", ".asdf/plugins/node/bin/list", ".asdf/plugins/node/.git/config"),
         ("bin", "bin/rustup", ".rustup/toolchains/a", ".cargo/credentials.toml"),
     ],
 )  # fmt: skip

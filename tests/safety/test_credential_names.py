@@ -71,6 +71,12 @@ def test_examples_dependencies_and_lookalikes_are_shown(ws):
     assert holding("shown", ws) == sorted(names)
 
 
+def test_composers_logins_are_masked_and_leave_valid_json(ws):
+    plant(ws, ["auth.json"], '{\n  "github-oauth" : {\n    "example.com": "canary"\n  }\n}')
+    plant(ws, ["en/auth.json"], text := '{"bearer": "Bearer", "password": "Your password"}')
+    assert jailed("cat auth.json en/auth.json").stdout == "{}\n" + text
+
+
 def git_config(text):
     return bare("git config --file - --list", input=text, check=True).stdout
 

@@ -63,6 +63,7 @@ def test_each_tools_own_names(work):
         lefthook-local.yaml .lefthook.toml .config/lefthook-local.jsonc .lefthook/pre-commit/x.sh
         .config/mise/config.toml .config/mise/conf.d/a.toml mise.dev.toml sub/mise/config.toml
         .config/mise.local.toml .husky/pre-push .pre-commit-config.yaml .zed/tasks.json
+        .miserc.local.toml .gradle/init.d/a.gradle .mavenrc .oh-my-zsh/custom/a.zsh
         .git/info/attributes .git/info/exclude .git/MERGE_HEAD .git/rr-cache/a/postimage
     """.split()
     ordinary = ["lefthook.md", "mise/main.py", "docs/promise.toml"]
