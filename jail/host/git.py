@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
     Result = TypeVar("Result")
 
+_MAX_MAPPED_SIZE = 64 << 20  # each jail holds such an index in memory
+
 
 def unchanged(stats: StatCache, repository: Repository, stamps: dict[str, int]) -> list[str]:
     """Those files of `stamps` whose content the index names, so that git can show it anyway."""
@@ -67,6 +69,25 @@ def tracked(
 
     fields = _cached(stats, repository, "tracked", (covered, with_contents), compute)
     return Tracked(*fields or ([], {}, b""))
+
+
+def with_owner(
+    stats: StatCache,
+    repository: Repository,
+    masked: bytes,
+    owner: tuple[int, int],
+    shown: tuple[int, int],
+) -> tuple[bytes, list[bytes]]:
+    """As `git_stat.with_owner`. `masked` is the index from `tracked`, if the jail gets that."""
+
+    def compute() -> tuple[bytes, list[bytes]]:
+        from jail.host import git_stat
+
+        index = masked or StatCache().read(f"{repository.own}/index", _MAX_MAPPED_SIZE)
+        return git_stat.with_owner(index, owner, shown)
+
+    checksum = masked[-32:]
+    return _cached(stats, repository, "owner", (checksum, owner, shown), compute) or (b"", [])
 
 
 def _index_bytes(repository: Repository) -> bytes:

@@ -173,7 +173,9 @@ class RunContext:
         def fill(jail: JailConnection) -> None:
             nonlocal manifest
             if plan.workspace_mode == "copy":
-                manifest = copy_workspace(plan, jail, jail.check_room)
+                manifest = copy_workspace(
+                    plan, jail, jail.check_room, maps_ids=runner != "landlock"
+                )
             if self.furnish:
                 self.furnish(plan, jail)
 
@@ -228,8 +230,13 @@ def checked(policy: Policy | None) -> Policy:
 
 
 def copy_workspace(
-    plan: Plan, jail: JailConnection, progress: Callable[[int, int], None] | None = None
+    plan: Plan,
+    jail: JailConnection,
+    progress: Callable[[int, int], None] | None = None,
+    *,
+    maps_ids: bool = True,
 ) -> Manifest:
+    from jail.host.user import current
     from jail.workspace.copy import copy_tree
 
     user = jail.enforcement.setup.host_user
@@ -241,6 +248,7 @@ def copy_workspace(
         replaced=plan.replaced,
         owner=owner,
         progress=progress,
+        shown=current().inside if maps_ids else None,
     )
 
 

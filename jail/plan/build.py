@@ -102,7 +102,7 @@ class Planner:
         as_usual = system is base.system and toolchain_mounts is base.toolchain_mounts
         earlier = base.by_target if as_usual else {m.target: m for m in system + toolchain_mounts}
         notice = self._mask(top, mode, (*read, *write), earlier, extras) or notice
-        git_env = self._git_settings(top, mode, alias if cwd == top else top)
+        git_env = self._git_settings(top, alias if cwd == top else top)
         grants.pin()
         run_mounts = grants.ordered(earlier)
 
@@ -193,14 +193,13 @@ class Planner:
             self._grants.resolve(os.path.join(top, pointer.removeprefix("gitdir: ") or ".git"))
         return repository
 
-    def _git_settings(self, top: str, mode: str, spelled: str) -> dict[str, str]:
+    def _git_settings(self, top: str, spelled: str) -> dict[str, str]:
         """Add git's files of settings. Returns the variables for git."""
         env = {name: self._env[name] for name in git_settings.VARIABLES if name in self._env}
         if enclosing(self._grants.mounts, git_settings.CONFIG):
             return env  # a grant of /run leaves no place for them
         settings = git_settings.GitSettings(self.stats, self._env, self.base.home, top, spelled)
-        same_stat = mode != "copy" and self._user.inside == self._user.ids
-        for mount in settings.files(self._git_ignored, same_stat=same_stat):
+        for mount in settings.files(self._git_ignored):
             self._grants.add(mount)
         # /etc/gitconfig includes the file too, but a git from another prefix does not read that.
         return env | {"GIT_CONFIG_SYSTEM": git_settings.CONFIG}
@@ -270,6 +269,8 @@ class Planner:
         self._git_ignored = git_masks.conceal(
             grants, covers, covered, contents.keys() - hidden, top
         )
+        if mode in ("overlay", "read-only") and self._user.inside != self._user.ids:
+            git_masks.map_owners(grants, covers, top, self._user)
         return found.notice
 
     def _hidden(self, top: str, roots: list[str], covers: masks.Masks, extras: Extras) -> set[str]:

@@ -18,10 +18,14 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
     from jail.host.stat_cache import StatCache
+    from jail.host.user import User
+    from jail.launcher.spec import Mount
     from jail.plan.grants import Grants
     from jail.plan.masks import Masks
 
 _MAX_IGNORE_SIZE = 1 << 20
+_MAX_REPOSITORIES = 64
+_MAPPED = "mapped"  # a receipt's word for an index that differs from the host's only in its owners
 
 
 def held_by_git(stats: StatCache, stamps: dict[str, int], home: str) -> list[str]:
@@ -70,6 +74,37 @@ def conceal(
                 continue
         lines += wanted
     return [os.fsdecode(line) for line in lines]
+
+
+def map_owners(grants: Grants, masks: Masks, top: str, user: User) -> None:
+    """Root's files have another owner in the jail, so git would take them all for edited."""
+    stats, tops = grants.stats, [top]
+    if not (stats.lstat(f"{top}/.git") and (status := stats.lstat(top))):
+        return
+    owner = (status.st_uid, status.st_gid) if user.privileged else user.ids
+    for folder in tops:
+        if not (repository := repository_at(stats, folder)):
+            continue
+        mask = grants.mounts.get(index := f"{repository.own}/index")
+        holder = masks.holder(repository.own)
+        if not (holder and holder.kind in ("overlay", "view")) or (mask and not mask.data):
+            continue
+        data, submodules = git.with_owner(
+            stats, repository, mask.data if mask else b"", owner, user.inside
+        )
+        inner = [f"{folder}/{os.fsdecode(path)}" for path in submodules[:_MAX_REPOSITORIES]]
+        tops += [p for p in inner if stats.resolve(p) == p][: _MAX_REPOSITORIES - len(tops)]
+        if data and not mask:
+            _replace(masks, index, data)
+        if data and index in grants.mounts and (status := stats.lstat(index)):
+            word = mask.source if mask else _MAPPED
+            shown = grants.mounts[index]
+            grants.add(shown._replace(data=data, source=word, mtime=status.st_mtime_ns))
+
+
+def without_mapped_owners(mounts: Iterable[Mount]) -> tuple[Mount, ...]:
+    """For a runner that does not show the workspace through the plan's id mapping."""
+    return tuple(m for m in mounts if (m.kind, m.source) != ("file", _MAPPED))
 
 
 def _replace(masks: Masks, path: str, data: bytes) -> None:

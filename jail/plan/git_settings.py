@@ -24,8 +24,6 @@ VARIABLES = (
     *("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE", "EMAIL", "GIT_LFS_SKIP_SMUDGE"),
     *("GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "GIT_COMMITTER_DATE"),
 )
-# The index records each file's inode, owner and change time, which a copy or an id mapping alters.
-_MINIMAL_STAT = b"[core]\n\tcheckStat = minimal\n\ttrustctime = false\n"
 
 # None of these holds a command, a URL or a key. "*" is the whole section.
 _ALLOWED = {
@@ -79,8 +77,8 @@ class GitSettings:
         self._top, self._spelled = top, spelled
         self._xdg = f"{env.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
 
-    def files(self, ignored: list[str], *, same_stat: bool) -> list[Mount]:
-        """`ignored` are further lines to ignore. `same_stat`: the jail sees the host's inodes."""
+    def files(self, ignored: list[str]) -> list[Mount]:
+        """`ignored` are further lines to ignore."""
         pairs, named = [], {key: (f"{self._xdg}/{name}", "") for key, name in _LISTS.items()}
         for key, value, file in self._all():
             if key in _LISTS:
@@ -100,7 +98,7 @@ class GitSettings:
             if data:
                 contents[inside := f"{FOLDER}/{_LISTS[key]}"] = data
                 pairs.append((key, inside))
-        contents[CONFIG] = git_config.render(pairs) + (b"" if same_stat else _MINIMAL_STAT)
+        contents[CONFIG] = git_config.render(pairs)
         return [Mount("file", path, mode=0o444, data=data) for path, data in contents.items()]
 
     def _all(self) -> Iterator[tuple[str, str, str]]:
@@ -133,13 +131,6 @@ class GitSettings:
             name = os.path.basename(real)
             return data if any(word in name for word in ("ignore", "exclude", "attrib")) else b""
         return data
-
-
-def with_minimal_stat(mounts: tuple[Mount, ...]) -> tuple[Mount, ...]:
-    """For a runner that copies a workspace for which the plan had an overlay."""
-    return tuple(
-        m._replace(data=m.data + _MINIMAL_STAT) if m.target == CONFIG else m for m in mounts
-    )
 
 
 def _is_allowed(key: str) -> bool:

@@ -13,6 +13,7 @@ from jail.workspace.files import content, tree
 from jail.workspace.files.builder import Builder
 from jail.workspace.files.cursor import Cursor, descend
 from jail.workspace.files.tree import Node
+from jail.workspace.git import stat_data
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,12 +39,14 @@ def copy_tree(
     owner: tuple[int, int] | None,
     progress: Callable[[int, int], None] | None = None,
     replaced: Mapping[str, bytes] | None = None,
+    shown: tuple[int, int] | None = None,
 ) -> Manifest:
     """Copy the folder `source` into the empty folder `into`, which takes its mode and `owner`.
 
     Sockets, FIFOs, devices and what the caller cannot read are left out. A `masked` path gets an
     empty placeholder. A `replaced` file, masked or not, gets those bytes in place of the host's.
-    `progress(files, bytes)` is called with the totals after each file.
+    `progress(files, bytes)` is called with the totals after each file. `shown` is `owner` as the
+    jail sees it, if the jail maps ids.
     """
     try:
         with Cursor(source) as host, Builder(into, owner) as copy:
@@ -52,6 +55,7 @@ def copy_tree(
             copier = _Copier(host, copy, progress, replaced or {})
             descend(copier.folder(root, tree.nest_paths(masked)))
             copy.stamp_links()
+        stat_data.rewrite(into, root, shown)
     except OSError as error:
         raise _explain(source, error) from error
     tree.let_clock_tick()

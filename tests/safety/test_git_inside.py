@@ -5,7 +5,7 @@ import random
 import pytest
 
 import jail
-from jail.host import git_config
+from jail.host import git_config, git_stat
 from tests.support import bare, jailed, pyjail
 
 ME = "[user]\nname = Ann\nemail = ann@example.com\n"
@@ -66,6 +66,73 @@ def test_lists_and_stat_data_without_credentials(repo, home, keys):
     line = "git diff-index HEAD; git clean -nd; git check-attr mine a.x"
     done = jailed(f"{line}; git commit -qm x --allow-empty; git config -l | grep CANARY", keys=keys)
     assert (done.stdout, done.stderr) == (sh(line), "")
+
+
+TWINS = "echo 1 > a; echo 2 > b; ln -s a link; touch -hd 2020-01-01 a b link; git add ."
+DIRTY = "git diff-index --name-only HEAD"
+SHOWN = [(), ("--workspace-mode", "copy"), ("--sandbox", "s"), ("--runner", "landlock")]
+
+
+@pytest.fixture
+def twins(repo):
+    sh(f"{TWINS}; git commit -qm twins")
+    return repo
+
+
+@pytest.mark.parametrize("flags", SHOWN)
+def test_git_sees_a_file_replaced_by_one_of_the_same_size_and_time(twins, state, flags):
+    line = f"{DIRTY}; git reset -q --keep HEAD~; git reset -q --keep ORIG_HEAD; echo -"
+    assert pyjail("exec", *flags, "--", "sh", "-c", line).stdout == "-\n"
+    line = f"cp -p b d/a; mv b a; {DIRTY}"
+    assert pyjail("exec", *flags, "--", "sh", "-c", line).stdout == "a\nb\nd/a\n"
+
+
+@pytest.mark.parametrize("keys", [*MODES, {"workspace_mode": "read-only"}])
+@pytest.mark.parametrize("version", [2, 4])
+def test_a_rewritten_index_keeps_edits_and_is_no_change(twins, keys, version):
+    sh(f"git update-index --index-version {version}; mv b a")
+    done = jailed(DIRTY, keys=keys)
+    assert (done.stdout, list(done.changes)) == ("a\nb\n", [])
+
+
+@pytest.mark.parametrize("keys", MODES)
+def test_stat_data_of_a_submodule_and_of_a_split_index(twins, keys):
+    sh("git init -q --object-format=sha256 n; cd n; echo 1 > f; git add f; git commit -qm f")
+    sh("git clone -q . ../o; git -c protocol.file.allow=always submodule -q add ../o s; cd n")
+    assert jailed(f"cd s; {DIRTY}; echo -", keys=keys).stdout == "-\n"
+    assert jailed(f"cd n; {DIRTY}", keys=MODES[1]).stdout == ""
+    sh("git update-index --split-index")
+    assert jailed("cksum .git/index", keys=keys).stdout == sh("cksum .git/index")
+
+
+def test_stat_data_after_a_rollback_and_a_reopening(twins, state):
+    def dirty(box):
+        return box.run(DIRTY, shell=True, capture_output=True, text=True, check=True).stdout
+
+    index = (twins / ".git/index").read_bytes()
+    with jail.Sandbox(name="s") as box:
+        clean = box.snapshot()
+        box.run(["cp", "-p", "b", "a"], check=True)
+        assert dirty(box) == "a\n"
+        edited = box.snapshot()
+        box.rollback(clean)
+        assert (dirty(box), list(box.changes())) == ("", [])
+        box.rollback(edited)
+    with jail.Sandbox(name="s") as box:
+        assert dirty(box) == "a\n"
+        assert (twins / ".git/index").read_bytes() == index
+        sh("echo 3 > c; git add c")
+        assert [change.path for change in box.changes().apply().applied] == ["a"]
+    assert sh("git diff --cached --name-only") == "c\n"
+
+
+def test_a_damaged_index_is_read_as_empty_or_keeps_its_length(twins):
+    chance, whole = random.Random(1), (twins / ".git/index").read_bytes()[:-20] + bytes(20)
+    assert [path for path, _ in git_stat.Index(whole).entries] == [b"a", b"b", b"d/a", b"link"]
+    for _ in range(2000):
+        data = bytearray(whole)
+        data[7], data[chance.randrange(len(data))] = chance.choice([2, 4]), chance.randrange(256)
+        assert len(git_stat.with_owner(bytes(data), (0, 0), (1, 1))[0]) in (0, len(data))
 
 
 def test_settings_in_the_workspace_cannot_name_a_secret(repo, home):

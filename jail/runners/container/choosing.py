@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from jail import errors
 from jail.bounded_cache import BoundedCache
 from jail.launcher.spec import LAYER, Mount
-from jail.plan import git_settings, workspace
+from jail.plan import git_masks, workspace
 from jail.plan.grants import enclosing
 from jail.plan_cache import NO_EXTRAS, make_plan
 from jail.policy import Policy, needs_gateway
@@ -206,7 +206,7 @@ def _with_copy(plan: Plan) -> Plan:
     bits = os.stat(plan.workspace).st_mode & 0o1777
     copy = Mount("private", plan.workspace, LAYER, writable=True, mode=bits)
     run_mounts = tuple(copy if mount.kind == "overlay" else mount for mount in plan.run_mounts)
-    run_mounts = git_settings.with_minimal_stat(run_mounts)
+    run_mounts = git_masks.without_mapped_owners(run_mounts)
     return plan._replace(workspace_mode="copy", run_mounts=run_mounts, preparable=False, caveat="")
 
 

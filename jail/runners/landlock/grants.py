@@ -11,7 +11,7 @@ from jail.host.mounts import KERNEL_FILESYSTEMS
 from jail.kernel import landlock
 from jail.launcher.spec import Mount
 from jail.paths import within
-from jail.plan import git_settings
+from jail.plan import git_masks
 from jail.plan.model import Plan
 from jail.plan.packages import COPIES
 from jail.policy.keys import NETWORK_KEYS
@@ -60,7 +60,7 @@ def adapt(plan: Plan) -> Plan:
     adapted = plan._replace(
         workspace_mode=mode,
         toolchain_mounts=toolchain_mounts,
-        run_mounts=git_settings.with_minimal_stat(mounts) if mode == "copy" else mounts,
+        run_mounts=git_masks.without_mapped_owners(mounts),
         caveat="",
     )
     _check_writable(adapted)

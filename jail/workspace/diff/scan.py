@@ -52,7 +52,7 @@ class _Scan:
         """Read a folder of a copy into `after`, sharing the nodes of untouched files."""
         for name, status in self._jail.listing():
             was, beneath = before.children.get(name) if before else None, masks.get(name, {})
-            if was and was.seen == tree.jail_stamp(status):
+            if was and tree.is_untouched(was, status):
                 after.children[name] = was
             elif "" not in beneath and (now := self._add(after, name, status)):
                 if was and was.host and tree.is_file(was):

@@ -33,7 +33,17 @@ _CLOCK_REALTIME_COARSE = 5
 class Node:
     """A file, folder or symlink."""
 
-    __slots__ = ("children", "data", "host", "link", "mode", "mtime", "seen", "size")
+    __slots__ = (
+        "children",
+        "data",
+        "host",
+        "is_rewritten",
+        "link",
+        "mode",
+        "mtime",
+        "seen",
+        "size",
+    )
 
     def __init__(self, mode: int, size: int = 0, mtime: int = 0, data: str = "", link: int = 0):
         self.mode = mode  # with the type bits
@@ -44,6 +54,7 @@ class Node:
         self.children: dict[str, Node] = {}
         self.host: Stamp = ()  # of the host's file that this stands for
         self.seen: Stamp = ()  # of the jail's file when it was known to match this
+        self.is_rewritten = False  # the jail's file is a git index with other stat data
 
     @classmethod
     def of(cls, cursor: Cursor, name: str, status: os.stat_result) -> Node | None:
@@ -99,6 +110,15 @@ def is_intact(host: Cursor, name: str, node: Node) -> bool:
 def jail_stamp(status: os.stat_result) -> Stamp:
     """On tmpfs a write through mmap can leave no trace but the access time, so that counts too."""
     return (*host_stamp(status), status.st_atime_ns)
+
+
+def is_untouched(node: Node, status: os.stat_result) -> bool:
+    """Whether the jail's file is still what `node` stands for.
+
+    A rewritten index differs from its node, so git's reading it must not count: see git/stat_data.
+    """
+    stamp = jail_stamp(status)
+    return node.seen == stamp or (node.is_rewritten and node.seen[:-1] == stamp[:-1])
 
 
 def file_clock() -> int:

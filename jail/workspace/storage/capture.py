@@ -39,7 +39,7 @@ class _Capture:
         for name, status in self._jail.listing():
             was = known.get(name)
             node: Node | None
-            if was and was.seen == tree.jail_stamp(status):
+            if was and tree.is_untouched(was, status):
                 node = was
             elif "" in masks.get(name, ()):
                 node = was or self._placeholder(name, status)

@@ -6,12 +6,14 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
+from jail.host import user
 from jail.host.removal import remove_tree
 from jail.workspace.files import tree
 from jail.workspace.files.builder import Builder
 from jail.workspace.files.cursor import descend
 from jail.workspace.files.pack import Packs
 from jail.workspace.files.tree import Node
+from jail.workspace.git import stat_data
 
 if TYPE_CHECKING:
     from jail.workspace.files.cursor import Task
@@ -25,6 +27,7 @@ def restore(fd: int, root: Node, masks: Paths, packs: Packs, owner: tuple[int, i
         descend(_prune(jail, root, masks))
         descend(_fill(jail, root, masks, packs))
         jail.stamp_links()
+    stat_data.rewrite(fd, root, user.current().inside)
     tree.let_clock_tick()
 
 
