@@ -45,19 +45,42 @@ def store(kind: str, key: Any, value: Any, files: tuple[str, ...] = ()) -> None:
     """Keep a value until one of `files` changes. A failure only costs the next command time."""
     try:
         body = marshal.dumps(((key, _CODE), {file: stamp(file) for file in files}, value))
-        path = _path(kind, key)
-        draft = f"{path}.{os.urandom(8).hex()}"
-        with open(draft, "xb") as file:
-            try:
-                file.write(MAGIC + _checksum(body) + body)
-                file.flush()
-                os.replace(draft, path)
-            except OSError:
-                os.unlink(draft)
-                raise
+        _write(path := _path(kind, key), MAGIC + _checksum(body) + body)
         _prune(os.path.dirname(path), kind)
     except OSError:
         pass
+
+
+def store_file(kind: str, key: object, data: bytes) -> str:
+    """The path of a file of `data`, which replaces the key's earlier one. Empty after a failure.
+
+    It is named by its content, so whoever still has an older path finds nothing else there.
+    """
+    import hashlib
+
+    try:
+        path = f"{(start := _path(kind, key))}-{hashlib.sha256(data).hexdigest()}"
+        folder, name = os.path.split(start)
+        for earlier in os.listdir(folder):
+            if earlier.startswith(f"{name}-") and "." not in earlier:
+                os.unlink(f"{folder}/{earlier}")
+        _write(path, data)
+        _prune(folder, kind)
+    except OSError:
+        return ""
+    return path
+
+
+def _write(path: str, data: bytes) -> None:
+    draft = f"{path}.{os.urandom(8).hex()}"
+    with open(draft, "xb") as file:
+        try:
+            file.write(data)
+            file.flush()
+            os.replace(draft, path)
+        except OSError:
+            os.unlink(draft)
+            raise
 
 
 def stamp(path: str) -> tuple[int, int, int]:

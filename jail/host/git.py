@@ -77,17 +77,25 @@ def with_owner(
     masked: bytes,
     owner: tuple[int, int],
     shown: tuple[int, int],
-) -> tuple[bytes, list[bytes]]:
-    """As `git_stat.with_owner`. `masked` is the index from `tracked`, if the jail gets that."""
+) -> tuple[str | bytes, list[bytes]]:
+    """As `git_stat.with_owner`. `masked` is the index from `tracked`, if the jail gets that.
 
-    def compute() -> tuple[bytes, list[bytes]]:
+    Otherwise the index is given as the path of a cached file, unless none can be written.
+    """
+
+    def compute() -> tuple[str | bytes, list[bytes]]:
         from jail.host import git_stat
 
         index = masked or StatCache().read(f"{repository.own}/index", _MAX_MAPPED_SIZE)
-        return git_stat.with_owner(index, owner, shown)
+        data, submodules = git_stat.with_owner(index, owner, shown)
+        file = cache.store_file("index", repository._values(), data) if data and not masked else ""
+        return file or data, submodules
 
-    checksum = masked[-32:]
-    return _cached(stats, repository, "owner", (checksum, owner, shown), compute) or (b"", [])
+    def is_whole(known: tuple[str | bytes, list[bytes]]) -> bool:
+        return isinstance(known[0], bytes) or stats.lstat(known[0]) is not None
+
+    question = masked[-32:], owner, shown  # an index ends with its checksum
+    return _cached(stats, repository, "owner", question, compute, is_whole) or (b"", [])
 
 
 def _index_bytes(repository: Repository) -> bytes:
@@ -103,13 +111,14 @@ def _cached(
     kind: str,
     question: object,
     compute: Callable[[], Result],
+    is_whole: Callable[[Result], bool] = lambda _: True,
 ) -> Result | None:
     """An answer lasts until the index changes. None if the repository has no index."""
     if not (status := stats.lstat(f"{repository.own}/index")):
         return None
     basis = question, status.st_ino, status.st_size, status.st_ctime_ns
     known: tuple[object, Result] | None = cache.fetch(kind, repository._values())
-    if known and known[0] == basis:
+    if known and known[0] == basis and is_whole(known[1]):
         return known[1]
     result = compute()
     cache.store(kind, repository._values(), (basis, result))

@@ -92,6 +92,7 @@ class Root(Tree):
         process.setns(self._host.mounts)
         try:
             sources = [self._clone(m) if m.kind in _FROM_HOST else None for m in mounts]
+            mounts = [_with_data(m) if m.data_file else m for m in mounts]
         finally:
             process.setns(self._namespace)
         files = [m for m in mounts if m.kind == "file" and m.writable]
@@ -259,3 +260,8 @@ class Root(Tree):
             write_file(f"{layer}{path}/{name}", self._stage, file)
             self._hand_over(f"{layer}{path}/{name}", self._stage)
         return layer
+
+
+def _with_data(wanted: Mount) -> Mount:
+    with step(f"open {wanted.data_file}", "stale"), open(wanted.data_file, "rb", 0) as file:
+        return wanted._replace(data=file.readall())

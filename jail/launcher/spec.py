@@ -41,6 +41,7 @@ class Mount(Record):
     stamp: tuple[int, ...] = ()  # of what a mask covers, so that an outdated spare does not fit
     mtime: int = 0  # of a `file`, in nanoseconds, where that matters
     layer: str = ""  # a private folder that takes the writes to a `view`, if the runner has one
+    data_file: str = ""  # a host file that holds `data`, where that is too large to send each time
 
     @property
     def is_writable_overlay(self) -> bool:

@@ -94,12 +94,20 @@ def map_owners(grants: Grants, masks: Masks, top: str, user: User) -> None:
         )
         inner = [f"{folder}/{os.fsdecode(path)}" for path in submodules[:_MAX_REPOSITORIES]]
         tops += [p for p in inner if stats.resolve(p) == p][: _MAX_REPOSITORIES - len(tops)]
-        if data and not mask:
-            _replace(masks, index, data)
-        if data and index in grants.mounts and (status := stats.lstat(index)):
-            word = mask.source if mask else _MAPPED
-            shown = grants.mounts[index]
-            grants.add(shown._replace(data=data, source=word, mtime=status.st_mtime_ns))
+        if not data:
+            continue
+        if not mask:
+            _replace(masks, index, b"")
+        if (shown := grants.mounts.get(index)) and (status := stats.lstat(index)):
+            shown = shown._replace(
+                source=mask.source if mask else _MAPPED, mtime=status.st_mtime_ns
+            )
+            if isinstance(data, bytes):
+                grants.add(shown._replace(data=data))
+            elif stats.lstat(data):
+                grants.add(shown._replace(data_file=data))
+            else:  # another process has just replaced it, and no index is worse than the host's
+                del grants.mounts[index]
 
 
 def without_mapped_owners(mounts: Iterable[Mount]) -> tuple[Mount, ...]:

@@ -126,6 +126,15 @@ def test_stat_data_after_a_rollback_and_a_reopening(twins, state):
     assert sh("git diff --cached --name-only") == "c\n"
 
 
+def test_a_cached_index_follows_the_host_and_may_be_deleted(twins, state):
+    assert jailed(DIRTY).stdout == ""
+    sh("git rm -q b")
+    assert jailed(DIRTY).stdout == "b\n"
+    for file in state.rglob("cache/index-*"):
+        file.unlink()
+    assert jailed(DIRTY).stdout == "b\n"
+
+
 def test_a_damaged_index_is_read_as_empty_or_keeps_its_length(twins):
     chance, whole = random.Random(1), (twins / ".git/index").read_bytes()[:-20] + bytes(20)
     assert [path for path, _ in git_stat.Index(whole).entries] == [b"a", b"b", b"d/a", b"link"]

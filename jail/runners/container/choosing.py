@@ -201,12 +201,12 @@ def _with_read_only_stores(plan: Plan) -> Plan:
 
 def _with_copy(plan: Plan) -> Plan:
     """The same plan with a copy for its workspace. An engine cannot see an overlay of ours."""
+    plan = plan._replace(run_mounts=git_masks.without_mapped_owners(plan.run_mounts))
     if plan.workspace_mode != "overlay":
         return plan
     bits = os.stat(plan.workspace).st_mode & 0o1777
     copy = Mount("private", plan.workspace, LAYER, writable=True, mode=bits)
     run_mounts = tuple(copy if mount.kind == "overlay" else mount for mount in plan.run_mounts)
-    run_mounts = git_masks.without_mapped_owners(run_mounts)
     return plan._replace(workspace_mode="copy", run_mounts=run_mounts, preparable=False, caveat="")
 
 
