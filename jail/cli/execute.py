@@ -104,6 +104,10 @@ def _start_jail(launcher: Launcher, policy: Policy | None, cwd: str | None) -> P
     elif plan:
         writes_terminal = os.isatty(1) or os.isatty(2)
         start = choice.way_to_start(reads_terminal=os.isatty(0), needs_fork=writes_terminal)
+        if plan.uncompiled:
+            from jail.plan.bytecode import with_bytecode
+
+            plan = with_bytecode(plan)[0]
         try:
             jails.prepare(plan, start)
         except (OSError, errors.JailError):

@@ -177,10 +177,8 @@ class Toolchains:
             self._show(f"{prefix}/{name}")
 
     def _add_base_of(self, venv: str) -> None:
-        for line in os.fsdecode(self._stats.read(f"{venv}/pyvenv.cfg", 8192)).splitlines():
-            key, _, value = line.partition("=")
-            if key.strip() == "home" and value.strip().startswith("/"):
-                self._add_folder(value.strip(), alone=False)
+        for home in _homes(self._stats, venv):
+            self._add_folder(home, alone=False)
 
     def _follow_links(self, folder: str) -> None:
         """pipx, uv and hand-made links in a folder on PATH lead to toolchains elsewhere."""
@@ -210,6 +208,36 @@ class Toolchains:
         status = self._stats.lstat(real)
         if alone and status and stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IXUSR:
             self._show(real)
+
+
+def uncompiled(stats: StatCache, prefixes: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """The site-packages and the base Python of each venv among `prefixes` that lacks bytecode."""
+    found = {}
+    for venv in prefixes:
+        if not os.access(f"{venv}/pyvenv.cfg", os.F_OK):
+            continue
+        for version in names(f"{venv}/lib")[:4]:  # there is one, unless a jail has made more
+            site = f"{venv}/lib/{version}/site-packages"
+            if _lacks_bytecode(stats, site) and os.path.realpath(site) == site:
+                for home in _homes(stats, venv):
+                    found[site] = os.path.realpath(f"{home}/{version}")
+    return (*found.items(),)
+
+
+def _lacks_bytecode(stats: StatCache, site: str) -> bool:
+    """Whether half of the packages or more have none."""
+    folders = [f"{site}/{name}" for name in stats.names(site) if name.isidentifier()]
+    rest = [path for path in folders if not os.access(f"{path}/__pycache__", os.F_OK)]
+    if len(rest) < (compiled := len(folders) - len(rest)):
+        return False
+    return sum(os.access(f"{path}/__init__.py", os.F_OK) for path in rest) >= max(compiled, 1)
+
+
+def _homes(stats: StatCache, venv: str) -> list[str]:
+    """The folder of the base Python, as a venv's settings give it."""
+    lines = os.fsdecode(stats.read(f"{venv}/pyvenv.cfg", 8192)).splitlines()
+    pairs = [line.partition("=") for line in lines if "\0" not in line]
+    return [v.strip() for key, _, v in pairs if key.strip() == "home" and v.strip()[:1] == "/"]
 
 
 def _holds(prefix: str, pattern: str) -> bool:

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from jail.launcher.wire import Socket
 
 _PLAIN = mount.MOUNT_ATTR_NOSUID | mount.MOUNT_ATTR_NODEV
-_FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay", "store"))
+_FROM_HOST = frozenset(("bind", "system", "device", "view", "overlay", "store", "layered"))
+_OPTIONAL = ("store", "layered")
 _NO_LIMIT = 1 << 50  # a tmpfs without any size does not say how much it holds
 _MAX_TERMINALS = 256
 
@@ -93,19 +94,21 @@ class Root(Tree):
         try:
             sources = [self._clone(m) if m.kind in _FROM_HOST else None for m in mounts]
             mounts = [_with_data(m) if m.data_file else m for m in mounts]
+            beneath = {m.target: self._clone_beneath(m) for m in mounts if m.beneath}
         finally:
             process.setns(self._namespace)
         files = [m for m in mounts if m.kind == "file" and m.writable]
         for wanted, source in zip(mounts, sources, strict=True):
             if wanted.kind == "file" and wanted.writable:
                 continue
-            if wanted.kind == "store" and (source := self._store(wanted, source)) is None:
+            more = beneath.get(wanted.target, ())
+            if wanted.kind in _OPTIONAL and (source := self._store(wanted, source, more)) is None:
                 continue
             with step(f"mount {wanted.target}", wanted.kind):
                 if wanted.kind == "private":
                     source = mount.clone(self._private_folder(wanted), at=self.disk)
                 elif source is not None and wanted.kind in ("view", "overlay"):
-                    source = self._overlay(wanted, source, files)
+                    source = self._overlay(wanted, source, files, more)
             self.place(wanted, source)
             if source is not None and wanted.is_writable_overlay:
                 self.overlays.add(os.fstat(source).st_dev)
@@ -206,28 +209,37 @@ class Root(Tree):
             return self._host.clone_mount(wanted, self._host_user)
         except StepError as error:
             # A store is not worth running the program as root for.
-            if wanted.kind == "store" and error.cause == "idmap":
+            if wanted.kind in _OPTIONAL and error.cause == "idmap":
                 return None
             raise
 
-    def _store(self, wanted: Mount, source: int | None) -> int | None:
+    def _clone_beneath(self, wanted: Mount) -> list[int]:
+        """Bytecode only saves time, so a layer that has just expired stops no run."""
+        owner, trees = wanted.owner and (os.geteuid(), os.getegid()), []
+        for path in wanted.beneath:
+            layer = Mount("view", wanted.target, path, owner=owner)
+            try:
+                trees.append(self._host.clone_mount(layer, self._host_user))
+            except StepError:
+                continue
+        return trees
+
+    def _store(self, wanted: Mount, source: int | None, beneath: Sequence[int]) -> int | None:
         """Nobody asked for this mount by name, so a filesystem that refuses it stops no run."""
         try:
-            return None if source is None else self._overlay(wanted, source, ())
+            return None if source is None else self._overlay(wanted, source, (), beneath)
         except OSError:
             return None
 
-    def _overlay(self, wanted: Mount, source: int, files: Sequence[Mount]) -> int:
+    def _overlay(
+        self, wanted: Mount, source: int, files: Sequence[Mount], beneath: Sequence[int]
+    ) -> int:
         """`xino` gives files the device number of their folders. Without it, `du -x` skips them."""
-        # Older kernels take only attached layers, and only by name. Ours need no quoting.
-        lower = self._fresh_name()
-        os.mkdir(lower, dir_fd=self._stage)
-        mount.attach(source, self._stage, lower)
-        os.close(source)
+        lower, extra = self._attach_layer(source), [self._attach_layer(fd) for fd in beneath]
         os.fchdir(self._stage)
-        if wanted.kind == "view" and not wanted.layer:
+        if wanted.kind in ("view", "layered") and not wanted.layer:
             flags = _PLAIN | mount.MOUNT_ATTR_RDONLY
-            return mount.new("overlay", flags, lowerdir=f"{lower}:empty", xino="on")
+            return _new_overlay(flags, f"{lower}:empty", extra, xino="on")
         layer = f"store-layer-{lower}" if wanted.kind == "store" else wanted.layer
         os.mkdir(work := f"disk/work{layer}")
         if files := [file for file in files if file.target.startswith(f"{wanted.target}/")]:
@@ -241,9 +253,17 @@ class Root(Tree):
         options: dict[str, str | None] = plain if self._host.privileged else {"userxattr": None}
         options["xino"] = "on"
         upper = f"disk/{self._private_folder(wanted, layer or LAYER)}"
-        tree = mount.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, **options)
+        tree = _new_overlay(_PLAIN, lower, extra, upperdir=upper, workdir=work, **options)
         self._private.add(os.fstat(tree).st_dev)
         return tree
+
+    def _attach_layer(self, source: int) -> str:
+        """Older kernels take only attached layers, and only by name. Ours need no quoting."""
+        name = self._fresh_name()
+        os.mkdir(name, dir_fd=self._stage)
+        mount.attach(source, self._stage, name)
+        os.close(source)
+        return name
 
     def _layer_of(self, files: Sequence[Mount], top: str, lower: str) -> str:
         """A lower layer that holds `files`. Its folders stand in for those of the layer `lower`."""
@@ -265,3 +285,13 @@ class Root(Tree):
 def _with_data(wanted: Mount) -> Mount:
     with step(f"open {wanted.data_file}", "stale"), open(wanted.data_file, "rb", 0) as file:
         return wanted._replace(data=file.readall())
+
+
+def _new_overlay(flags: int, lower: str, extra: list[str], **options: str | None) -> int:
+    """The `extra` layers are left out if refused, as when one lies inside another layer."""
+    if extra:
+        try:
+            return mount.new("overlay", flags, lowerdir=":".join((lower, *extra)), **options)
+        except OSError:
+            pass
+    return mount.new("overlay", flags, lowerdir=lower, **options)

@@ -20,6 +20,7 @@ class Mount(Record):
     view      a host folder behind a read-only overlay, where its sockets and FIFOs are dead
     overlay   a host folder, copy-on-write
     store     the same, but its writes are no changes; left out if it takes no overlay
+    layered   a `view` that is there only for its `beneath`; left out if it takes no overlay
     private   the folder named `source` on the jail's own disk
     folder    an empty read-only folder: a mask, or a parent for further mounts
     file      a read-only file that holds `data`
@@ -42,6 +43,7 @@ class Mount(Record):
     mtime: int = 0  # of a `file`, in nanoseconds, where that matters
     layer: str = ""  # a private folder that takes the writes to a `view`, if the runner has one
     data_file: str = ""  # a host file that holds `data`, where that is too large to send each time
+    beneath: tuple[str, ...] = ()  # host folders of bytecode, as an overlay's lowest layers
 
     @property
     def is_writable_overlay(self) -> bool:

@@ -181,10 +181,12 @@ def sweep(
     `say` hears of each run whose changes went without having been applied.
     """
     from jail.audit import expiry
+    from jail.host import bytecode
     from jail.workspace.diff import kept
     from jail.workspace.storage import sandbox_dirs
 
     records = expiry.expire(expiry.MAX_AGE if records_age is None else records_age)
+    bytecode.expire(bytecode.MAX_AGE if records_age is None else records_age)
     packs: list[Dropped] = []
     try:
         for pack in kept.expire(

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from jail.lifecycle.call import Call
+    from jail.lifecycle.compiler import Compiler
     from jail.lifecycle.run_context import ActiveRun, RunContext
     from jail.plan.model import Plan
     from jail.receipt import SystemCall
@@ -67,6 +68,7 @@ class Run:
         self._risk = _NO_RISK
         self._runner = "jail"
         self._active: ActiveRun | None = None
+        self._compiler: Compiler | None = None
         self._started, self._clock = time.time(), time.monotonic()
         self._snapshot = context.snapshot
 
@@ -122,6 +124,10 @@ class Run:
         jailed.start(job, list(streams.given.values()), plan.policy.timeout)
         streams.handed_over()
         jailed.await_exec()
+        if active.to_compile:
+            from jail.lifecycle.compiler import Compiler
+
+            self._compiler = Compiler(active.to_compile, jailed.init_pid, Run)
 
     def _on_calls(self) -> Callable[[list[SystemCall]], bool] | None:
         return self.call.on_lookups or (self._recorder.add_calls if self._recorder.trace else None)
@@ -329,6 +335,8 @@ class Run:
         finally:
             if self._active:
                 self._active.close()
+            if self._compiler:
+                self._compiler.stop()
 
     def _store(self, returncode: int | None, reason: str, usage: Usage) -> None:
         self.receipt = receipt = self._receipt(returncode, reason, usage)

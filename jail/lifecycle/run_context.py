@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jail.gateway.budget import BudgetMeter
     from jail.gateway.gateway import Gateway
     from jail.gateway.session import Session
+    from jail.host.bytecode import Entry
     from jail.lifecycle.call import Call
     from jail.plan.build import Extras
     from jail.plan.model import Plan
@@ -49,6 +50,8 @@ class ActiveRun:
         self.session: Session | None = None
         self.pool: pool.Pool | None = None  # to refill afterwards
         self.was_filled = False
+        self.mounted = plan  # with the layers of bytecode, which a receipt does not list
+        self.to_compile: list[Entry] = []
 
     def traffic(self, keep_waiting: Callable[[], bool]) -> tuple[int, int, float]:
         """Requests, uploaded bytes and spend. The gateway serves this run no more."""
@@ -76,7 +79,7 @@ class ActiveRun:
 
     def refill(self) -> None:
         if self.pool:
-            self.pool.refill(self.plan, self.jailed.enforcement, unfilled=not self.was_filled)
+            self.pool.refill(self.mounted, self.jailed.enforcement, unfilled=not self.was_filled)
 
 
 class RunContext:
@@ -181,18 +184,24 @@ class RunContext:
 
         try:
             plan = choice.adapt(plan, runner)
-            mode = plan.workspace_mode
+            mode, mounted = plan.workspace_mode, plan
+            to_compile: list[Entry] = []
+            if plan.uncompiled and runner == "jail" and not call.ours:
+                from jail.plan.bytecode import with_bytecode
+
+                mounted, to_compile = with_bytecode(plan)
             fills = fill if mode == "copy" or self.furnish else None
             needs_fork = self.gateway is not None or call.writes_terminal or bool(call.on_lookups)
             start = choice.way_to_start(reads_terminal=call.reads_terminal, needs_fork=needs_fork)
             active = ActiveRun(
-                plan, choice.open_process(self.pool, plan, runner, fills, deny_setid, start)
+                plan, choice.open_process(self.pool, mounted, runner, fills, deny_setid, start)
             )
         except Replan as again:
             if tries == 0:
                 raise again.error from None
             return self._open(call, self.plan(call.cwd), runner, deny_setid, tries - 1)
         jailed = active.jailed
+        active.mounted, active.to_compile = mounted, to_compile
         active.was_filled = fills is not None
         active.pool = self.pool if runner == "jail" else None
         if runner == "jail" and fills is None and plan.policy.disk:
@@ -203,8 +212,9 @@ class RunContext:
             manifest = empty_manifest(jailed.layer)
         if mode in ("overlay", "copy", "empty"):
             xattrs = jailed.enforcement.xattrs
+            has_bytecode = any(m.beneath and m.kind == "overlay" for m in mounted.run_mounts)
             active.layer = Layer(
-                jailed.layer, plan.workspace, plan.masked, started, manifest, xattrs
+                jailed.layer, plan.workspace, plan.masked, started, manifest, xattrs, has_bytecode
             )
         return active
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import stat
 
 from jail.host.stat_cache import StatCache
-from jail.host.toolchains import SYSTEM_TREES, Toolchains
+from jail.host.toolchains import SYSTEM_TREES, Toolchains, uncompiled
 from jail.launcher.spec import Mount
 from jail.paths import within
 from jail.plan import credentials
@@ -35,6 +35,7 @@ class BaseMounts(Record):
     touched: tuple[str, ...]  # every path that the search for toolchains relied on
     entries: frozenset[int]  # the numbers of the toolchains in use, among `layouts.ENTRIES`
     variables: dict[str, str]  # that lead those to their folders
+    uncompiled: tuple[tuple[str, str], ...]  # as in a `Plan`
 
 
 def find_base_mounts(
@@ -94,6 +95,7 @@ def find_base_mounts(
         touched,
         frozenset(found.entries),
         found.variables,
+        uncompiled(relied_on, [path.removesuffix("/lib") for path in shown]),
     )
 
 

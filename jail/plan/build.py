@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from jail.host.stat_cache import StatCache
-from jail.host.toolchains import SYSTEM_TREES
+from jail.host.toolchains import SYSTEM_TREES, uncompiled
 from jail.launcher.spec import Mount
 from jail.paths import within
 from jail.plan import credentials, environment, git_masks, git_settings, masks, workspace
@@ -134,6 +134,7 @@ class Planner:
             writes_host=bool(write) or mode == "direct",
             notice=notice,
             caveat=". Also, ".join(filter(None, (caveat, stores.caveat))),
+            uncompiled=uncompiled(self.stats, [f"{top}/.venv"]) + base.uncompiled,
         )
 
     def _spelling_of(self, cwd: str) -> str:

@@ -34,6 +34,7 @@ class Plan(Record):
     writes_host: bool
     notice: str  # what the user should hear before the run, if anything
     caveat: str  # a possible cause, to print if the run fails
+    uncompiled: tuple[tuple[str, str], ...] = ()  # site-packages without bytecode, and its Python
 
     def mounts(self) -> tuple[Mount, ...]:
         return self.system + self.toolchain_mounts + self.run_mounts

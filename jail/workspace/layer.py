@@ -22,13 +22,20 @@ class Layer(Record):
     # "user" if the overlay was mounted with `userxattr`, else "trusted". Only that namespace is
     # believed, since a program can write `user.overlay.*` itself where the kernel ignores it.
     xattrs: str = "user"
+    has_bytecode: bool = False  # the overlay showed pyjail's own, which a `mv` or `chmod` copies up
 
     def edits(self) -> list[Edit]:
         from jail.workspace.diff import scan
 
         copied = self.manifest.root if self.manifest else None
         return scan.find_edits(
-            self.fd, self.workspace, self.masked, self.started_ns, copied, self.xattrs
+            self.fd,
+            self.workspace,
+            self.masked,
+            self.started_ns,
+            copied,
+            self.xattrs,
+            self.has_bytecode,
         )
 
 

@@ -23,10 +23,13 @@ def find_edits(
     started_ns: int,
     copied: Node | None,
     xattrs: str,
+    has_bytecode: bool = False,
 ) -> list[Edit]:
     """The arguments are a `Layer`'s fields. `copied` is its manifest's tree, if it is a copy."""
     with Cursor(fd, unlock=True) as jail, Cursor(workspace) as host:
-        scan = _Scan(jail, host, started_ns, xattrs, is_copy=copied is not None)
+        scan = _Scan(
+            jail, host, started_ns, xattrs, is_copy=copied is not None, has_bytecode=has_bytecode
+        )
         before, after = copied or Node(stat.S_IFDIR), Node(stat.S_IFDIR)
         masks = tree.nest_paths(masked)
         if copied:
@@ -39,11 +42,19 @@ def find_edits(
 
 class _Scan:
     def __init__(
-        self, jail: Cursor, host: Cursor, started_ns: int, xattrs: str, *, is_copy: bool
+        self,
+        jail: Cursor,
+        host: Cursor,
+        started_ns: int,
+        xattrs: str,
+        *,
+        is_copy: bool,
+        has_bytecode: bool,
     ) -> None:
         self._started_ns = started_ns
         self._xattrs = xattrs
         self._is_copy = is_copy
+        self._has_bytecode = has_bytecode
         self._jail = jail
         self._host = host
         self._compared: dict[tuple[Stamp, int], bool] = {}  # or each hard link would be read again
@@ -71,6 +82,8 @@ class _Scan:
         for name in upper.keys() | lower.keys():
             if "" in (beneath := masks.get(name, {})):
                 continue
+            if self._has_bytecode and name not in lower and name.endswith(("__pycache__", ".pyc")):
+                continue  # it may be pyjail's own, and no bytecode is ever applied
             # A whiteout is a device, so it gives no node, and the name counts as gone.
             now = self._add(after, name, upper[name]) if after and name in upper else None
             was = self._original(name, lower.get(name), now)
