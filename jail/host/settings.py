@@ -7,7 +7,6 @@ a certificate or a folder that the jail does not have.
 from __future__ import annotations
 
 from jail.host.layouts import matches
-from jail.host.redaction import without_credentials
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,13 +15,8 @@ if TYPE_CHECKING:
 _NAME_MARKS = str.maketrans("", "", "\"' \t")
 
 
-def chosen(data: bytes, names: Sequence[str]) -> bytes:
-    """The settings that match `names`, or with no names all, without credentials."""
-    return without_credentials(selected(data, names))
-
-
 def selected(data: bytes, names: Sequence[str]) -> bytes:
-    """As `chosen`, but with any credentials that those settings hold."""
+    """The settings that match `names`, or with no names all. They may hold credentials."""
     is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     if names:

@@ -8,7 +8,7 @@ from jail.host.stat_cache import StatCache
 from jail.host.toolchains import SYSTEM_TREES, Toolchains, uncompiled
 from jail.launcher.spec import Mount
 from jail.paths import within
-from jail.plan import credentials
+from jail.plan import credentials, store_settings
 from jail.plan.grants import Grants
 from jail.plan.masks import Masks
 from jail.plan.system import system_mounts
@@ -35,6 +35,7 @@ class BaseMounts(Record):
     touched: tuple[str, ...]  # every path that the search for toolchains relied on
     entries: frozenset[int]  # the numbers of the toolchains in use, among `layouts.ENTRIES`
     variables: dict[str, str]  # that lead those to their folders
+    settings: dict[int, store_settings.Settings]
     uncompiled: tuple[tuple[str, str], ...]  # as in a `Plan`
 
 
@@ -95,6 +96,7 @@ def find_base_mounts(
         touched,
         frozenset(found.entries),
         found.variables,
+        store_settings.find(relied_on, env, real_home, found.entries),
         uncompiled(relied_on, [path.removesuffix("/lib") for path in shown]),
     )
 

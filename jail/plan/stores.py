@@ -13,6 +13,7 @@ from jail.host.layouts import matches, words
 from jail.host.redaction import without_credentials
 from jail.launcher.spec import SETTINGS, Mount
 from jail.paths import within
+from jail.plan import store_settings
 from jail.plan.grants import SHOWS_THE_HOST, enclosing
 from jail.text import printable
 
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
     from jail.plan.base_mounts import BaseMounts
     from jail.plan.grants import Grants
     from jail.plan.masks import Finder
+    from jail.plan.store_settings import Settings, SettingsFile
 
 _MAX_DEPTH = 2  # of the search for markers, which is checked before every run
-_MAX_SETTINGS_SIZE = 1 << 18
 _NOT_SEARCHED = ("node_modules", "vendor", "target", "build", "dist", "venv", "__pycache__")
 _TAKE_ID_MAPPING = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs")
 _TAKE_NO_OVERLAY = ("vfat", "exfat", "msdos")
@@ -53,7 +54,7 @@ class Stores:
         self.env = dict(base.variables)
         self.variables: set[str] = set()  # those of `env` that are of no use without these mounts
         self.readable: set[str] = set()  # the stores that are of use even if they are read-only
-        self._grants, self._base, self._caller, self._writable = grants, base, env, writable
+        self._grants, self._base, self._writable = grants, base, writable
         self.caveat = ""  # about the first store that the jail may lack
         self._has_login = False  # whether the current entry's index settings held one
         self._granted = tuple(grants.mounts)
@@ -65,9 +66,9 @@ class Stores:
         for number, entry in enumerate(layouts.ENTRIES):
             self._has_login = False
             is_toolchain = number in self._base.entries
-            if is_toolchain or (packages and "when" not in entry):
-                self._add_settings(entry, top)
-            is_marked = not markers.isdisjoint(words(entry, "marker"))
+            if (is_toolchain or packages) and number in self._base.settings:
+                self._add_settings(entry, self._base.settings[number], top)
+            is_marked = markers and not markers.isdisjoint(words(entry, "marker"))
             if is_marked or (packages and is_toolchain):
                 self._add_stores(entry)
 
@@ -102,7 +103,7 @@ class Stores:
             if not any(within(real, source) and source == target for source, target in shown):
                 continue
             if pattern in redacted:
-                text = grants.stats.read(real, _MAX_SETTINGS_SIZE)
+                text = grants.stats.read(real, store_settings.MAX_SIZE)
                 if (clean := without_credentials(text)) != text:
                     grants.mask(real, clean)
             elif os.path.isdir(real):  # the tool has to be able to fill it again
@@ -138,38 +139,27 @@ class Stores:
             or (toolchain and toolchain.kind == "system")
         )
 
-    def _add_settings(self, entry: Entry, top: str) -> None:
+    def _add_settings(self, entry: Entry, settings: Settings, top: str) -> None:
         stats = self._grants.stats
-        for pattern, *names in entry.get("settings", ()):
-            for _, path in self._places.find(stats, [pattern]):
-                target = self._places.inside(pattern, path)
-                if self._add_file(self._trusted(path), target, names):
-                    self._tell(pattern, target)
+        for pattern, target, file in settings.files:
+            if self._add_file(file, target):
+                self._tell(pattern, target)
         for name, *names in entry.get("inherit", ()):
             folder = top
             while folder := folder.rpartition("/")[0]:
-                path = f"{folder}/{name}"
                 # Anyone may put a link in a folder such as /tmp, so only home's are followed.
-                is_own = folder == self._base.real_home and stats.lstat(path)
-                self._add_file(self._trusted(path) if is_own else path, path, names)
-        for pattern in words(entry, "env"):
-            for name in self._caller if "*" in pattern else [pattern]:
-                if name in self._caller and matches(name, pattern):
-                    value = _without_logins(self._caller[name])
-                    self._has_login |= value != self._caller[name]
-                    if value:
-                        self.env[name] = value
+                path, is_own = f"{folder}/{name}", folder == self._base.real_home
+                if inherited := store_settings.read(stats, path, names, follow=is_own):
+                    self._add_file(inherited, path)
+        self.env |= settings.env
+        self._has_login |= settings.env_had_login
 
-    def _add_file(self, source: str | None, target: str, names: Sequence[str]) -> bool:
+    def _add_file(self, file: SettingsFile, target: str) -> bool:
         grants = self._grants
-        data = grants.stats.read(source, _MAX_SETTINGS_SIZE) if source else b""
-        if not 0 < len(data) < _MAX_SETTINGS_SIZE:
+        if self._is_writable(file.hops):
             return False
-        from jail.host import settings
-
-        whole, data = settings.selected(data, names), settings.chosen(data, names)
-        self._has_login |= data != whole
-        if not data:
+        self._has_login |= file.had_login
+        if not file.data:
             return False
         folder, name = os.path.split(target)
         target = f"{grants.resolve(folder).rstrip('/')}/{name}"
@@ -178,7 +168,7 @@ class Stores:
             return False
         if around and around.kind != "private":
             return around.kind in SHOWS_THE_HOST
-        grants.add(Mount("file", target, SETTINGS, mode=0o644, data=data))
+        grants.add(Mount("file", target, SETTINGS, mode=0o644, data=file.data))
         return True
 
     def _tell(self, pattern: str, target: str) -> None:
@@ -206,16 +196,10 @@ class Stores:
             real = self._grants.stats.resolve(path, links)
         except OSError:
             return None
-        hops = (*links, real)
-        return None if any(within(h, place) for h in hops for place in self._writable) else real
+        return None if self._is_writable((*links, real)) else real
 
-
-def _without_logins(value: str) -> str:
-    """A variable may list several URLs, with commas or bars between them."""
-    for mark in ",|":
-        if mark in value and all("://" in part for part in value.split(mark)[:2]):
-            return mark.join(map(_without_logins, value.split(mark)))
-    return os.fsdecode(without_credentials(os.fsencode(value)))
+    def _is_writable(self, hops: Sequence[str]) -> bool:
+        return any(within(hop, place) for hop in hops for place in self._writable)
 
 
 def _markers(finder: Finder, top: str, cwd: str) -> set[str]:
