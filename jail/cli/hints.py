@@ -51,7 +51,11 @@ def after(run: Run) -> Iterator[str]:
         if event.details and (event.kind == "dropped" or _is_cut_stream(event)):
             yield text.printable(str(event.details["reason"]))
     if receipt.returncode and receipt.reason == "exited":
-        causes = list(_causes(receipt, plan))
+        # The plan's caveat holds for every run, so it is only a guess, as a denied call is.
+        causes = list(_causes(receipt, plan)) or ([plan.caveat] if plan.caveat else [])
+        if denied := [event.target for event in receipt.events if event.kind == "syscall"]:
+            names = ", ".join(denied[:_MOST_NAMES])
+            causes.append(f"the seccomp profile denied {names}; see --seccomp")
         yield from causes
         if not causes and _may_lack_something(receipt):
             yield "if this works outside the jail, `pyjail learn -- COMMAND` lists what it lacks"
@@ -65,7 +69,7 @@ def after(run: Run) -> Iterator[str]:
         if flags := hint(receipt.events):
             if needs_gateway(plan.policy):
                 yield f"the network policy denied some traffic; to allow it, add {flags}"
-            else:
+            elif receipt.returncode:  # many programs call their makers unasked, and do without
                 yield f"the jail has no network, so a lookup failed; to allow it, add {flags}"
 
 
@@ -107,13 +111,10 @@ def _causes(receipt: Receipt, plan: Plan) -> Iterator[str]:
     from jail.cli import git_hints, mask_hints
 
     yield from git_hints.hints(plan, receipt.argv[:_MOST_ARGUMENTS], receipt.returncode or 0)
-    if line := mask_hints.hint(plan, receipt.argv[:_MOST_ARGUMENTS]):
-        yield line
-    if denied := [event.target for event in receipt.events if event.kind == "syscall"]:
-        yield f"the seccomp profile denied {', '.join(denied[:_MOST_NAMES])}; see --seccomp"
-    if plan.caveat:
-        yield plan.caveat
-    if folder := next((e.target for e in receipt.events if e.kind == "rename"), None):
+    if mask := mask_hints.hint(plan, receipt.argv[:_MOST_ARGUMENTS]):
+        yield mask
+    folder = next((e.target for e in receipt.events if e.kind == "rename"), None)
+    if folder and not (mask and f"{folder}/" in mask):
         yield text.printable(
             f"could not rename {folder}, which may hold a mask, a mount or another owner's file;"
             " use --workspace-mode copy"

@@ -27,6 +27,7 @@ _BUNDLER_SETTINGS = (b"bundle_build__", b"bundle_local__", b"bundle_mirror__", b
 # These hosts put the account's name in the URLs that they offer for cloning.
 _HOSTS_WITH_ACCOUNT = (b"bitbucket.org", b"dev.azure.com")
 _SHORTEST_TOKEN = 24
+_SHORTEST_PATH_TOKEN = 16
 _MAX_NAME = 256  # bytes to look back for a name, which keeps the work on a huge line linear
 _BOM = b"\xef\xbb\xbf"
 _QUOTES = (b'"""', b"'''", b'"', b"'")
@@ -40,6 +41,32 @@ def without_credentials(text: bytes) -> bytes:
     text = _without_xml_secrets(text) if is_xml else _without_secret_settings(text)
     # A key under a name that gave no hint may span lines in any way, so nothing is shown.
     return b"" if b"PRIVATE KEY-----" in text or b"PRIVATE KEY BLOCK-----" in text else bom + text
+
+
+def without_path_tokens(text: bytes) -> bytes:
+    """Remove each part of a web URL's path that looks random, as some indexes take a token there.
+
+    That is too rough for a project's own files, whose URLs hold ids that are no secret.
+    """
+    pieces = text.split(b"://")
+    kept = pieces[:1]
+    for before, piece in pairwise(pieces):
+        end = _find_any(piece, b" \t\r\n\"'<,|?") if before.endswith((b"http", b"https")) else 0
+        parts = piece[:end].split(b"/")
+        path = [part for above, part in pairwise(parts) if not _is_path_token(part, above)]
+        kept.append(b"/".join([parts[0], *path]) + piece[end:])
+    return b"://".join(kept)
+
+
+def _is_path_token(part: bytes, above: bytes) -> bool:
+    plain = part.translate(None, b"-_")
+    if len(part) < _SHORTEST_PATH_TOKEN or not plain.isalnum():
+        return False
+    if above in (b"priv", b"auth", b"token"):
+        return True
+    # A name such as MyTeamFeed2024 starts a new word far less often than random text does.
+    words = sum(b.isupper() or b.isdigit() > a.isdigit() for a, b in pairwise(plain.decode()))
+    return plain not in (plain.lower(), plain.upper()) and 4 * words >= len(plain)
 
 
 def _is_secret_name(name: bytes) -> bool:

@@ -24,6 +24,11 @@ _MAX_SETTINGS_FILES = 2000  # to read in one folder. With more, the folder is no
 _TELLING_NAME = re.compile(
     r"(^|[^a-z])(secrets?|credentials?|passw(or)?ds?|token|api.?key)(\.[a-z]+)?$", re.IGNORECASE
 )
+# Tokens that their issuers mark with a prefix, and JSON Web Tokens, under a name of any kind.
+_MARKED_TOKEN = re.compile(
+    rb"\b(gh[opsur]_|github_pat_|glpat-|xox[abps]-|sk-|[rs]k_live_|hf_|npm_|pypi-|AIza|eyJ)"
+    rb"(?=[\w-]{0,40}[A-Z0-9])[\w-]{24}|\bA[KS]IA[A-Z0-9]{16}\b"
+)
 _SECRET_MOUNTS = ("/run/secrets", "/run/credentials", "/run/user")
 _SECTIONS = credentials.read_sections(Path(__file__).with_name("paths.txt").read_text("utf-8"))
 
@@ -94,6 +99,8 @@ class HostPaths:
         if not (is_settings or self._holds_settings(file)) or status.st_size > _MAX_SETTINGS_SIZE:
             return is_settings
         text = read_regular(file, _MAX_SETTINGS_SIZE)
+        if _MARKED_TOKEN.search(text):
+            return True
         return is_settings if b"\0" in text else without_credentials(text) != text
 
     def _holds_settings(self, path: str) -> bool:

@@ -6,7 +6,7 @@ import os
 
 from jail.host import layouts
 from jail.host.layouts import matches, words
-from jail.host.redaction import without_credentials
+from jail.host.redaction import without_credentials, without_path_tokens
 from jail.record import Record
 
 TYPE_CHECKING = False
@@ -52,7 +52,7 @@ def find(
             for name in (env if "*" in pattern else [pattern])
             if name in env and matches(name, pattern)
         }
-        clean = {name: _without_logins(value) for name, value in given.items()}
+        clean = {name: _without_logins(name, value) for name, value in given.items()}
         if files or given or "inherit" in entry:
             passed = {name: value for name, value in clean.items() if value}
             found[number] = Settings((*files,), passed, clean != given)
@@ -72,13 +72,17 @@ def read(
         return None
     from jail.host import settings
 
-    clean = without_credentials(whole := settings.selected(data, names))
+    clean = without_path_tokens(without_credentials(whole := settings.selected(data, names)))
     return SettingsFile(clean, clean != whole, (*links, real))
 
 
-def _without_logins(value: str) -> str:
+def _without_logins(name: str, value: str) -> str:
     """A variable may list several URLs, with commas or bars between them."""
+    is_proxy = name.endswith("PROXY")  # which may be given with no scheme
     for mark in ",|":
-        if mark in value and all("://" in part for part in value.split(mark)[:2]):
-            return mark.join(map(_without_logins, value.split(mark)))
-    return os.fsdecode(without_credentials(os.fsencode(value)))
+        parts = value.split(mark)
+        if parts[1:] and all("://" in part or (is_proxy and "@" in part) for part in parts[:2]):
+            return mark.join(_without_logins(name, part) for part in parts)
+    if is_proxy and "://" not in value:
+        return value.rpartition("@")[2]
+    return os.fsdecode(without_path_tokens(without_credentials(os.fsencode(value))))

@@ -83,7 +83,8 @@ class Stores:
                 if not self._can_show(real, target) or (around and around.kind == "store"):
                     continue
                 if self._has_login and pattern in words(entry, "records"):
-                    self._note(real, "is left out, since it records the login in your index's URL")
+                    trouble = "is left out, since it records the login in your index's URL"
+                    self._note(real, trouble, "take the login out of the URL, and empty the store")
                 elif grants.table.beneath(real):  # an overlay cannot span mounts
                     self._note(real, "is left out, since it has a mount beneath it")
                 else:
@@ -124,10 +125,9 @@ class Stores:
         elif is_mapped and kind not in _TAKE_ID_MAPPING:
             self._note(store, f"{place}, and is left out if that takes no id mapping")
 
-    def _note(self, store: str, trouble: str) -> None:
+    def _note(self, store: str, trouble: str, fix: str = "name it with --read or --write") -> None:
         self.caveat = self.caveat or (
-            f"the package store {printable(store)} {trouble};"
-            " if that is the cause, name it with --read or --write"
+            f"the package store {printable(store)} {trouble}; if that is the cause, {fix}"
         )
 
     def _can_show(self, real: str, target: str) -> bool:

@@ -8,7 +8,7 @@ import jail
 from jail.host import layouts, settings
 from jail.host.redaction import without_credentials
 from tests.host.test_toolchains import home, on_path, script  # noqa: F401
-from tests.support import IS_ROOT, bare, jailed, with_own_mounts
+from tests.support import IS_ROOT, bare, jailed, pyjail, with_own_mounts
 
 # ruff: noqa: F811, E501
 
@@ -127,6 +127,19 @@ def test_settings_enter_without_credentials(home, monkeypatch):
     assert jailed(probe, keys={"package_stores": "none"}).stdout == "\n"
 
 
+def test_a_token_in_a_path_or_a_login_with_no_scheme_stays_out(home, monkeypatch):
+    plain = "https://example.com/MyCompanyFeed2024/0a1b2c3d-4e5f-6a7b-8c9d-0a1b2c3d4e5f/npm/"
+    write(home / ".npmrc", f"registry={plain}\n@a:registry=https://example.com/x7QcanaryR2bZk9T/a/")
+    monkeypatch.setenv("PIP_INDEX_URL", "https://example.com/priv/0123456789canary/b")
+    monkeypatch.setenv("GOPROXY", "me:canary@example.com,me:canary@example.org|direct")
+    assert jailed("cat ~/.npmrc; echo $PIP_INDEX_URL $GOPROXY").stdout.split() == [
+        f"registry={plain}",
+        "@a:registry=https://example.com/a/",
+        "https://example.com/priv/b",
+        "example.com,example.org|direct",
+    ]
+
+
 def test_settings_never_become_a_change_to_the_real_file(home, monkeypatch):
     write(home / ".npmrc", text := "registry=https://example.com\nother=1\n")
     monkeypatch.chdir(home)
@@ -162,6 +175,9 @@ def test_shims_choose_the_same_version(home, monkeypatch):
         ("playwright.config.ts", ".cache/ms-playwright/chromium-1/chrome", ".cache/ms-playwright/mcp-chrome-profile/Cookies"),
         ("poetry.lock", ".cache/pypoetry/virtualenvs/a/src/b/c", ".cache/pypoetry/virtualenvs/a/src/b/.git/config"),
         ("Pipfile", ".local/share/virtualenvs/a/src/b/c", ".local/share/virtualenvs/a/src/b/.git/config"),
+        (".pre-commit-config.yaml", ".cache/pre-commit/repo1/hook", ".cache/pre-commit/repo1/.git/config"),
+        ("uv.lock", ".cache/uv/git-v0/db/1/.git/HEAD", ".cache/uv/git-v0/db/1/.git/config"),
+        ("Cargo.toml", ".cargo/git/db/a-1/HEAD", ".cargo/git/db/a-1/FETCH_HEAD"),
         ("bun.lock", ".bun/install/cache/1.git/HEAD", ".bun/install/cache/1.git/config"),
     ],
 )  # fmt: skip
@@ -198,6 +214,17 @@ def test_a_failing_run_names_the_store_that_it_lacked(crate):
             f"{mount}; $J -- cat {store}/a || $J --read {store} -- cat {store}/a"
         )
         assert "takes no id mapping" in done.stderr and done.stdout == "new\n"
+
+
+def test_a_missing_store_is_not_blamed_when_the_cause_is_known(home, ws):
+    write(ws / "package.json")
+    write(home / ".npm/_cacache/a")
+    write(home / ".npmrc", "registry=https://me:canary@example.com\n")
+    write(home / "data")
+    [line] = pyjail("exec", "--", "test", "-f", f"{home}/data").stderr.splitlines()
+    assert "cannot see" in line
+    [line] = pyjail("exec", "--", "false").stderr.splitlines()
+    assert "_cacache is left out" in line and "--read" not in line
 
 
 def test_rehash_does_not_fail(home, monkeypatch):

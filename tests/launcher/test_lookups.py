@@ -32,7 +32,8 @@ def test_a_lookup_is_an_event(ws, keys):
 
 
 def test_exec_names_the_host_and_the_flag_in_one_line(ws):
-    [line] = pyjail("exec", "--", *python(LOOK_UP)).stderr.splitlines()
+    assert pyjail("exec", "--", *python(LOOK_UP)).stderr == ""  # it did without
+    [line] = pyjail("exec", "--", *python(f"{LOOK_UP}\nexit(1)")).stderr.splitlines()
     assert "no network" in line and line.endswith("add --allow-host files.example.test")
 
 

@@ -193,6 +193,8 @@ def test_a_mask_stops_the_rename_and_is_named(old):
     done = jailed(script(UNCHANGED))
     assert (done.stdout, listed(done)) == ("EXDEV True ['old']\n", [])
     assert f"could not rename {old}," in pyjail("exec", *script("os.rename('old', 'x')")).stderr
+    said = pyjail("exec", "mv", "old", "x").stderr
+    assert "sub/.env is masked" in said and "could not rename" not in said
 
 
 @pytest.mark.parametrize("megabytes", [3, 12], ids=["midway", "never fits"])

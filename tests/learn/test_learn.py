@@ -90,6 +90,7 @@ def test_no_credential_is_offered(ws, outside, home):
         make(outside / "site/key", "-----BEGIN PRIVATE KEY-----\ncanary\n"),
         make(outside / "app/.env"),
         make(outside / "token"),
+        make(home / ".config/tool/state.json", '{"login": "ghp_%s"}' % ("canary1" * 5)),
         make(ws / ".env"),
     ]
     make(outside / "project/deep/.env")

@@ -12,7 +12,6 @@ class Case:
     prints: str  # a part of its output that shows that the work was done
     files: dict = field(default_factory=dict)  # by path in the workspace, or under ~/
     prepare: str = ""  # run once beforehand, outside
-    looks_up_hosts: bool = False  # unasked, and pyjail then says that there is no network
 
 
 def pom(name, rest):
@@ -187,7 +186,7 @@ CASES = [
         "chromium", "Browsers", "Runs a page's script, with `--headless --no-sandbox`",
         # Its log has times and process ids.
         "chromium --headless --no-sandbox --dump-dom a.html 2>log || cat log", "<p>42</p>",
-        {"a.html": "<script>document.write(`<p>${6 * 7}</p>`)</script>"}, looks_up_hosts=True,
+        {"a.html": "<script>document.write(`<p>${6 * 7}</p>`)</script>"},
     ),
     Case(
         "sqlite3", "Databases", "Fills and queries a database in WAL mode",

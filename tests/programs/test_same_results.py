@@ -18,7 +18,6 @@ OFFLINE = [
     *("sh", "-c", 'busybox ip link set lo up && exec setpriv --inh-caps=-all "$@"', "sh"),
 ]
 CHANGES_LINE = re.compile(r"^pyjail: .*pyjail diff.*\n", re.MULTILINE)
-LOOKUP_LINE = re.compile(r"^pyjail: the jail has no network.*\n", re.MULTILINE)
 
 
 @pytest.fixture
@@ -47,8 +46,7 @@ def test_inside_is_as_outside(case, env):
     inside = pyjail("exec", "--", "sh", "-ec", case.command, env=env)
     outside = unjailed(case.command, env)
     assert case.prints in outside.stdout
-    errors = LOOKUP_LINE.sub("", inside.stderr) if case.looks_up_hosts else inside.stderr
-    assert CHANGES_LINE.sub("", errors) == outside.stderr
+    assert CHANGES_LINE.sub("", inside.stderr) == outside.stderr
     assert (inside.returncode, inside.stdout) == (0, outside.stdout)
 
 
