@@ -145,9 +145,7 @@ class _Copier:
             self._copy.leave()
         else:
             data = self._other_content(name) or b""
-            self._copy.file(
-                name, Node(stat.S_IFREG | 0o644, len(data), status.st_mtime_ns), [(0, data)]
-            )
+            self._copy.file(name, Node(stat.S_IFREG | 0o644, len(data)), [(0, data)])
 
     def _other_content(self, name: str) -> bytes | None:
         return self._replaced.get(self._host.path(name)) if name in self._names else None

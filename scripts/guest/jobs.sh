@@ -36,9 +36,10 @@ enable_controllers() {
 }
 
 wait_until() {
-    for _ in $(seq 600); do
+    deadline=$(($(date +%s) + 240))
+    while [ "$(date +%s)" -lt $deadline ]; do
         ! "$@" >/dev/null 2>&1 || return 0
-        sleep 0.2
+        sleep 1
     done
     echo "gave up waiting for: $*"
     return 1
@@ -50,13 +51,19 @@ start_docker() {
     done
     ln -sf "$DOCKER/usr/bin/tini-static" /usr/local/bin/docker-init
     echo '{}' >/run/guest/docker.json # The host's settings are for another daemon.
+    printf 'version = 2\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\n' \
+        >/run/guest/containerd.toml
     # Docker starts no container until it has loaded its AppArmor profile.
     cp -R "$DOCKER"/etc/apparmor* /etc
     cp -R "$DOCKER/usr/share/apparmor-features" /usr/share
     mkdir $CGROUPS/docker.service # From the root cgroup, it sees no way to limit swap.
     (
         echo 0 >$CGROUPS/docker.service/cgroup.procs
+        # dockerd would start this itself, but gives it only 15 seconds.
+        containerd --root /var/lib/docker/containerd --config /run/guest/containerd.toml &
+        wait_until test -S /run/containerd/containerd.sock
         exec dockerd --config-file /run/guest/docker.json --group root --bridge=none \
+            --containerd /run/containerd/containerd.sock \
             --exec-opt native.cgroupdriver=cgroupfs \
             --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false
     ) &

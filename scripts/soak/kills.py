@@ -193,7 +193,7 @@ def _left_running() -> dict[psutil.Process, str]:
 
 
 def _leftovers() -> list[Path]:
-    lasting = ("cache", "live", "sandboxes", "swept")
+    lasting = ("cache", "live", "packages", "sandboxes", "swept")
     files = census.state_files()
     stray = [path for path in files if path.parts[0] not in lasting or path.suffix == ".part"]
     return census.own_cgroups() + stray

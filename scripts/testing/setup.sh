@@ -21,7 +21,7 @@ PACKAGES=(
     debian-archive-keyring
 )
 
-# For tests/programs/ alone. Its tasks install them, while other tasks run.
+# For tests/programs/ alone.
 PROGRAM_PACKAGES=(
     acl cargo chromium cmake fonts-dejavu-core g++ git-lfs imagemagick iputils-ping jq
     libreoffice-writer lua5.4 openssl perl php-cli poppler-utils r-base-core ruby sqlite3
@@ -161,14 +161,16 @@ make_conda() { # FOLDER PACKAGES...
 }
 
 install_programs() {
-    local program
     # Node's own packages include npm, and conflict with Debian's.
     [[ -x /usr/bin/npm ]] || PROGRAM_PACKAGES+=(npm)
     [[ -x /usr/bin/mvn ]] || PROGRAM_PACKAGES+=(maven)
     install_missing "${PROGRAM_PACKAGES[@]}"
+}
+
+install_conda_programs() {
+    local program
     for program in "${PROGRAMS_FROM_CONDA[@]}"; do
-        [[ -x $TOOLS/bin/$program ]] ||
-            (flock 9 && make_conda "$TOOLS" "${PROGRAMS_FROM_CONDA[@]}") 9>"$CACHE/conda-lock"
+        [[ -x $TOOLS/bin/$program ]] || make_conda "$TOOLS" "${PROGRAMS_FROM_CONDA[@]}"
     done
 }
 

@@ -63,7 +63,7 @@ def test_it_gives_the_plan_and_score_that_a_run_gets_and_runs_nothing(seeded, st
     line = f"touch marker; {RISKY}"
     flags = ("--workspace-mode", "direct", "--runner", "jail", "--hide", "docs")
     found = json.loads(cli("explain", "--json", *flags, "--", "sh", "-c", line))
-    assert not (seeded / "marker").exists() and set(os.listdir(state)) <= {"cache"}
+    assert not (seeded / "marker").exists() and set(os.listdir(state)) <= {"cache", "packages"}
     keys = {"workspace_mode": "direct", "hide": ["docs"]}
     receipt = jailed(["sh", "-c", line], keys=keys).receipt.to_dict()
     for field in ("mounts", "policy", "risk", "runner", "cwd"):

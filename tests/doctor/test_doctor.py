@@ -38,7 +38,8 @@ def test_everything_is_tried_and_nothing_is_stored(ws, state):
     assert {"jail", "uid", "overlay", "seccomp", "Landlock", "terminal", "cpus"} < set(found)
     assert found["disk"]["detail"] == "held, by tmpfs"
     assert len(found) < 24  # lines on a screen
-    stored = [path for path in state.rglob("*") if path.is_file() and path.parent.name != "cache"]
+    files = [path.relative_to(state) for path in state.rglob("*") if path.is_file()]
+    stored = [path for path in files if path.parts[0] not in ("cache", "packages")]
     assert (stored, list(ws.iterdir())) == ([], [])
 
 

@@ -7,7 +7,7 @@ from tests.faults.support import is_clear_error
 FULL = "No space left"
 SMALL_STATE = """
 cp -r "$PYJAIL_HOME" "$SCRATCH/earlier"
-mount -t tmpfs -o size=2m,mode=700 small "$PYJAIL_HOME"
+mount -t tmpfs -o size=32m,mode=700 small "$PYJAIL_HOME"
 cp -r "$SCRATCH/earlier/." "$PYJAIL_HOME"
 """
 
@@ -63,7 +63,7 @@ def test_a_sandbox_that_cannot_be_saved_says_so_and_keeps_its_earlier_state(own_
         attempt pyjail exec -q --sandbox box -- cat kept
         """
     )
-    assert is_clear_error(failed, FULL, "box")
+    assert is_clear_error(failed, FULL, "/sandboxes/")
     assert after == (0, "first\n")
 
 

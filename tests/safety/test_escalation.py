@@ -18,7 +18,8 @@ REACH = """
 import os, socket, sys
 for folder in sys.argv[1:]:
     print(open(f"{folder}/plain").read(), end=" ")
-    print(socket.socket(socket.AF_UNIX).connect_ex(f"{folder}/socket") == 0, end=" ")
+    os.chdir(folder)  # a socket's whole path may be too long
+    print(socket.socket(socket.AF_UNIX).connect_ex("socket") == 0, end=" ")
     try:
         print(os.write(os.open(f"{folder}/fifo", os.O_WRONLY | os.O_NONBLOCK), b"x") == 1)
     except OSError:
@@ -34,7 +35,7 @@ for folder in sys.argv[1:split]:
     with open(f"{folder}/plain", "w") as file:
         file.write("shown")
     held.append(server := socket.socket(socket.AF_UNIX))
-    server.bind(f"{folder}/socket")
+    server.bind(f"/proc/self/fd/{os.open(folder, os.O_PATH)}/socket")
     server.listen()
     os.mkfifo(f"{folder}/fifo")
     os.open(f"{folder}/fifo", os.O_RDONLY | os.O_NONBLOCK)

@@ -41,3 +41,17 @@ def test_a_private_folder_with_a_credential_does_not_stop_the_run(ws, outside):
         os.chown(private, 12345, 12345)
     done = pyjail("exec", "--read", outside, "--", "grep", "-rhs", "KEY", outside)
     assert done.stdout == "KEY=visible\n", done.stderr
+
+
+@pytest.mark.parametrize("way", [("--workspace-mode", "copy"), ("--sandbox", "moved")])
+def test_a_mask_in_a_renamed_folder_is_no_change(ws, state, way):
+    (ws / "api").mkdir()
+    secrets = {".env": "TOKEN=canary\n", ".npmrc": "fund=false\n_authToken=canary\n"}
+    for name, text in {**secrets, "app.py": "code"}.items():
+        (ws / "api" / name).write_text(text)
+    assert pyjail("exec", *way, "--", "true").returncode == 0
+    script = "mv api server && mkdir own && touch own/.env"
+    assert pyjail("exec", *way, "--changes", "apply", "--", "sh", "-c", script).returncode == 0
+    assert [path.name for path in (ws / "server").iterdir()] == ["app.py"]
+    assert {path.name: path.read_text() for path in (ws / "api").iterdir()} == secrets
+    assert (ws / "own/.env").exists()

@@ -175,11 +175,16 @@ def compare(
     cursors: Iterable[Cursor] = (),
 ) -> list[Edit]:
     """The edits from one tree to another. `cursors` follow along, for `same_bytes` to use."""
+    masked = list(masked)
+    mask_names = {path.rpartition("/")[2] for path in masked}
 
     def folder(old: dict[str, Node], new: dict[str, Node], masks: Paths, out: list[Edit]) -> Task:
         for name in sorted(old.keys() | new.keys()):
             was, now, beneath = old.get(name), new.get(name), masks.get(name, {})
             if was is now or "" in beneath:
+                continue
+            # A mask moves with its folder. Its placeholder is known by its time of 0.
+            if now and not (was or now.mtime or now.children) and name in mask_names:
                 continue
             edit = Edit(name, was, now)
             if is_folder(was) or is_folder(now):
