@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import _thread
 import os
-import time
 
 from jail import errors
 from jail.host import bytecode
@@ -20,7 +19,11 @@ from jail.stdio.streams import PIPE, Streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from jail.lifecycle.run import Run
+    from collections.abc import Callable
+
+    from jail.receipt import Receipt
+
+    RunWhile = Callable[[Call, RunContext, Streams, Callable[[], bool]], Receipt]
 
 _BUSY = 0.2  # seconds of CPU. A Python that uses less has compiled little.
 _LONGEST_PAUSE = 5.0
@@ -60,7 +63,7 @@ for path in sorted(path for path in paths if path[1:] > sys.argv[1]):
 class Compiler:
     """A thread beside the run whose init is `init_pid`. No failure of it fails that run."""
 
-    def __init__(self, entries: list[bytecode.Entry], init_pid: int, run: type[Run]) -> None:
+    def __init__(self, entries: list[bytecode.Entry], init_pid: int, run: RunWhile) -> None:
         self._entries, self._init_pid, self._run = entries, init_pid, run
         self._owner = os.getpid()
         self._wanted, self._working = _thread.allocate_lock(), _thread.allocate_lock()
@@ -125,19 +128,11 @@ class Compiler:
         context.extras = context.extras._replace(pythons=(entry.python,))
         argv = [entry.python, "-I", "-S", "-Wignore", "-c", _SCRIPT, entry.progress()[0]]
         call = Call(argv, cwd=entry.site, env={}, ours=True, say=lambda _: None)
-        run = self._run(call, context, streams)
-        try:
-            run.start()
-            while not run.wait(time.monotonic() + 0.02):
-                if not self._owner:
-                    run.jailed.kill("interrupted")
-        finally:
-            run.abandon()
-        assert run.plan and run.receipt
-        if run.plan.workspace != entry.site:  # a symlink has been swapped in
+        receipt = self._run(call, context, streams, lambda: bool(self._owner))
+        if receipt.cwd != entry.site:  # a symlink has been swapped in
             return False
         # After a crash, what was compiled has to do. Another try would crash again.
-        has_more = run.receipt.reason == "interrupted" or run.receipt.returncode == _MORE
+        has_more = receipt.reason == "interrupted" or receipt.returncode == _MORE
         entry.add(streams.captured[1].getvalue(), is_last=not has_more)
         return has_more
 

@@ -127,7 +127,7 @@ class Run:
         if active.to_compile:
             from jail.lifecycle.compiler import Compiler
 
-            self._compiler = Compiler(active.to_compile, jailed.init_pid, Run)
+            self._compiler = Compiler(active.to_compile, jailed.init_pid, _run_while)
 
     def _on_calls(self) -> Callable[[list[SystemCall]], bool] | None:
         return self.call.on_lookups or (self._recorder.add_calls if self._recorder.trace else None)
@@ -374,3 +374,18 @@ class Run:
             self._context.sandbox,
             self._snapshot,
         )
+
+
+def _run_while(
+    call: Call, context: RunContext, streams: Streams, is_wanted: Callable[[], bool]
+) -> Receipt:
+    run = Run(call, context, streams)
+    try:
+        run.start()
+        while not run.wait(time.monotonic() + 0.02):
+            if not is_wanted():
+                run.jailed.kill("interrupted")
+    finally:
+        run.abandon()
+    assert run.receipt is not None
+    return run.receipt

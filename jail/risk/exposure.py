@@ -11,10 +11,7 @@ if TYPE_CHECKING:
     from jail.policy import Policy
     from jail.policy.network import HostPattern
     from jail.risk.rules import Findings
-    from jail.risk.view import View
-
-    # The host's paths that the jail is given, and whether it is given nothing at all.
-    Reach = tuple[tuple[str, ...], bool]
+    from jail.risk.view import Reach, View
 
 # A variable with one of these between the underscores of its name is taken to be a credential.
 SECRET_NAME_PARTS = frozenset(

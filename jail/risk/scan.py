@@ -9,9 +9,8 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Mapping
     from typing import Any, Protocol
 
-    from jail.risk.exposure import Reach
     from jail.risk.rules import Findings
-    from jail.risk.view import View
+    from jail.risk.view import Reach, View
 
     # Each question put to the view or the environment, with its answer.
     Facts = dict[tuple[Any, ...], Any]

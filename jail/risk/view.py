@@ -2,6 +2,9 @@
 
 from typing import Protocol
 
+# The host's paths that the jail is given, and whether it is given nothing at all.
+Reach = tuple[tuple[str, ...], bool]
+
 
 class View(Protocol):
     """The files as the jail would see them. Every path is absolute and spelled as in the jail."""

@@ -36,6 +36,8 @@ attach /dev/pts -t devpts -o nosuid,noexec,gid=5,mode=620 devpts
 attach /dev/shm -t tmpfs -o nosuid,nodev shm
 attach /run -t tmpfs -o nosuid,nodev,mode=755 run
 attach /usr/lib/modules -o bind "/host$MODULES"
+# pyjail would read every package's checksums, which takes most of a minute under emulation.
+attach /var/lib/dpkg/info -t tmpfs none
 ln -s /proc/self/fd /dev/fd
 ln -s /proc/self/fd/0 /dev/stdin
 ln -s /proc/self/fd/1 /dev/stdout

@@ -1,6 +1,7 @@
 """git means the same in a jail as outside, and the workspace cannot use it to see more."""
 
 import random
+import time
 
 import pytest
 
@@ -83,6 +84,8 @@ def twins(repo):
 def test_git_sees_a_file_replaced_by_one_of_the_same_size_and_time(twins, state, flags):
     line = f"{DIRTY}; git reset -q --keep HEAD~; git reset -q --keep ORIG_HEAD; echo -"
     assert pyjail("exec", *flags, "--", "sh", "-c", line).stdout == "-\n"
+    if not flags:  # As outside, git misses a write in place within the file's own second.
+        time.sleep(1)
     line = f"cp -p b d/a; mv b a; {DIRTY}"
     assert pyjail("exec", *flags, "--", "sh", "-c", line).stdout == "a\nb\nd/a\n"
 
