@@ -103,3 +103,11 @@ def test_a_sandboxs_missing_file_is_named_and_can_be_put_back(ws, state, pattern
     backup.rename(path)
     with jail.Sandbox.open("box") as box:
         assert box.read_file("file") == b"kept"
+
+
+def test_a_sandboxs_settings_are_refused_if_damage_has_left_them_valid(ws, state):
+    jail.Sandbox("box", jail.Policy(processes=100)).close()
+    path = state / "sandboxes/box/state.json"
+    path.write_text(path.read_text().replace('"processes":100', '"processes":900'))
+    with pytest.raises(jail.JailError, match="it is damaged"):
+        jail.Sandbox.open("box")

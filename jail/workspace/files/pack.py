@@ -34,7 +34,7 @@ def decode(data: bytes, path: str, newest: int = FORMAT) -> dict[str, Any]:
         document: dict[str, Any] = json.loads(data)
         version = document["format"]
     except (ValueError, LookupError, TypeError):
-        raise _damaged(path) from None
+        raise damaged(path) from None
     if version not in range(1, newest + 1):
         raise errors.JailError(
             f"cannot read {text.printable(path)}: its format is {version!r}, and this pyjail reads"
@@ -48,7 +48,7 @@ def read_header(file: IO[bytes]) -> dict[str, Any]:
     return decode(file.readline(_MAX_HEADER), str(file.name))
 
 
-def _damaged(path: object) -> Exception:
+def damaged(path: object) -> Exception:
     # Removing one pack would cost a sandbox the files and snapshots that can still be read.
     return errors.JailError(
         f"cannot read {text.printable(str(path))}: it is damaged; put it back from a backup, or"
@@ -107,7 +107,7 @@ class Pack:
             file.seek(self.size - _COUNT.size)
             length = _COUNT.unpack(file.read())[0] * _INDEX.size
             if length > self.size - _COUNT.size:
-                raise _damaged(file.name)
+                raise damaged(file.name)
             file.seek(self.size - _COUNT.size - length)
             for key, start, size in _INDEX.iter_unpack(file.read(length)):
                 self.index[key.hex()] = (start, size)
@@ -133,13 +133,13 @@ class Pack:
                     offset, length = _PIECE.unpack(head)
                     position += _PIECE.size + length
                     if position > min(end, self.size):
-                        raise _damaged(file.name)
+                        raise damaged(file.name)
                     data = file.read(length)
                 hasher.update(head)
                 hasher.update(data)
                 yield offset, data
             if hasher.hexdigest() != key:
-                raise _damaged(file.name)
+                raise damaged(file.name)
 
 
 class Packs:

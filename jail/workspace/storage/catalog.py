@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -63,13 +64,21 @@ def share(name: str, source: str, target: str) -> None:
 
 def read_state(name: str) -> dict[str, Any]:
     with open(path := f"{sandbox_dirs.path(name)}/{STATE}", "rb") as file:
-        return pack.decode(file.read(), path)
+        state = pack.decode(file.read(), path)
+    # Damage may leave valid JSON, with another limit or another path in it.
+    if "sha256" in state and state.pop("sha256") != _checksum(state):
+        raise pack.damaged(path)
+    return state
+
+
+def _checksum(state: dict[str, Any]) -> str:
+    return hashlib.sha256(pack.encode(state)).hexdigest()
 
 
 def write_state(folder: int, state: dict[str, Any], *, durable: bool) -> None:
     fd = os.open(STATE + ".part", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=folder)
     with open(fd, "wb") as file:
-        file.write(pack.encode(state))
+        file.write(pack.encode(state | {"sha256": _checksum(state)}))
         file.flush()
         if durable:
             os.fsync(fd)
