@@ -41,7 +41,20 @@ def from_flags(words: Mapping[str, Any], file: str | None = None) -> Policy:
     """`words` holds, by key, the flag's argument, or all its arguments where it repeats."""
     mistakes = Invalid()
     given = {} if file is None else build.parse_file(file, mistakes)
-    file_at_fault = file if mistakes.found else None
+    state = _with_words(dict(given), words, mistakes, file if mistakes.found else None)
+    return from_state(state | {"_typed": (given, words)})
+
+
+def amended(base: Policy, flags: Policy) -> Policy:
+    """`base` under a command line: its file's keys replace, and then its repeating flags add."""
+    replacing, words = flags._typed or (flags._given, {})
+    return from_state(_with_words({**base._given, **replacing}, words, Invalid()))
+
+
+def _with_words(
+    given: dict[str, Any], words: Mapping[str, Any], mistakes: Invalid, file: str | None = None
+) -> dict[str, Any]:
+    """The attributes of a policy with these flags over `given`. An error names `file`."""
     for name, value in words.items():
         key = KEYS[name]
         with mistakes.at(key.flag):
@@ -51,7 +64,7 @@ def from_flags(words: Mapping[str, Any], file: str | None = None) -> Policy:
     for word in words.get("secrets", ()):  # last, since it depends on the hosts allowed above
         with mistakes.at(KEYS["secrets"].flag):
             _add_secret(given, word)
-    return from_state(build.checked_state(given, mistakes, file_at_fault))
+    return build.checked_state(given, mistakes, file)
 
 
 def _value(key: Key, words: Any) -> object:
@@ -91,5 +104,5 @@ def _add_secret(given: dict[str, Any], word: str) -> None:
     if not any(map(host.overlaps, conflicts.reachable(policy))):
         given["allow_hosts"] = (*policy.allow_hosts, host)
     secret = policy.secrets.get(name, Secret(from_env=name))
-    secret = secret._replace(hosts=(*secret.hosts, host))
+    secret = secret._replace(hosts=tuple(dict.fromkeys((*secret.hosts, host))))
     given["secrets"] = FrozenMap({**policy.secrets, name: secret})

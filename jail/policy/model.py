@@ -16,6 +16,8 @@ class Policy(Settings):
     """An immutable set of limits and permissions. docs/policy.md describes the keys."""
 
     _hash: int | None = None
+    # If it comes from a command line: the parsed keys of its file, and the words of its flags.
+    _typed: tuple[Mapping[str, Any], Mapping[str, Any]] | None = None
 
     def __init__(self, /, **keys: Any) -> None:
         if keys:

@@ -13,7 +13,8 @@ from jail.host.platform import fill_closed_streams
 from jail.lifecycle.run_context import checked
 from jail.paths import within
 from jail.plan_cache import current_folder
-from jail.policy import Policy, given, stored
+from jail.policy import Policy, stored
+from jail.policy.flags import amended
 from jail.sandbox import sandbox_policy
 from jail.sandbox.context import SandboxContext
 from jail.workspace.storage import catalog
@@ -103,13 +104,13 @@ def open_store(
 
 
 def policy_with_flags(store: Store | None, flags: Policy | None, cwd: str | None) -> Policy:
-    """Flags change a stored policy key by key, so that a forgotten one lifts no limit."""
+    """Flags amend a stored policy, so that a forgotten one lifts no limit and drops no entry."""
     if store is None:
         policy = checked(flags)
         return sandbox_policy.with_workspace(policy.replace(workspace=policy.workspace or cwd))
     sandbox_policy.check_folder(store.known_as, store.workspace, checked(flags).workspace, cwd)
-    asked = {key: getattr(flags, key) for key in given(flags)} if flags else {}
-    return sandbox_policy.resumed(store, sandbox_policy.from_store(store, flags).replace(**asked))
+    policy = sandbox_policy.from_store(store, flags)
+    return sandbox_policy.resumed(store, amended(policy, flags) if flags else policy)
 
 
 def start_folder(workspace: str, cwd: str | None) -> str | None:
