@@ -24,7 +24,7 @@ PUBLIC = """
 """.split()
 MEMBERS = {
     "Sandbox": "open run Popen read_file write_file changes snapshot snapshots rollback fork ports"
-    " close name",
+    " close name call check_call check_output getoutput getstatusoutput",
     "Interpreter": "run run_file close",
     "Changes": "read_file diff apply",
 }

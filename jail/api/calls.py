@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from jail.api import arguments
+from jail.api import arguments, shortcuts
 from jail.api.arguments import Command, Path
 from jail.api.results import CalledProcessError, CompletedProcess, TimeoutExpired, with_receipt
 from jail.lifecycle import decision
-from jail.lifecycle.collector import cut_short, was_cut
+from jail.lifecycle.collector import was_cut
 from jail.lifecycle.foreground import run_to_end
 from jail.lifecycle.run import Run
 from jail.lifecycle.run_context import RunContext
 from jail.plan_cache import make_plan
 from jail.policy import Policy
 from jail.receipt import Assessment
-from jail.stdio.streams import PIPE, STDOUT, Streams
+from jail.stdio.streams import PIPE, Streams
 
 if TYPE_CHECKING:
     from jail.api.signatures import CallFunction, OutputFunction, RunFunction
@@ -78,23 +78,17 @@ def _run(args: Command, *more: Any, **options: Any) -> CompletedProcess[Any]:
 
 def _call(args: Command, *more: Any, **options: Any) -> int:
     """Like `subprocess.call`, in a jail."""
-    return _run(args, *more, **options).returncode
+    return shortcuts.call(_run, args, *more, **options)
 
 
 def _check_call(args: Command, *more: Any, **options: Any) -> int:
     """Like `subprocess.check_call`, in a jail."""
-    return _run(args, *more, check=True, **options).returncode
+    return shortcuts.check_call(_run, args, *more, **options)
 
 
 def _check_output(args: Command, *more: Any, **options: Any) -> Any:
     """Like `subprocess.check_output`, in a jail."""
-    for name in ("stdout", "check"):
-        if name in options:
-            raise ValueError(f"{name} argument not allowed, it will be overridden.")
-    if "input" in options and options["input"] is None:
-        is_text = any(map(options.get, ("text", "universal_newlines", "encoding", "errors")))
-        options["input"] = "" if is_text else b""
-    return _run(args, *more, stdout=PIPE, check=True, **options).stdout
+    return shortcuts.check_output(_run, args, *more, **options)
 
 
 def _public(function: Callable[..., object]) -> Any:
@@ -120,12 +114,15 @@ def getstatusoutput(
     on_event: Callable[[Event], object] | None = None,
 ) -> tuple[int, str]:
     """Like `subprocess.getstatusoutput`, in a jail."""
-    text = {"text": True, "encoding": encoding, "errors": errors}
-    jail_options = {"policy": policy, "approve": approve, "on_event": on_event}
-    done = _run(cmd, shell=True, stdout=PIPE, stderr=STDOUT, **text, **jail_options)
-    if (reason := done.receipt.reason) not in ("exited", "signaled"):
-        raise cut_short(reason, done.receipt, done.changes, done.stdout, None)
-    return done.returncode, done.stdout.removesuffix("\n")
+    return shortcuts.getstatusoutput(
+        _run,
+        cmd,
+        encoding=encoding,
+        errors=errors,
+        policy=policy,
+        approve=approve,
+        on_event=on_event,
+    )
 
 
 def getoutput(

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import weakref
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from jail.api import shortcuts
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
@@ -17,7 +18,7 @@ from jail.workspace.store import Snapshot
 
 if TYPE_CHECKING:
     from jail.api.popen import PopenFunction
-    from jail.api.signatures import RunFunction
+    from jail.api.signatures import CallFunction, OutputFunction, RunFunction, ShellOptions
 
 
 class Sandbox:
@@ -52,6 +53,9 @@ class Sandbox:
 
     if TYPE_CHECKING:
         run: RunFunction
+        call: CallFunction
+        check_call: CallFunction
+        check_output: OutputFunction
         Popen: PopenFunction
     else:
 
@@ -59,11 +63,31 @@ class Sandbox:
             """Like `jail.run`. A relative `cwd` starts from the workspace."""
             return run_in(self._context, args, self._options(options))
 
+        def call(self, args, **options):
+            """Like `jail.call`."""
+            return shortcuts.call(self.run, args, **options)
+
+        def check_call(self, args, **options):
+            """Like `jail.check_call`."""
+            return shortcuts.check_call(self.run, args, **options)
+
+        def check_output(self, args, **options):
+            """Like `jail.check_output`."""
+            return shortcuts.check_output(self.run, args, **options)
+
         def Popen(self, args, **options):
             """Like `jail.Popen`. A relative `cwd` starts from the workspace."""
             process = popen_in(self._context, args, self._options(options))
             vars(process)["_sandbox"] = self  # collecting the sandbox would kill the program
             return process
+
+    def getstatusoutput(self, cmd: str | bytes, **options: Unpack[ShellOptions]) -> tuple[int, str]:
+        """Like `jail.getstatusoutput`."""
+        return shortcuts.getstatusoutput(self.run, cmd, **options)
+
+    def getoutput(self, cmd: str | bytes, **options: Unpack[ShellOptions]) -> str:
+        """Like `jail.getoutput`."""
+        return self.getstatusoutput(cmd, **options)[1]
 
     def _options(self, options: dict[str, Any]) -> dict[str, Any]:
         if options.pop("policy", None):
@@ -78,10 +102,13 @@ class Sandbox:
         """A file as the jail sees it. A relative path starts from the workspace."""
         return transfer.read(self._context, os.fsdecode(path))
 
-    def write_file(self, path: Path, data: str | bytes) -> None:
-        """Write a file as a jailed program would, making its folders. Text is written as UTF-8."""
+    def write_file(self, path: Path, data: str | bytes, *, mode: int | None = None) -> None:
+        """Write a file as a jailed program would, making its folders. Text is written as UTF-8.
+
+        `mode` sets its permissions, whatever the umask. Otherwise an existing file keeps them.
+        """
         content = data.encode() if isinstance(data, str) else data
-        transfer.write(self._context, os.fsdecode(path), content)
+        transfer.write(self._context, os.fsdecode(path), content, mode)
 
     def changes(self, since: Snapshot | str | None = None) -> Changes:
         """What differs from what the host was last given, or from a snapshot."""

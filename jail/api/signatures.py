@@ -4,10 +4,13 @@ Only type checkers import this file.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, Unpack, overload
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 
 from jail.api.arguments import Command, File, Options, Path
 from jail.api.results import CompletedProcess
+from jail.lifecycle.approval import Request
+from jail.policy import Policy
+from jail.receipt import Event
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
 Off: TypeAlias = Literal[False] | None
@@ -30,6 +33,16 @@ class Wait(Spawn, total=False):
 class Finish(Wait, total=False):
     capture_output: bool
     check: bool
+
+
+class ShellOptions(TypedDict, total=False):
+    """What `getoutput` and `getstatusoutput` take."""
+
+    encoding: Name
+    errors: Name
+    policy: Policy | None
+    approve: Callable[[Request], bool] | None
+    on_event: Callable[[Event], object] | None
 
 
 # fmt: off

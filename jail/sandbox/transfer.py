@@ -20,7 +20,11 @@ _PLAIN = (
     f' test -e "$1" && ! test -f "$1" && exit {errno.EINVAL}; '
 )
 _READ = _PLAIN + 'exec cat -- "$1"'
-_WRITE = _PLAIN + ('case $1 in */*) mkdir -p -- "${1%/*}/";; esac && exec cat > "$1"')
+_WRITE = (
+    f"mode=$1; shift; {_PLAIN}"
+    'case $1 in */*) mkdir -p -- "${1%/*}/" || exit;; esac; test -z "$mode" && exec cat > "$1";'
+    ' umask 077; cat > "$1" && exec chmod -- "$mode" "$1"'
+)
 _CODES = {os.strerror(code): code for code in errno.errorcode}
 _CODES["Directory nonexistent"] = errno.ENOENT  # as dash says it
 
@@ -29,8 +33,12 @@ def read(context: RunContext, name: str) -> bytes:
     return _transfer(context, _READ, name, b"")
 
 
-def write(context: RunContext, name: str, data: bytes) -> None:
-    _transfer(context, _WRITE, name, data)
+def write(context: RunContext, name: str, data: bytes, mode: int | None = None) -> None:
+    if mode is not None and (isinstance(mode, bool) or not isinstance(mode, int)):
+        raise TypeError(f"mode must be an integer such as 0o755, not {type(mode).__name__}")
+    if mode is not None and not 0 <= mode <= 0o777:
+        raise ValueError(f"mode must be from 0 to 0o777, not {mode:#o}; write it as in 0o755")
+    _transfer(context, _WRITE, name, data, "" if mode is None else f"{mode:o}")
 
 
 def written_by(call: Call) -> str | None:
@@ -38,8 +46,8 @@ def written_by(call: Call) -> str | None:
     return call.argv[-1] if call.ours and _WRITE in call.argv else None
 
 
-def _transfer(context: RunContext, script: str, name: str, data: bytes) -> bytes:
-    argv = ["/bin/sh", "-c", script, "sh", "./-" if name == "-" else name]  # not the input
+def _transfer(context: RunContext, script: str, name: str, data: bytes, *before: str) -> bytes:
+    argv = ["/bin/sh", "-c", script, "sh", *before, "./-" if name == "-" else name]  # not the input
     if "\0" in name:
         raise ValueError("embedded null byte")
     fill_closed_streams()
