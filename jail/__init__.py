@@ -10,6 +10,8 @@ from jail import forks, imports  # noqa: F401  # their hooks must be there befor
 
 _HOMES = {
     "api.aio": ("create_subprocess_exec", "create_subprocess_shell"),
+    "api.async_interpreter": ("AsyncInterpreter",),
+    "api.async_sandbox": ("AsyncSandbox",),
     "api.calls": (
         "assess",
         "call",
@@ -31,7 +33,8 @@ _HOMES = {
 }
 
 __all__ = [
-    "DEVNULL", "PIPE", "STDOUT", "Assessment", "CalledProcessError", "Changes", "CompletedProcess",
+    "DEVNULL", "PIPE", "STDOUT", "Assessment", "AsyncInterpreter", "AsyncSandbox",
+    "CalledProcessError", "Changes", "CompletedProcess",
     "ConflictError", "Event", "Interpreter", "JailError", "Policy", "PolicyError", "Popen",
     "Receipt", "RefusedError", "Sandbox", "SubprocessError", "TimeoutExpired", "UnavailableError",
     "assess", "call", "check_call", "check_output", "create_subprocess_exec",
@@ -43,6 +46,8 @@ if TYPE_CHECKING:
     from subprocess import SubprocessError
 
     from jail.api.aio import create_subprocess_exec, create_subprocess_shell
+    from jail.api.async_interpreter import AsyncInterpreter
+    from jail.api.async_sandbox import AsyncSandbox
     from jail.api.calls import (
         assess,
         call,

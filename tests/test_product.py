@@ -21,6 +21,7 @@ PUBLIC = """
     CompletedProcess SubprocessError CalledProcessError TimeoutExpired create_subprocess_exec
     create_subprocess_shell Changes Interpreter Sandbox assess Assessment Receipt Event Policy
     JailError PolicyError UnavailableError RefusedError ConflictError
+    AsyncSandbox AsyncInterpreter
 """.split()
 MEMBERS = {
     "Sandbox": "open run Popen read_file write_file changes snapshot snapshots rollback fork ports"

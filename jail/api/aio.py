@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import signal
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from jail.api.arguments import Command, Path
-from jail.api.popen import Popen, popen_in
+from jail.api.popen import Popen
 from jail.lifecycle.async_run import AsyncRun, start_in_thread
-from jail.lifecycle.run_context import RunContext
 
 if TYPE_CHECKING:
     from jail.api.signatures import Spawn
     from jail.receipt import Receipt
     from jail.workspace.changes import Changes
 
-_LIMIT = 1 << 16  # asyncio's own default
+LIMIT = 1 << 16  # asyncio's own default
 
 
 class Process(asyncio.subprocess.Process):
@@ -65,7 +65,16 @@ class Process(asyncio.subprocess.Process):
         return results[0], results[1]
 
 
-async def _create(args: Command, limit: int, shell: bool, options: dict[str, Any]) -> Process:
+async def create(
+    start: Callable[..., Popen[Any]],
+    args: Command,
+    limit: int,
+    shell: bool,
+    options: dict[str, Any],
+) -> Process:
+    """`start` is `Popen`, or a sandbox's."""
+    if shell and not isinstance(args, str | bytes):
+        raise ValueError("cmd must be a string")
     if options.pop("shell", shell) != shell:
         raise ValueError(f"shell must be {shell}")
     for name in ("text", "universal_newlines", "encoding", "errors", "bufsize"):
@@ -74,27 +83,21 @@ async def _create(args: Command, limit: int, shell: bool, options: dict[str, Any
     if limit <= 0:
         raise ValueError("Limit cannot be <= 0")
     options |= {"shell": shell, "bufsize": 0}
-
-    def start() -> Popen[bytes]:
-        return popen_in(RunContext(options.pop("policy", None)), args, options)
-
-    popen = await start_in_thread(start)
+    popen = await start_in_thread(lambda: start(args, **options))
     run = AsyncRun(popen._background)
     await run.connect(popen._pipes.files, limit)
     return Process(popen, run)
 
 
 async def create_subprocess_exec(
-    program: Path, *args: Path, limit: int = _LIMIT, **options: Unpack[Spawn]
+    program: Path, *args: Path, limit: int = LIMIT, **options: Unpack[Spawn]
 ) -> Process:
     """Like `asyncio.create_subprocess_exec`, in a jail."""
-    return await _create([program, *args], limit, False, dict(options))
+    return await create(Popen, [program, *args], limit, False, dict(options))
 
 
 async def create_subprocess_shell(
-    cmd: str | bytes, *, limit: int = _LIMIT, **options: Unpack[Spawn]
+    cmd: str | bytes, *, limit: int = LIMIT, **options: Unpack[Spawn]
 ) -> Process:
     """Like `asyncio.create_subprocess_shell`, in a jail."""
-    if not isinstance(cmd, str | bytes):
-        raise ValueError("cmd must be a string")
-    return await _create(cmd, limit, True, dict(options))
+    return await create(Popen, cmd, limit, True, dict(options))

@@ -10,8 +10,9 @@ from jail.api import shortcuts
 from jail.api.arguments import Path
 from jail.api.calls import run_in
 from jail.api.popen import popen_in
+from jail.lifecycle.run_context import RunContext
 from jail.policy import Policy
-from jail.sandbox import history, opening, transfer
+from jail.sandbox import call_policy, history, opening, transfer
 from jail.sandbox.context import SandboxContext
 from jail.workspace.changes import Changes
 from jail.workspace.store import Snapshot
@@ -61,7 +62,7 @@ class Sandbox:
 
         def run(self, args, **options):
             """Like `jail.run`. A relative `cwd` starts from the workspace."""
-            return run_in(self._context, args, self._options(options))
+            return run_in(self._context_for(options), args, self._options(options))
 
         def call(self, args, **options):
             """Like `jail.call`."""
@@ -77,7 +78,7 @@ class Sandbox:
 
         def Popen(self, args, **options):
             """Like `jail.Popen`. A relative `cwd` starts from the workspace."""
-            process = popen_in(self._context, args, self._options(options))
+            process = popen_in(self._context_for(options), args, self._options(options))
             vars(process)["_sandbox"] = self  # collecting the sandbox would kill the program
             return process
 
@@ -89,9 +90,10 @@ class Sandbox:
         """Like `jail.getoutput`."""
         return self.getstatusoutput(cmd, **options)[1]
 
+    def _context_for(self, options: dict[str, Any]) -> RunContext:
+        return call_policy.context_for(self._context, options.pop("policy", None))
+
     def _options(self, options: dict[str, Any]) -> dict[str, Any]:
-        if options.pop("policy", None):
-            raise TypeError("a Sandbox has one policy for all its calls; give it to Sandbox()")
         if options.get("cwd") is not None:
             options["cwd"] = os.path.join(
                 self._context.plan(None).workspace, os.fsdecode(options["cwd"])

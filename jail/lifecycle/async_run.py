@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import subprocess
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import IO, Any, TypeVar
 
+from jail.lifecycle.async_calls import submit
 from jail.lifecycle.background import Background
 from jail.lifecycle.collector import Collector
 from jail.stdio.relay import CHUNK
@@ -21,10 +22,7 @@ _shutdown_hooks: set[AsyncGenerator[None, None]] = set()
 
 async def start_in_thread(start: Callable[[], Started]) -> Started:
     """If the wait is cancelled, the program is killed as soon as it has started."""
-    # The loop's own executor may be full, and an approval may take minutes.
-    executor = ThreadPoolExecutor(1, "pyjail-start")
-    starting = executor.submit(start)
-    executor.shutdown(wait=False)
+    starting = submit(start)
     try:
         return await asyncio.wrap_future(starting)
     except asyncio.CancelledError:

@@ -21,6 +21,8 @@ RESULTS = [
     "box.run(['a'], timeout=1, {}).stdout",
     "box.check_output(['a'], {})",
     "box.Popen(['a'], {}).communicate()[0]",
+    "asyncio.run(jail.AsyncSandbox().check_output('a', {}))",
+    "asyncio.run(jail.AsyncInterpreter().run('a', {})).stdout",
     "warm.run('code', {}).stdout",
     "warm.run_file('a.py', ['b'], {}).stdout",
 ]
@@ -43,7 +45,7 @@ WRONG = [
 
 def test_mypy(ws):
     lines = [
-        "import subprocess, jail",
+        "import asyncio, subprocess, jail",
         "from typing import Any, assert_type",
         "flag, box, warm = bool(), jail.Sandbox(), jail.Interpreter()",
         *(f"assert_type({r.format(m)}, {kind})" for r in RESULTS for m, kind in MODES.items()),

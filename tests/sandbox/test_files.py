@@ -317,8 +317,6 @@ def test_misuse_is_refused_in_one_line(sandboxes, outside, state):
         jail.Sandbox("task")
     with pytest.raises(jail.PolicyError, match="no snapshot 'x'"):
         box.rollback("x")
-    with pytest.raises(TypeError, match="one policy"):
-        box.run(["true"], policy=jail.Policy())
     box.close()
     with pytest.raises(jail.PolicyError, match="belongs to"):
         sandboxes("task", workspace=outside)
