@@ -164,7 +164,7 @@ if IS_ROOT:
         code = """
         import shutil, tempfile
         works()
-        import jail.seccomp.compiler
+        import jail.host.package_copies, jail.host.package_files, jail.seccomp.compiler
         with tempfile.TemporaryDirectory() as folder:
             os.chmod(folder, 0o777)
             os.mkdir(folder + "/ws", 0o755)

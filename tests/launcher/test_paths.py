@@ -179,6 +179,7 @@ def test_a_hidden_folder_is_one_mount_whatever_it_holds(ws):
     for pattern in ("big", "big/**"):
         done = jailed("ls big", keys={"hide": [pattern]})
         masked = [m["path"] for m in done.receipt.mounts if m["access"] == "masked"]
+        masked = [path for path in masked if path.startswith(f"{ws}/")]  # not a toolchain's
         assert (done.stdout, masked) == ("", [f"{ws}/big"])
 
 

@@ -152,26 +152,29 @@ def test_a_run_does_not_outlast_its_supervisor_while_the_caller_is_stopped(ws, r
         assert caller.communicate("\n", PATIENCE)[0] == "error\n"
 
 
-@pytest.mark.skipif(IS_ROOT, reason="RLIMIT_NPROC does not bind root")
-def test_a_supervisor_that_could_not_be_forked_is_forked_for_the_next_run(watchdog, monkeypatch):
-    request, refused = helpers.Launcher.request, []
+if not IS_ROOT:  # whom RLIMIT_NPROC does not bind
 
-    def refuse_the_first_fork(launcher, *args, **options):
-        if not refused:
-            launcher.await_start()
-            refused.append(process := psutil.Process(launcher.pid))
-            usual = process.rlimit(resource.RLIMIT_NPROC)
-            process.rlimit(resource.RLIMIT_NPROC, (1, usual[1]))
-            channel = request(launcher, *args, **options)
-            assert is_readable(channel.fileno(), PATIENCE)
-            assert wire.take_report(channel)[:2] == ("failed", "start the supervisor")
-            channel.close()
-            process.rlimit(resource.RLIMIT_NPROC, usual)
-        return request(launcher, *args, **options)
+    def test_a_supervisor_that_could_not_be_forked_is_forked_for_the_next_run(
+        watchdog, monkeypatch
+    ):
+        request, refused = helpers.Launcher.request, []
 
-    monkeypatch.setattr(helpers.Launcher, "request", refuse_the_first_fork)
-    done = jailed(python(FILL_A_MEMFD), keys={"memory": "64M"})
-    assert (done.stdout, done.receipt.reason) == ("", "memory")
+        def refuse_the_first_fork(launcher, *args, **options):
+            if not refused:
+                launcher.await_start()
+                refused.append(process := psutil.Process(launcher.pid))
+                usual = process.rlimit(resource.RLIMIT_NPROC)
+                process.rlimit(resource.RLIMIT_NPROC, (1, usual[1]))
+                channel = request(launcher, *args, **options)
+                assert is_readable(channel.fileno(), PATIENCE)
+                assert wire.take_report(channel)[:2] == ("failed", "start the supervisor")
+                channel.close()
+                process.rlimit(resource.RLIMIT_NPROC, usual)
+            return request(launcher, *args, **options)
+
+        monkeypatch.setattr(helpers.Launcher, "request", refuse_the_first_fork)
+        done = jailed(python(FILL_A_MEMFD), keys={"memory": "64M"})
+        assert (done.stdout, done.receipt.reason) == ("", "memory")
 
 
 def test_nothing_runs_where_proc_shows_another_pid_namespace(ws):
