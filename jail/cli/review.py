@@ -65,12 +65,16 @@ def _review_command(function: Callable[..., Any]) -> click.Command:
 
 
 @_review_command
+@click.option("--stat", is_flag=True, help="Give one line for each file, and a total.")
+@click.option("--all", "ignored", is_flag=True, help="Show the files that git ignores too.")
 def diff(
     run: str | None,
     paths: list[str],
     sandbox: str | None,
     workspace: str | None,
     since: str | None,
+    stat: bool,
+    ignored: bool,
     as_json: bool,
 ) -> None:
     """Show what a run changed, as a patch that `git apply` takes.
@@ -80,6 +84,7 @@ def diff(
     \b
     Examples:
       pyjail diff
+      pyjail diff --stat
       pyjail diff 3fa8 -- src
       pyjail diff --sandbox task --since tests-pass
     """
@@ -91,7 +96,8 @@ def diff(
         with Store.borrow(sandbox) as store:
             changes = store.changes(None, since)
     chosen = _locate(changes, paths)
-    lines = contents.render(changes, chosen, terminal=sys.stdout.isatty() and not as_json)
+    terminal = sys.stdout.isatty() and not as_json
+    lines = contents.render(changes, chosen, terminal=terminal, stat=stat, ignored=ignored)
     if as_json:
         listed = [change.to_dict() for change in contents.selected(changes, chosen)]
         print_json(_source(run, sandbox, changes) | {"changes": listed, "diff": "".join(lines)})
@@ -135,7 +141,9 @@ def apply(
             changes = store.changes(None, since)
             done = changes.apply(_locate(changes, paths), force)
     if as_json:
-        lists = {n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back")}
+        lists = {
+            n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back", "ignored")
+        }
         print_json(_source(run, sandbox, changes) | lists | {"notes": list(done.notes)})
     else:
         _report(done, _name(run, sandbox), force)

@@ -80,7 +80,7 @@ class GitSettings:
     def files(self, ignored: list[str]) -> list[Mount]:
         """`ignored` are further lines to ignore."""
         pairs, named = [], {key: (f"{self._xdg}/{name}", "") for key, name in _LISTS.items()}
-        for key, value, file in self._all():
+        for key, value, file in self.all():
             if key in _LISTS:
                 named[key] = git_config.expand(value, self._home), file
             elif key in _LFS:  # the usual command, whatever else the user's holds
@@ -101,7 +101,8 @@ class GitSettings:
         contents[CONFIG] = git_config.render(pairs)
         return [Mount("file", path, mode=0o444, data=data) for path, data in contents.items()]
 
-    def _all(self) -> Iterator[tuple[str, str, str]]:
+    def all(self) -> Iterator[tuple[str, str, str]]:
+        """Each system and global setting: its key, its value and its file."""
         env, files = self._env, [f"{self._xdg}/config", f"{self._home}/.gitconfig"]
         if "GIT_CONFIG_GLOBAL" in env:
             files = [env["GIT_CONFIG_GLOBAL"]]
@@ -109,14 +110,14 @@ class GitSettings:
             files.insert(0, env.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig"))
         for file in filter(None, files):
             yield from git_config.settings(
-                self._stats, os.path.abspath(file), self._home, self._holds
+                self._stats, os.path.abspath(file), self._home, self.holds
             )
         count = env.get("GIT_CONFIG_COUNT", "")
         for number in range(min(int(count), len(env)) if count.isdecimal() else 0):
             key = env.get(f"GIT_CONFIG_KEY_{number}", "").lower()
             yield key, env.get(f"GIT_CONFIG_VALUE_{number}", ""), ""
 
-    def _holds(self, condition: str, file: str) -> bool:
+    def holds(self, condition: str, file: str) -> bool:
         from jail.host.git_conditions import holds
 
         return holds(self._stats, condition, file, self._home, self._top, self._spelled)

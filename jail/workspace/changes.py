@@ -23,6 +23,7 @@ class Applied(Record):
     applied: list[Change]
     held_back: list[Change]
     notes: tuple[str, ...] = ()  # what else the user must be told, a sentence each
+    ignored: tuple[Change, ...] = ()  # left out because git ignores them
 
 
 class Changes:
@@ -72,14 +73,19 @@ class Changes:
 
         Raises ConflictError, having changed nothing, if the host has changed an affected file.
         `force` overwrites such files, and also writes those that would be held back.
+        Files that git ignores are written only with `paths` or `force`.
         """
+        return self._apply(paths, force, ignoring=paths is None and not force)
+
+    def _apply(self, paths: Path | Iterable[Path] | None, force: bool, ignoring: bool) -> Applied:
         if not self and not paths:
             return Applied([], [])
         from jail.workspace.apply import planner
         from jail.workspace.diff import kept
 
-        done = Applied(*planner.apply(self._contents(), paths, force))
-        if self._run_id and not done.held_back and (paths is None or done.applied == list(self)):
+        done = Applied(*planner.apply(self._contents(), paths, force, ignoring))
+        is_left = done.held_back or done.ignored
+        if self._run_id and not is_left and (paths is None or done.applied == list(self)):
             kept.mark_applied(self._run_id)
         return done
 
@@ -89,6 +95,11 @@ class Changes:
                 raise errors.JailError(self._source)
             self._loaded = self._source()
         return self._loaded
+
+
+def apply_unreviewed(changes: Changes) -> Applied:
+    """Apply for `changes = "apply"`. No diff is read then, so ignored files are like any other."""
+    return changes._apply(None, force=False, ignoring=False)
 
 
 def _nothing() -> ChangeSet:
@@ -195,12 +206,17 @@ def selected(changes: Changes, paths: Iterable[Path] | None) -> list[Change]:
 
 
 def render(
-    changes: Changes, paths: Iterable[Path] | None = None, *, terminal: bool = False
+    changes: Changes,
+    paths: Iterable[Path] | None = None,
+    *,
+    terminal: bool = False,
+    stat: bool = False,
+    ignored: bool = False,
 ) -> Iterator[str]:
     """The lines of a diff. For a `terminal` they are coloured, with control characters escaped."""
     from jail.workspace.diff import patch
 
-    lines = patch.lines(changes._contents(), paths)
+    lines = patch.lines(changes._contents(), paths, stat=stat, ignored=ignored)
     return patch.for_terminal(lines) if terminal else (line for _, line in lines)
 
 

@@ -27,14 +27,16 @@ _NAMED = 10  # conflicts named in the message
 
 
 def apply(
-    changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool
-) -> tuple[list[Change], list[Change], tuple[str, ...]]:
-    """Do the work of `Changes.apply`. Returns what was applied, what was held back, and notes."""
+    changes: ChangeSet, paths: Path | Iterable[Path] | None, force: bool, ignoring: bool = False
+) -> tuple[list[Change], list[Change], tuple[str, ...], tuple[Change, ...]]:
+    """Do the work of `Changes.apply`, and return the fields of `Applied`."""
     workspace, edits = changes.workspace, changes.select(paths)
     try:
         with (
             journal.exclusive(workspace) as folder,
-            triage(changes, edits, force=force, named=paths is not None) as triaged,
+            triage(
+                changes, edits, force=force, named=paths is not None, ignoring=ignoring
+            ) as triaged,
             git_locks.holding(triaged.locked()),
         ):
             root, notes = _plan(changes, triaged, force), triaged.notes()
@@ -49,7 +51,16 @@ def apply(
             " put that right, and apply again"
         ) from error
     applied, held = tree.changes_of(triaged.applied()), tree.changes_of(triaged.held())
-    return applied, held, tuple(notes)
+    ignored = tuple(tree.changes_of(triaged.ignored()))
+    if ignored:
+        places = _Names()
+        for place in dict.fromkeys(triaged.ignored_under.values()):
+            places.add_path(place)
+        notes.append(
+            f"left out {text.plural(len(ignored), 'file')} that git ignores ({places});"
+            " to take them, apply those paths by name"
+        )
+    return applied, held, tuple(notes), ignored
 
 
 def _plan(changes: ChangeSet, triaged: Triage, force: bool) -> Folder:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import stat
 from collections import Counter
@@ -12,11 +11,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from jail import text
 from jail.host.git_repository import repository_around
 from jail.host.stat_cache import StatCache
-from jail.workspace.diff import caches
+from jail.workspace.diff import caches, renames
 from jail.workspace.diff.changeset import ChangeSet
 from jail.workspace.diff.hunks import hunks
 from jail.workspace.diff.triage import triage
-from jail.workspace.files import content, tree
+from jail.workspace.files import content, pack, tree
 from jail.workspace.files.cursor import Cursor
 from jail.workspace.files.tree import Edit, Node
 from jail.workspace.files.verdicts import Verdict
@@ -41,20 +40,42 @@ class _NotShown(Exception):
     """The argument says why a file's content is left out."""
 
 
-def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
-    """Asking for `paths` shows what is in caches too."""
-    patch, edits = _Patch(changes), changes.select(paths)
+def lines(
+    changes: ChangeSet, paths: Iterable[Path] | None, *, stat: bool = False, ignored: bool = False
+) -> Iterator[Line]:
+    """`stat` gives a line for each file. `ignored` unfolds what git ignores.
+
+    Asking for `paths` unfolds that too, and what is in caches.
+    """
+    patch, edits = _Patch(changes, stat), changes.select(paths)
     summaries: dict[tuple[str, Verdict], Counter[str]] = {}
     with (
-        triage(changes, edits, force=False, named=paths is not None) as triaged,
+        triage(
+            changes, edits, force=False, named=paths is not None, ignoring=paths is None
+        ) as triaged,
         Cursor(changes.workspace) as host,
     ):
         owners = {e: plan for plan in triaged.repositories for e in plan.files.edits.values()}
+
+        def may_pair(at: Cursor, edit: Edit) -> bool:
+            return (
+                triaged.verdict(edit) is Verdict.APPLIED
+                and not (edit in owners or _in_git(at, edit) or _cache_of(at.names, edit))
+                and len(os.fsencode(at.path(edit.name))) <= MAX_PATH
+            )
+
+        renamed = renames.find(changes.workspace, edits, changes.packs, may_pair)
+        sources = {rename.edit for rename in renamed.values()}
         for _, edit in tree.each_edit(edits, host):
             verdict = triaged.verdict(edit)
-            if not edit.listed or verdict in (Verdict.CARRIED, Verdict.UNUSED):
+            if edit in renamed:
+                yield from patch.rename(host, edit, renamed[edit])
+                continue
+            if not edit.listed or edit in sources or verdict in (Verdict.CARRIED, Verdict.UNUSED):
                 continue
             folder = _cache_of(host.names, edit) if paths is None else None
+            if verdict is Verdict.IGNORED and not ignored:
+                folder = triaged.ignored_under[edit]
             if edit in owners:
                 is_inert = verdict in (Verdict.SUMMARISED, Verdict.NEVER, Verdict.UNREADABLE)
                 is_counted = is_inert and (paths is None or verdict is Verdict.SUMMARISED)
@@ -66,21 +87,26 @@ def lines(changes: ChangeSet, paths: Iterable[Path] | None) -> Iterator[Line]:
                 yield _note(host.path(edit.name), verdict.value)
             # `git apply` refuses a whole patch for one path in `.git`.
             entry = patch.entry(host, edit)
-            in_git = edit in owners or ".git" in map(str.lower, (*host.names, edit.name))
-            yield from _commented(entry) if in_git else entry
+            yield from _commented(entry) if edit in owners or _in_git(host, edit) else entry
         for (folder, verdict), kinds in summaries.items():
             counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
             yield _note(
                 folder, counts + ("" if verdict is Verdict.APPLIED else f"; {verdict.value}")
             )
+        total = patch.total()  # of the work tree, which the commits below may repeat
         for plan in triaged.repositories:
             yield from patch.repository(plan)
+        yield from total
 
 
 def for_terminal(source: Iterable[Line]) -> Iterator[str]:
     for colour, line in source:
         safe = "\t".join(map(text.printable, line.removesuffix("\n").split("\t")))
         yield f"\x1b[{colour}m{safe}\x1b[m\n" if colour else safe + "\n"
+
+
+def _in_git(host: Cursor, edit: Edit) -> bool:
+    return ".git" in map(str.lower, (*host.names, edit.name))
 
 
 def _cache_of(folders: list[str], edit: Edit) -> str | None:
@@ -123,9 +149,16 @@ def _stored_node(mode: int) -> Node:
     return Node(mode if stat.S_ISREG(mode) else stat.S_IFMT(mode) | 0o644)
 
 
-def _digest(before: Node | None, after: Node | None, old: bytes, new: bytes) -> tuple[object, ...]:
+def _digest(
+    before: Node | None, after: Node | None, old: bytes | str, new: bytes | str
+) -> tuple[object, ...]:
+    """Each side's content is given as bytes, or as its key in a pack."""
     modes = (node and _git_mode(node) for node in (before, after))
-    return (*modes, hashlib.sha256(old).digest(), hashlib.sha256(new).digest())
+    return (*modes, *(_key(side) if isinstance(side, bytes) else side for side in (old, new)))
+
+
+def _key(data: bytes) -> str:
+    return pack.digest(content.pieces_of(data))
 
 
 def _git_mode(node: Node) -> str:
@@ -142,7 +175,9 @@ def _mode_note(path: str, before: Node, after: Node) -> Line:
 
 
 class _Patch:
-    def __init__(self, changes: ChangeSet) -> None:
+    def __init__(self, changes: ChangeSet, stat: bool) -> None:
+        self._stat = stat
+        self._counts: Counter[str] = Counter()  # of files, and of lines by their first character
         self._packs = changes.packs
         self._room = MAX_TOTAL
         # In a repository, `git apply` reads paths from the top, and skips those outside its folder.
@@ -166,16 +201,61 @@ class _Patch:
         except _NotShown as why:
             sizes = " -> ".join(text.size(node.size) for node in (before, after) if node)
             yield _note(path, f"{edit.kind}, {sizes}, {why}")
+            self._counts["files"] += 1
             return
         self._shown[path] = _digest(before, after, was, now)
+        self._counts["files"] += bool(before or after)
         path = self._prefix + path
         if before and after and tree.is_file(before) == tree.is_file(after):
-            yield from _section(path, before, after, old, new)
+            yield from self._file(path, before, after, old, new)
             return
         if before:
-            yield from _section(path, before, None, old, [])
+            yield from self._file(path, before, None, old, [])
         if after:
-            yield from _section(path, None, after, [], new)
+            yield from self._file(path, None, after, [], new)
+
+    def rename(self, host: Cursor, edit: Edit, source: renames.Rename) -> Iterator[Line]:
+        path, before, after = host.path(edit.name), source.edit.before, edit.after
+        assert before is not None and after is not None
+        old: list[str] = []
+        new: list[str] = []
+        if source.similarity < 100:
+            old, new = (
+                _split(content.join(node.size, self._packs.pieces(node.data)))
+                for node in (before, after)
+            )
+        self._shown[source.path] = _digest(before, None, before.data or after.data, b"")
+        self._shown[path] = _digest(None, after, b"", after.data)
+        self._counts["files"] += 1
+        source = source._replace(path=self._prefix + source.path)
+        yield from self._file(self._prefix + path, before, after, old, new, source)
+
+    def total(self) -> list[Line]:
+        files, more, fewer = (self._counts[key] for key in ("files", "+", "-"))
+        return (
+            [("", f"{text.plural(files, 'file')} changed, +{more} -{fewer}\n")]
+            if self._stat
+            else []
+        )
+
+    def _file(
+        self,
+        path: str,
+        before: Node | None,
+        after: Node | None,
+        old: list[str],
+        new: list[str],
+        source: renames.Rename | None = None,
+    ) -> Iterator[Line]:
+        if not self._stat:
+            yield from _section(path, before, after, old, new, source)
+        elif before or after:
+            if before and after and (before.mode ^ after.mode) & tree.PERMISSIONS:
+                yield _mode_note(path, before, after)
+            self._counts.update(marks := Counter(line[0] for line in hunks(old, new)))
+            kind = "renamed" if source else Edit("", before, after).kind
+            name = f"{_quote(source.path)} => {_quote(path)}" if source else _quote(path)
+            yield "", f"{kind:8} {'+' + str(marks['+']):>6} {'-' + str(marks['-']):>6}  {name}\n"
 
     def repository(self, plan: Repository) -> Iterator[Line]:
         from jail.workspace.git import show
@@ -189,6 +269,8 @@ class _Patch:
                 yield _note(folder, text.printable(item.words))
             elif isinstance(item, show.Quoted):
                 words = item.data.decode("utf-8", "replace").rstrip("\n").split("\n")
+                if self._stat and "" in words:  # only the subject, which follows the headers
+                    words = words[words.index("") + 1 :][:1]
                 yield from _commented(("", text.printable(line) + "\n") for line in words)
             else:
                 yield from _commented(self._stored_file(item, folder.removesuffix(".git/")))
@@ -207,7 +289,7 @@ class _Patch:
             if max(len(old), len(new)) > min(MAX_TEXT, self._room):
                 raise _NotShown("not shown: too large")
             self._room -= len(old) + len(new)
-            yield from _section(change.path, before, after, _split(old), _split(new))
+            yield from self._file(change.path, before, after, _split(old), _split(new))
         except _NotShown as why:
             yield _NOTE, f"{_quote(change.path)}: {kind}, {why}\n"
 
@@ -233,7 +315,12 @@ class _Patch:
 
 
 def _section(
-    path: str, before: Node | None, after: Node | None, old: list[str], new: list[str]
+    path: str,
+    before: Node | None,
+    after: Node | None,
+    old: list[str],
+    new: list[str],
+    source: renames.Rename | None,
 ) -> Iterator[Line]:
     modes = []
     if before and after:
@@ -242,15 +329,19 @@ def _section(
                 modes = [f"old mode {_git_mode(before)}", f"new mode {_git_mode(after)}"]
             if {before.mode & tree.PERMISSIONS, after.mode & tree.PERMISSIONS} != {0o644, 0o755}:
                 yield _mode_note(path, before, after)
-        if old == new and not modes:
+        if old == new and not modes and not source:
             return
     elif node := before or after:
         modes = [f"{'new' if after else 'deleted'} file mode {_git_mode(node)}"]
-    a, b = _quote("a/" + path), _quote("b/" + path)
+    a, b = _quote("a/" + (source.path if source else path)), _quote("b/" + path)
     header = [f"diff --git {a} {b}", *modes]
+    if source:
+        header.append(f"similarity index {source.similarity}%")
+        header += [f"rename from {_quote(source.path)}", f"rename to {_quote(path)}"]
     if old != new:
-        end = "\t" if " " in path else ""  # or the rest of the name would pass for a date
-        header.append(f"--- {a + end if before else '/dev/null'}")
-        header.append(f"+++ {b + end if after else '/dev/null'}")
+        # Without a tab, the rest of a name with a space would pass for a date.
+        a, b = (name + "\t" * (" " in name) for name in (a, b))
+        header.append(f"--- {a if before else '/dev/null'}")
+        header.append(f"+++ {b if after else '/dev/null'}")
     yield from ((_HEADER, line + "\n") for line in header)
     yield from ((_HUNK_COLOURS.get(line[0], ""), line) for line in hunks(old, new))

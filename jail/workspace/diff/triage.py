@@ -19,7 +19,7 @@ from jail.workspace.files.cursor import Cursor, descend
 from jail.workspace.files.pack import Pack, Packs, Writer
 from jail.workspace.files.tree import Edit, Node
 from jail.workspace.files.verdicts import Verdict
-from jail.workspace.git import folders
+from jail.workspace.git import folders, ignored
 
 if TYPE_CHECKING:
     from jail.workspace.files.cursor import Task
@@ -29,14 +29,22 @@ if TYPE_CHECKING:
 _IN_MEMORY = 1 << 20
 _WRITTEN = (Verdict.APPLIED, Verdict.SUMMARISED)
 _HELD = (Verdict.HELD, Verdict.UNREADABLE)
-_PENDING = (*_HELD, Verdict.UNUSED)
+_PENDING = (*_HELD, Verdict.UNUSED, Verdict.IGNORED)
 
 
 @contextlib.contextmanager
-def triage(changes: ChangeSet, edits: list[Edit], *, force: bool, named: bool) -> Iterator[Triage]:
-    """`named` says that the edits were chosen by path, for which the diff shows caches in full."""
+def triage(
+    changes: ChangeSet, edits: list[Edit], *, force: bool, named: bool, ignoring: bool
+) -> Iterator[Triage]:
+    """`named` says that the edits were chosen by path, for which the diff shows caches in full.
+
+    `ignoring` leaves out what git ignores, and then `edits` must be all of them.
+    """
     with contextlib.ExitStack() as stack:
-        yield Triage(changes, edits, force, named, stack)
+        triaged = Triage(changes, edits, force, named, stack)
+        if ignoring:
+            triaged.leave_out_ignored()
+        yield triaged
 
 
 class Triage:
@@ -49,6 +57,7 @@ class Triage:
         stack: contextlib.ExitStack,
     ) -> None:
         self.repositories: list[Repository] = []
+        self.ignored_under: dict[Edit, str] = {}  # the ignored folder, or the file's own path
         self._workspace = changes.workspace
         self._edits = edits
         self._force = force
@@ -67,6 +76,24 @@ class Triage:
     def verdict(self, edit: Edit) -> Verdict:
         verdict = self._verdicts.get(edit, Verdict.APPLIED)
         return Verdict.APPLIED if self._force and verdict is Verdict.HELD else verdict
+
+    def leave_out_ignored(self) -> None:
+        """An edit that has a verdict keeps it, so whatever would run unasked is still shown."""
+        found = ignored.find(self._workspace, self._edits, self.packs)
+        # Moving a file to an ignored path must not turn into deleting it.
+        moved = {
+            mark
+            for _, edit in tree.each_edit(self._edits if found else [])
+            if edit not in found and not edit.after
+            for mark in _marks(edit.name, edit.before)
+        }
+        for edit, group in found.items():
+            is_judged = edit in self._verdicts or edit in self._replaced
+            if not is_judged and moved.isdisjoint(_marks(edit.name, edit.after)):
+                self._verdicts[edit], self.ignored_under[edit] = Verdict.IGNORED, group
+
+    def ignored(self) -> list[Edit]:
+        return tree.keep(self._edits, self.ignored_under.__contains__)
 
     def held(self) -> list[Edit]:
         return tree.keep(self._edits, lambda edit: self.verdict(edit) in _HELD)
@@ -91,7 +118,7 @@ class Triage:
         more = dict(caches.stale_bytecode(self._workspace, edits)) | self._deletions
         for plan in self.repositories:
             more |= {plan.files.folder.path + n: e for n, e in plan.files.writes.items()}
-        _insert(self._workspace, edits, more, self._emptied)
+        insert(self._workspace, edits, more, self._emptied)
         return edits
 
     def locked(self) -> dict[str, Stamp]:
@@ -202,7 +229,14 @@ class Triage:
             self._verdicts[edit] = Verdict.HELD
 
 
-def _insert(workspace: str, edits: list[Edit], more: dict[str, Edit], emptied: set[str]) -> None:
+def _marks(name: str, node: Node | None) -> list[object]:
+    """What a file keeps when it is moved. Its digest is not always known."""
+    if not node or not node.size:
+        return []
+    return [(name, node.size), node.data] if node.data else [(name, node.size)]
+
+
+def insert(workspace: str, edits: list[Edit], more: dict[str, Edit], emptied: set[str]) -> None:
     """Add edits at their paths, in order, with the folders on the way to them."""
     levels: dict[str, list[Edit]] = {"": edits}
     known: dict[str, dict[str, Edit]] = {}

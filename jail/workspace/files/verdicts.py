@@ -12,5 +12,6 @@ class Verdict(enum.Enum):
     UNREADABLE = "held back, even if the apply is forced"
     NEVER = "never applied"
     CACHE = "left out"
+    IGNORED = "ignored by git, so applied only by name"
     CARRIED = "carried"  # part of a git database, whose meaning is applied in place of its bytes
     UNUSED = "unused"  # a git object that waits until a ref or the index may need it
