@@ -25,6 +25,7 @@ _HOMES = {
     "api.popen": ("Popen",),
     "api.results": ("CalledProcessError", "CompletedProcess", "SubprocessError", "TimeoutExpired"),
     "api.sandbox": ("Sandbox",),
+    "sandbox.cells.session": ("CellResult",),
     "stdio.streams": ("DEVNULL", "PIPE", "STDOUT"),
     "exceptions": ("ConflictError", "JailError", "PolicyError", "RefusedError", "UnavailableError"),
     "policy": ("Policy",),
@@ -34,7 +35,7 @@ _HOMES = {
 
 __all__ = [
     "DEVNULL", "PIPE", "STDOUT", "Assessment", "AsyncInterpreter", "AsyncSandbox",
-    "CalledProcessError", "Changes", "CompletedProcess",
+    "CalledProcessError", "CellResult", "Changes", "CompletedProcess",
     "ConflictError", "Event", "Interpreter", "JailError", "Policy", "PolicyError", "Popen",
     "Receipt", "RefusedError", "Sandbox", "SubprocessError", "TimeoutExpired", "UnavailableError",
     "assess", "call", "check_call", "check_output", "create_subprocess_exec",
@@ -70,6 +71,7 @@ if TYPE_CHECKING:
     )
     from jail.policy import Policy
     from jail.receipt import Assessment, Event, Receipt
+    from jail.sandbox.cells.session import CellResult
     from jail.stdio.streams import DEVNULL, PIPE, STDOUT
     from jail.workspace.changes import Changes
 else:
@@ -77,7 +79,7 @@ else:
     def __getattr__(name):
         for module, names in _HOMES.items():
             if name in names:
-                if module.startswith(("api.", "stdio.")):
+                if module.startswith(("api.", "sandbox.", "stdio.")):
                     from jail.host import platform
 
                     platform.require()

@@ -21,11 +21,11 @@ PUBLIC = """
     CompletedProcess SubprocessError CalledProcessError TimeoutExpired create_subprocess_exec
     create_subprocess_shell Changes Interpreter Sandbox assess Assessment Receipt Event Policy
     JailError PolicyError UnavailableError RefusedError ConflictError
-    AsyncSandbox AsyncInterpreter
+    AsyncSandbox AsyncInterpreter CellResult
 """.split()
 MEMBERS = {
     "Sandbox": "open run Popen read_file write_file changes snapshot snapshots rollback fork ports"
-    " close name call check_call check_output getoutput getstatusoutput",
+    " close name call check_call check_output getoutput getstatusoutput run_python",
     "Interpreter": "run run_file close",
     "Changes": "read_file diff apply",
 }

@@ -13,13 +13,20 @@ from jail.api.popen import popen_in
 from jail.lifecycle.run_context import RunContext
 from jail.policy import Policy
 from jail.sandbox import call_policy, history, opening, transfer
+from jail.sandbox.cells.session import CellResult, Cells
 from jail.sandbox.context import SandboxContext
+from jail.stdio.streams import PIPE, STDOUT
 from jail.workspace.changes import Changes
 from jail.workspace.store import Snapshot
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from jail.api.popen import PopenFunction
     from jail.api.signatures import CallFunction, OutputFunction, RunFunction, ShellOptions
+    from jail.lifecycle.approval import Request
+    from jail.lifecycle.foreground import OnStart
+    from jail.receipt import Event
 
 
 class Sandbox:
@@ -38,6 +45,7 @@ class Sandbox:
 
     def _adopt(self, context: SandboxContext) -> Self:
         self._context = context
+        self._cells = Cells(context)
         self._close = weakref.finalize(self, context.close)
         # The context has its own exit handler, which runs before the launcher is stopped.
         self._close.atexit = False
@@ -99,6 +107,27 @@ class Sandbox:
                 self._context.plan(None).workspace, os.fsdecode(options["cwd"])
             )
         return options
+
+    def run_python(
+        self,
+        code: str,
+        timeout: float | None = None,
+        *,
+        stderr: int = PIPE,
+        approve: Callable[[Request], bool] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        on_start: OnStart | None = None,
+    ) -> CellResult:
+        """Run a cell, as a notebook does: its variables last. Cells take turns.
+
+        An exception, a timeout or a crash is not raised, but told in the result's `.error`.
+        """
+        if stderr not in (PIPE, STDOUT):
+            raise ValueError("a cell's stderr must be PIPE or STDOUT")
+        merged = stderr == STDOUT
+        return self._cells.run(
+            code, timeout, merged=merged, approve=approve, on_event=on_event, on_start=on_start
+        )
 
     def read_file(self, path: Path) -> bytes:
         """A file as the jail sees it. A relative path starts from the workspace."""

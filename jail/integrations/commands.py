@@ -13,6 +13,7 @@ import anyio.to_thread
 
 from jail import PIPE, JailError, Receipt, Sandbox, TimeoutExpired
 from jail.gateway.hint import hint
+from jail.lifecycle.foreground import OnStart
 
 T = TypeVar("T")
 Approve = Callable[[Any], bool]
@@ -58,12 +59,7 @@ class Commands:
 
     async def run_async(self, argv: list[str], input: bytes = b"", **options: Any) -> Finished:
         """Cancelling it kills the call, even one that has yet to start."""
-        switch = _KillSwitch()
-        try:
-            return await in_thread(lambda: self.run(argv, input, on_start=switch.arm, **options))
-        except anyio.get_cancelled_exc_class():
-            switch.pull()
-            raise
+        return await cancellable(lambda arm: self.run(argv, input, on_start=arm, **options))
 
     async def environment(self) -> dict[str, str]:
         """A call's default variables. Adapters add to them, whereas `env=` replaces them all."""
@@ -96,6 +92,16 @@ class _KillSwitch:
         if self._kill:
             with contextlib.suppress(OSError):  # it has just ended
                 self._kill()
+
+
+async def cancellable(call: Callable[[OnStart], T]) -> T:
+    """Run `call` in a thread, giving it the `on_start` through which cancelling kills it."""
+    switch = _KillSwitch()
+    try:
+        return await in_thread(lambda: call(switch.arm))
+    except anyio.get_cancelled_exc_class():
+        switch.pull()
+        raise
 
 
 async def in_thread(work: Callable[[], T]) -> T:

@@ -105,6 +105,7 @@ class SandboxContext(RunContext):
         self._calls: list[_Call] = []
         self._held: list[Event] = []  # what happened between calls goes to the next
         self._counted = (0, 0, 0.0)
+        self.rollbacks = 0
         self._unsaved_since: float | None = None
         self._save_after = SAVE_AFTER
         self._out_of_time = False  # the watchdog has found `cpu_time` spent

@@ -38,6 +38,7 @@ def rollback(context: SandboxContext, target: Snapshot | str) -> Snapshot | None
         # the snapshot that keeps the work may take over the label.
         target = store.find_whole(target)["id"]
         context.end_processes("signaled")
+        context.rollbacks += 1
         context.check_open()  # this rebuilds a jail that was killed for being slow to empty
         left = store.keep_unapplied(context.jail.layer, target)
         if left.dropped:

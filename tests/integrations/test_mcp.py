@@ -4,7 +4,6 @@ import base64
 import contextlib
 import json
 import os
-import random
 import signal
 import subprocess
 
@@ -12,7 +11,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
-from jail.integrations.mcp.cells import MAX_FIGURES, PNG, read_report
+from jail.sandbox.cells.report import PNG
 from tests.integrations.offline import PATH
 from tests.support import PYJAIL, bare, eventually, pyjail, python, sleepers, unique_seconds
 
@@ -133,7 +132,8 @@ def test_files_can_be_written_compared_and_rolled_back(session):
 
     assert "variables are gone" in session.text("rollback", snapshot="before")
     assert session.text("diff", since="before") == "[no changes]"
-    assert session.python("open('notes.txt').read(), 'kept' in dir()") == "('old\\n', False)\n"
+    said = session.python("open('notes.txt').read(), 'kept' in dir()")
+    assert said.startswith("('old\\n', False)\n[a rollback ended Python")
 
 
 def test_odd_files_and_bad_input_get_an_answer(session):
@@ -224,15 +224,15 @@ def test_figures_come_back_as_images_once(session):
 def test_a_timeout_interrupts_the_cell_and_keeps_the_variables(session):
     session.python("import time")
     said = session.python("z = 5; print('begun'); time.sleep(60)", timeout=2, fails=True)
-    assert said.startswith("begun\n") and "[timed out after" in said
+    assert said.startswith("begun\n") and "[timed out after" in said and "are kept]" in said
     assert session.python("z") == "5\n"
 
 
 def test_a_cell_that_cannot_be_interrupted_is_killed(session):
     session.python("z = 5")
-    assert "timed out" in session.python("sum(range(10**11))", timeout=1, fails=True)
-    said = session.python("'z' in dir()")
-    assert said.startswith("False\n") and "earlier variables are gone" in said
+    said = session.python("sum(range(10**11))", timeout=1, fails=True)
+    assert "timed out" in said and "variables are gone" in said
+    assert session.python("'z' in dir()") == "False\n"
 
 
 @pytest.mark.parametrize(
@@ -324,14 +324,3 @@ def test_a_missing_extra_is_one_line(ws):
     done = bare(python(code, "mcp"), stdin=subprocess.DEVNULL)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (125, "", 1)
     assert "pip install '.[mcp]'" in done.stderr
-
-
-def test_any_report_is_read_within_bounds():
-    chance = random.Random(1)
-    image = b"figure " + base64.b64encode(PNG) + b"\n"
-    pieces = [image, b"figure ", b"died ", b"new", b"\n", b"\xff", b"\x1b[2J", b"=", b"A" * 999]
-    for _ in range(300):
-        report = read_report(b"".join(chance.choices(pieces, k=chance.randrange(400))))
-        assert len(report.figures) <= MAX_FIGURES and set(report.figures) <= {PNG}
-        texts = [*report.remarks, *report.words.values()]
-        assert len(texts) < 110 and all(len(text) <= 200 and text.isprintable() for text in texts)

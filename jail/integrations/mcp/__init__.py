@@ -1,1 +1,1 @@
-"""`pyjail mcp`: the tools, and the persistent Python behind `run_python`."""
+"""`pyjail mcp`: a sandbox as tools for a model."""

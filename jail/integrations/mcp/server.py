@@ -5,6 +5,7 @@ The docstrings of the tools are what the model reads.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from typing import Annotated
 
 from jail import STDOUT, JailError, Sandbox
 from jail.integrations.extras import needs
+from jail.sandbox.cells.report import MAX_IMAGE, PNG
+from jail.sandbox.cells.session import MAX_CODE
 
 with needs("mcp"):
     from mcp.server.mcpserver import Context, Image, MCPServer
@@ -27,6 +30,7 @@ with needs("mcp"):
 
     from jail.integrations.commands import (
         Commands,
+        cancellable,
         clipped,
         in_thread,
         printable,
@@ -34,11 +38,9 @@ with needs("mcp"):
         shell,
         with_remarks,
     )
-    from jail.integrations.mcp.cells import MAX_IMAGE, PNG, Cells
     from jail.integrations.mcp.questions import Questions
 
 MAX_TEXT = 32 << 10  # bytes of one answer
-MAX_CODE = (128 << 10) - 1  # bytes of one argument to a program
 _MAX_MESSAGE = 2000  # bytes
 MAX_SNAPSHOTS = 1000  # they are stored on the host, outside the sandbox's disk limit
 Seconds = Annotated[float, Field(gt=0, le=86400, description="Seconds until it is stopped.")]
@@ -54,7 +56,7 @@ class Tools:
         self._sandbox = sandbox
         self._questions = Questions(approves)
         self._commands = Commands(sandbox, self._questions.approve)
-        self._cells = Cells(self._commands)
+        self._cell_turn = asyncio.Lock()  # a cell that is cancelled while it waits never starts
 
     async def run_shell(
         self, context: Context, command: str, timeout: Seconds = 120
@@ -78,13 +80,22 @@ class Tools:
         """Run Python code. Variables and imports last from call to call, as in a notebook.
 
         Returns what it printed, the value of its last expression, and any matplotlib figures.
+        `display()` and top-level `await` work; `%` and `!` lines do not.
         """
         return await self._questions.during(context, lambda: self._python(code, timeout))
 
     async def _python(self, code: str, timeout: float) -> CallToolResult:
+        run, approve = self._sandbox.run_python, self._questions.approve
         with _told_to_the_model():
-            done, figures, said = await self._cells.run(_checked(code), timeout)
-        return _answer(done.stdout, said, failed=done.status != 0, images=figures)
+            async with self._cell_turn:
+                cell = await cancellable(
+                    lambda arm: run(code, timeout, stderr=STDOUT, approve=approve, on_start=arm)
+                )
+        text = cell.stdout + cell.stderr + ("" if cell.value is None else f"{cell.value}\n")
+        if cell.error and cell.receipt.reason == "exited" and cell.error not in cell.notes:
+            text += cell.error  # the remarks tell of any other ending
+        said = remarks(cell.receipt) + cell.notes
+        return _answer(text.encode(), said, failed=cell.error is not None, images=cell.images)
 
     async def read_file(self, path: str) -> CallToolResult:
         """Read a text file or a PNG image. For the middle of a long file, use `sed -n`."""
@@ -125,7 +136,6 @@ class Tools:
         """
         with _told_to_the_model():
             kept = await in_thread(lambda: self._sandbox.rollback(snapshot))
-        self._cells.forget()
         said = ["rolled back: processes ended, and Python's variables are gone"]
         if kept:
             said.append(f"the work from before the rollback is kept in the snapshot {kept.id}")

@@ -2,18 +2,19 @@
 
 Each cell is an ordinary call, `python3 -c CELL`, so it is scored, approved, limited and recorded
 like any other. That Python loads this file as `sitecustomize`, and instead of running the cell it
-hands it on, with its own standard output, and waits:
+hands it on, with its own output and errors, and waits:
 
     python3 -c CELL --- socket --- monitor --- socket pair --- session (holds the variables)
 
 If the call is killed, the monitor sees the socket close, interrupts the session, and kills it if
 that does not help. It is a process of its own because C code can keep a thread from ever running.
-The call's standard error carries a report, one word and its text on each line: see `cells.py`.
+The call's standard error also carries a report: see `report.py`.
 Only the standard library may be used, from Python 3.10 on.
 """
 
 from __future__ import annotations
 
+import binascii
 import io
 import os
 import select
@@ -24,11 +25,13 @@ import sys
 HOME = os.path.dirname(__file__)
 GRACE = 2.0  # seconds for an interrupted cell to end
 MAX_CELL = 1 << 17  # the kernel's limit on one argument
+PIECE = 3000  # bytes: in base64, a record fits PIPE_BUF, so no other writer can split it
 
 
-def report(fd: int, word: str, text: str = "") -> None:
-    with open(fd, "w", closefd=False) as file:
-        file.write(f"{word} {text}\n")
+def report(fd: int, word: str, data: bytes = b"") -> None:
+    for start in range(0, len(data) or 1, PIECE):
+        piece = binascii.b2a_base64(data[start : start + PIECE])
+        os.write(fd, b"\0pyjail %s %s" % (b"more" if start else word.encode(), piece))
 
 
 def unix_socket() -> socket.socket:
@@ -43,14 +46,31 @@ def hand_over(cell: str) -> int:
     address = f"{HOME}/{own.st_dev}-{own.st_ino}"
     monitor = unix_socket()
     if monitor.connect_ex(address):
+        enter_venv(cell)
         start_monitor(address, monitor)
         monitor.connect(address)
-    socket.send_fds(monitor, [b"c" + os.fsencode(cell)], [1, 2])
+    errors_to = os.environ["PYJAIL_CELL_STDERR"].encode()  # one digit
+    socket.send_fds(monitor, [errors_to + os.fsencode(cell)], [1, 2])
     try:
         return monitor.recv(1)[0]
     except (IndexError, OSError):
         report(2, "died")
         return 1
+
+
+def enter_venv(cell: str) -> None:
+    """Start again as the Python of the project's venv, if there is one and this is not it."""
+    if os.environ.pop("PYJAIL_CELL_IN_VENV", None):
+        return
+    for venv in map(os.path.abspath, (".venv", "venv")):
+        if os.path.exists(f"{venv}/pyvenv.cfg"):
+            python, path = f"{venv}/bin/python", f"{venv}/bin:{os.environ.get('PATH', os.defpath)}"
+            active = {"VIRTUAL_ENV": venv, "PATH": path, "PYJAIL_CELL_IN_VENV": "1"}
+            try:
+                os.execve(python, [python, "-c", cell], os.environ | active)
+            except OSError:
+                report(2, "venv")
+                return
 
 
 def start_monitor(address: str, inherited: socket.socket) -> None:
@@ -64,7 +84,7 @@ def start_monitor(address: str, inherited: socket.socket) -> None:
                 inherited.close()
                 os.setsid()
                 silence(0, 1, 2)
-                serve_calls(listener)
+                serve_calls(listener, address)
             finally:
                 os._exit(1)
 
@@ -77,7 +97,7 @@ def silence(*fds: int) -> None:
         os.close(null)
 
 
-def serve_calls(listener: socket.socket) -> None:
+def serve_calls(listener: socket.socket, address: str) -> None:
     session = None
     while True:
         with listener.accept()[0] as call:
@@ -88,9 +108,13 @@ def serve_calls(listener: socket.socket) -> None:
                 if session is None or not session.is_alive():
                     report(fds[1], "new")
                     session = Session([listener.fileno(), call.fileno(), *fds])
+                publish(f"{address}.pid", f"{session.pid}\n")
+                publish(f"{address}.busy", "")
                 status = session.run(cell, fds, call)
-                if not status:
-                    report(fds[1], "died", str(session.end()))
+                if status:
+                    publish(f"{address}.busy", None)
+                else:
+                    report(fds[1], "died", b"%d" % session.end())
                 call.send(status or b"\1")
             except OSError:
                 pass  # the call has been killed
@@ -99,14 +123,26 @@ def serve_calls(listener: socket.socket) -> None:
                     os.close(fd)
 
 
+def publish(path: str, text: str | None) -> None:
+    """Write or remove a file by which the caller learns whether an interrupted session lives."""
+    try:
+        if text is None:
+            os.unlink(path)
+        else:
+            with open(path, "w") as file:
+                file.write(text)
+    except OSError:
+        pass  # cells must still run when /tmp is full
+
+
 class Session:
     """The process that runs cells and holds their variables, as the monitor sees it."""
 
     def __init__(self, inherited: list[int]) -> None:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._status: int | None = None
-        self._pid = os.fork()
-        if self._pid == 0:
+        self.pid = os.fork()
+        if self.pid == 0:
             try:
                 for fd in (*inherited, self._channel.fileno()):
                     os.close(fd)
@@ -118,7 +154,7 @@ class Session:
 
     def is_alive(self) -> bool:
         if self._status is None:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
             self._status = os.waitstatus_to_exitcode(status) if pid else None
         return self._status is None
 
@@ -130,103 +166,48 @@ class Session:
             if not self.is_alive():
                 return b""
         if self._channel not in ready:
-            os.killpg(self._pid, signal.SIGINT)
+            os.killpg(self.pid, signal.SIGINT)
             if not select.select([self._channel], [], [], GRACE)[0]:
-                os.killpg(self._pid, signal.SIGKILL)
+                os.killpg(self.pid, signal.SIGKILL)
                 return b""
         return self._channel.recv(1)
 
     def end(self) -> int:
         if self._status is None:
-            os.kill(self._pid, signal.SIGKILL)
-            self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+            os.kill(self.pid, signal.SIGKILL)
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return self._status
 
 
 def serve_cells(channel: socket.socket) -> None:
+    import functools
     import itertools
     import warnings
 
-    for name in ("ast", "base64", "linecache", "traceback"):
-        __import__(name)  # now, or a file of the workspace's could stand in for it
+    # Before the workspace is on the path, or a file there could stand in for a module.
+    executor = __import__("_pyjail_execution").Executor(HOME)
     own_pid = os.getpid()
     sys.path[:] = ["", *(entry for entry in sys.path if entry != HOME)]
     # Or every Python that a cell starts would hand its code back to this one.
     os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]
+    del os.environ["PYJAIL_CELL_STDERR"]
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
     for number in itertools.count(1):
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         cell, (output, reports), _, _ = socket.recv_fds(channel, MAX_CELL + 1, 2)
         os.set_inheritable(reports, False)
         os.dup2(output, 1)
-        os.dup2(output, 2)
+        os.dup2(output if cell.startswith(b"1") else reports, 2)
         os.close(output)
         reopen_streams()
-        status = run_cell(os.fsdecode(cell[1:]), f"<cell {number}>", reports)
+        send = functools.partial(report, reports)
+        status = executor.run(os.fsdecode(cell[1:]), f"<cell {number}>", send)
         flush()
         if os.getpid() != own_pid:
             os._exit(status)  # the cell forked, and this is its child
         silence(1, 2)
         os.close(reports)
         channel.send(bytes([status]))
-
-
-def run_cell(cell: str, name: str, reports: int) -> int:
-    try:
-        try:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            value = evaluate(cell, name)
-            if value is not None:
-                show(f"{value!r}\n")
-            send_figures(value, reports)
-        finally:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            return (stop.code or 0) & 0xFF
-        show(f"{stop.code}\n")
-        return 1
-    except BaseException as error:
-        show(explained(error))
-        return 1
-    return 0
-
-
-def evaluate(cell: str, name: str) -> object:
-    """Run it as `__main__`, so that pickle finds its functions. Return its last expression."""
-    import ast
-    import linecache
-
-    linecache.cache[name] = (len(cell), None, cell.splitlines(keepends=True), name)
-    tree = compile(cell, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-    assert isinstance(tree, ast.Module)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    variables = vars(sys.modules["__main__"])
-    exec(compile(tree, name, "exec", dont_inherit=True), variables)
-    if not isinstance(last, ast.Expr):
-        return None
-    return eval(compile(ast.Expression(last.value), name, "eval", dont_inherit=True), variables)
-
-
-def explained(error: BaseException) -> str:
-    import traceback
-
-    frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
-
-
-def show(text: str) -> None:
-    """Write without `sys.stdout`, which a cell may have closed or sent elsewhere."""
-    flush()
-    for fd in (1, 2):
-        try:
-            with open(fd, "w", encoding="utf-8", errors="backslashreplace", closefd=False) as file:
-                file.write(text)
-            return
-        except OSError:
-            continue  # the cell has closed it, or the call has gone; the variables are still good
 
 
 def reopen_streams() -> None:
@@ -246,22 +227,7 @@ def flush() -> None:
         try:
             getattr(sys, name).flush()
         except Exception:
-            continue  # as in `show`, or the cell has closed it
-
-
-def send_figures(value: object, reports: int) -> None:
-    """Report every open pyplot figure, and the last expression if that is a figure."""
-    pyplot, module = map(sys.modules.get, ("matplotlib.pyplot", "matplotlib.figure"))
-    figures = [pyplot.figure(number) for number in pyplot.get_fignums()] if pyplot else []
-    if module and isinstance(value, module.Figure) and value not in figures:
-        figures.append(value)
-    if pyplot:
-        pyplot.close("all")  # first, or one that cannot be drawn would fail every later cell
-    for figure in figures:
-        import base64
-
-        figure.savefig(image := io.BytesIO(), format="png", bbox_inches="tight")
-        report(reports, "figure", base64.b64encode(image.getvalue()).decode())
+            continue  # the cell has closed it, or the call has gone
 
 
 if __name__ == "sitecustomize":

@@ -1,0 +1,1 @@
+"""`Sandbox.run_python`. `interpreter` and `execution` run inside the jail, never outside."""

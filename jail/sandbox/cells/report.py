@@ -1,0 +1,69 @@
+"""Reads a cell's standard error. A cell can forge its whole report, so none of it is trusted.
+
+The report's records lie between whatever else the cell wrote there. Each is the line
+`NUL pyjail WORD BASE64`, and the word `more` continues the record before it.
+"""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import re
+from typing import NamedTuple
+
+MAX_IMAGES, MAX_IMAGE = 8, 3 << 20
+MAX_TEXT = 2 << 20  # bytes of a value or a traceback
+PNG = b"\x89PNG\r\n\x1a\n"
+_RECORD = re.compile(rb"\0pyjail ([a-z]{1,8}) ([A-Za-z0-9+/=]{0,4096})(?:\n|\Z)")
+_MAX_RECORDS = 20_000  # twice what the largest images and texts need
+_WORDS = (b"ready", b"new", b"died", b"venv", b"value", b"error")
+
+
+class Report(NamedTuple):
+    """In `words`, `ready` says that the cell was handed on, `new` that a new session ran it,
+    `died` with which status the session ended, and `venv` that the project's venv did not start.
+    """
+
+    stderr: bytes
+    words: dict[str, str]
+    images: list[bytes]
+    notes: list[str]
+
+
+def read_report(data: bytes) -> Report:
+    parts = _RECORD.split(data, _MAX_RECORDS)
+    notes = []
+    if more := _RECORD.search(parts[-1]):
+        notes.append(f"{len(parts[-1]) - more.start()} more bytes of images and errors left out")
+        parts[-1] = parts[-1][: more.start()]
+    records: list[tuple[bytes, list[bytes]]] = []
+    for word, piece in zip(parts[1::3], parts[2::3], strict=True):
+        if word != b"more":
+            records.append((word, [piece]))
+        elif records:
+            records[-1][1].append(piece)
+
+    report = Report(b"".join(parts[::3]), {}, [], notes)
+    left_out = 0
+    for word, pieces in records:
+        content = _decoded(b"".join(pieces))
+        if word in _WORDS:
+            report.words[word.decode()] = content[:MAX_TEXT].decode(errors="replace")
+        elif word == b"image":
+            fits = len(report.images) < MAX_IMAGES and len(content) <= MAX_IMAGE
+            if fits and content.startswith(PNG):
+                report.images.append(content)
+            else:
+                left_out += 1
+    if left_out:
+        notes.append(
+            f"images left out: {left_out}; the limit is {MAX_IMAGES}, of {MAX_IMAGE >> 20}M each"
+        )
+    return report
+
+
+def _decoded(encoded: bytes) -> bytes:
+    try:
+        return base64.b64decode(encoded, validate=True)
+    except binascii.Error:
+        return b""
