@@ -36,9 +36,9 @@ def mcp(policy: Policy | None, sandbox: str | None, yes: bool) -> None:
       pyjail mcp --workspace ~/project --sandbox task
       pyjail mcp --memory 512M --allow-host api.example.com
 
-    The tools are run_shell, run_python, read_file, write_file, diff, snapshot and rollback. The
-    model cannot change the policy. Afterwards, review with `pyjail diff --sandbox NAME`. Without a
-    name, the work is kept for a bare `pyjail diff` in the workspace.
+    The tools are run_shell, run_python, read_file, write_file, edit_file, diff, snapshot and
+    rollback. The model cannot change the policy. Afterwards, review with `pyjail diff --sandbox
+    NAME`. Without a name, the work is kept for a bare `pyjail diff` in the workspace.
     """
     _refuse_applying(policy)
     try:
@@ -57,7 +57,7 @@ def mcp(policy: Policy | None, sandbox: str | None, yes: bool) -> None:
     try:
         _close_on_signals(close)
         context.expect_more_calls()
-        serve(box, yes)
+        serve(box, yes, context.plan(None).env)
     finally:
         close()
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import random
 import signal
 import subprocess
 
@@ -11,6 +12,7 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 
+from jail.integrations.mcp.files import edited
 from jail.sandbox.cells.report import PNG
 from tests.integrations.offline import PATH
 from tests.support import PYJAIL, bare, eventually, pyjail, python, sleepers, unique_seconds
@@ -71,11 +73,12 @@ def session(tmp_path_factory):
 def test_the_tools_take_no_policy(session):
     tools = session.portal.call(session.client.list_tools).tools
     assert {tool.name: list(tool.input_schema["properties"]) for tool in tools} == {
-        "run_shell": ["command", "timeout"],
+        "run_shell": ["command", "timeout", "reset"],
         "run_python": ["code", "timeout"],
-        "read_file": ["path"],
-        "write_file": ["path", "content"],
-        "diff": ["since"],
+        "read_file": ["path", "start_line", "end_line", "encoding", "offset"],
+        "write_file": ["path", "content", "encoding"],
+        "edit_file": ["path", "old_text", "new_text", "replace_all"],
+        "diff": ["since", "path"],
         "snapshot": ["label"],
         "rollback": ["snapshot"],
     }
@@ -145,6 +148,56 @@ def test_odd_files_and_bad_input_get_an_answer(session):
     assert "null" in session.shell("echo \0", fails=True)
     assert "write_file" in session.python("#" * 200_000, fails=True)
     assert "timeout" in session.shell("true", timeout=-1, fails=True)
+
+
+def test_the_shell_keeps_its_folder_and_variables(session):
+    first = r"mkdir '/tmp/a b'; cd '/tmp/a b'; export A=$'1\n\\n\'$(id)'; B=2; unset HOME; false"
+    assert session.shell(f"set -eu; {first}", fails=True) == "[exit status 1]"
+    said = session.shell('pwd; printenv A B HOME; echo "$B"')
+    assert said == "/tmp/a b\n1\n\\n'$(id)\n2\n"
+    assert json.loads(pyjail("show", "--json", cwd=session.workspace).stdout)["risk"]["score"] == 0
+    assert "not kept: BIG]" in session.shell("printf -v BIG %70000s; PATH=/nowhere")
+    assert session.shell("echo $PATH; exec > /tmp/log; C=3") == "/nowhere\n"
+    assert session.shell("echo $(< /tmp/log); /bin/rmdir '/tmp/a b'") == "\n"
+    assert "nothing was run" in session.shell("pwd", fails=True)
+    assert session.shell("echo $PWD $B") == f"{session.workspace} 2\n"
+    assert session.shell("echo $A$B; ls -d /", reset=True) == "\n/\n"
+
+
+def test_edits_ranges_binary_files_and_a_diff_by_path(session):
+    def edit(old, new, **more):
+        return session.text("edit_file", path="d/e", old_text=old, new_text=new, **more)
+
+    content = base64.b64encode(b"\xef\xbb\xbfa\r\nb\r\nb\r\n\xff").decode()
+    session.text("write_file", path="d/e", content=content, encoding="base64")
+    assert "not base64" in session.text(
+        "write_file", path="d/e", content="?", encoding="base64", fails=True
+    )
+    assert "not in the file" in edit("z", "y", fails=True)
+    assert "at lines 2, 3" in edit("b", "y", fails=True)
+    assert edit("a\nb", "x\ny\nz") == "[replaced 1 match]"
+    encoded, _ = session.text("read_file", path="d/e", encoding="base64").split("\n")
+    assert base64.b64decode(encoded) == b"\xef\xbb\xbfx\r\ny\r\nz\r\nb\r\n\xff"
+    said = session.text("read_file", path="d/e", start_line=2, end_line=3)
+    assert said == "y\r\nz\r\n[lines 2-3 of 5]"
+    assert "number 5" in session.text("read_file", path="d/e", start_line=6, fails=True)
+    session.text("write_file", path="other", content="1")
+    patch = session.text("diff", path="d")
+    assert "d/e" in patch and "other" not in patch
+    assert session.text("diff", path="oth") == "[no changes at oth]"
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_an_edit_is_the_same_however_the_file_was_saved(codec, end):
+    chance = random.Random(1)
+    for _ in range(200):
+        text, old, new = ("".join(chance.choices("é.\\\n", k=size)) for size in (30, 2, 3))
+        if old in text and "\n" in text:
+            before, after = (
+                one.replace("\n", end).encode(codec) for one in (text, text.replace(old, new))
+            )
+            assert edited(before, old, new, True) == (after, text.count(old))
 
 
 def test_variables_last_and_the_last_expression_is_shown(session):
@@ -285,6 +338,10 @@ def test_an_approved_cell_escalates_and_a_named_sandbox_lasts(ws, state):
         said = s.python(f"{RISKY_CELL}\n'x' in dir(), open('made').read()")
         assert said.startswith("hi\n(False, 'text')\n") and "in a container" in said
         assert s.python("x") == "1\n"
+        s.shell("cd /tmp; A=1")
+        said = s.shell(f"{RISKY_SHELL}; echo $A $PWD; B=2; sleep 60 &")
+        assert "1 /tmp\n" in said and "has ended, and with it any server" in said
+        assert s.shell("echo $B") == "2\n"
     assert os.listdir(ws) == []
     assert pyjail("exec", "-q", "--sandbox", "task", "--", "cat", "made").stdout == "text"
 

@@ -8,13 +8,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import os
+import threading
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 
 from jail import STDOUT, JailError, Sandbox
 from jail.integrations.extras import needs
 from jail.sandbox.cells.report import MAX_IMAGE, PNG
 from jail.sandbox.cells.session import MAX_CODE
+from jail.workspace import changes
 
 with needs("mcp"):
     from mcp.server.mcpserver import Context, Image, MCPServer
@@ -35,43 +38,58 @@ with needs("mcp"):
         in_thread,
         printable,
         remarks,
-        shell,
         with_remarks,
     )
+    from jail.integrations.mcp import files
     from jail.integrations.mcp.questions import Questions
+    from jail.integrations.mcp.shell import Shell
 
 MAX_TEXT = 32 << 10  # bytes of one answer
 _MAX_MESSAGE = 2000  # bytes
 MAX_SNAPSHOTS = 1000  # they are stored on the host, outside the sandbox's disk limit
 Seconds = Annotated[float, Field(gt=0, le=86400, description="Seconds until it is stopped.")]
+Line = Annotated[int, Field(ge=1, description="Counted from 1, and included.")]
+Encoding = Literal["text", "base64"]
 
 _INSTRUCTIONS = """\
-These tools act in one sandbox. Its workspace is the current folder, where relative paths start.
+These tools act in one sandbox.
+Relative paths start in its workspace, except in the shell after `cd`.
 Files, /tmp and background processes last from call to call. The user has fixed its limits and its
 network access, and reviews changes to the workspace afterwards."""
 
 
 class Tools:
-    def __init__(self, sandbox: Sandbox, approves: bool) -> None:
+    def __init__(self, sandbox: Sandbox, approves: bool, environment: dict[str, str]) -> None:
         self._sandbox = sandbox
         self._questions = Questions(approves)
-        self._commands = Commands(sandbox, self._questions.approve)
+        self._shell = Shell(Commands(sandbox, self._questions.approve), environment)
+        self._writing = threading.Lock()  # models send several edits of one file at once
         self._cell_turn = asyncio.Lock()  # a cell that is cancelled while it waits never starts
 
     async def run_shell(
-        self, context: Context, command: str, timeout: Seconds = 120
+        self, context: Context, command: str, timeout: Seconds = 120, reset: bool = False
     ) -> CallToolResult | InputRequiredResult:
-        """Run a shell command in the workspace, and return its output and errors together.
+        """Run a shell command, with no input, and return its output and errors together.
 
-        Each call is a new shell, with no input. `server &` keeps running after the call.
+        The folder and variables last from call to call; functions, arrays and options do not.
+        `reset` first goes back to the workspace and the first variables. `server &` keeps running
+        after the call.
         """
-        return await self._questions.during(context, lambda: self._shell(command, timeout))
+        return await self._questions.during(context, lambda: self._command(command, timeout, reset))
 
-    async def _shell(self, command: str, timeout: float) -> CallToolResult:
+    async def _command(self, command: str, timeout: float, reset: bool) -> CallToolResult:
+        if reset:
+            self._shell.reset()
         with _told_to_the_model():
-            argv = shell(_checked(command))
-            done = await self._commands.run_async(argv, stderr=STDOUT, timeout=timeout)
-        said = remarks(done.receipt) + ([f"exit status {done.status}"] if done.status else [])
+            done, notes = await self._shell.run(_checked(command), timeout)
+        said = remarks(done.receipt) + notes
+        if done.receipt.runner == "container":
+            said.append(
+                f"this ran by itself in a container (risk score {done.receipt.risk.score}), which"
+                " has ended, and with it any server or other background process that it started;"
+                " files are kept. If its score sent it there, start the server in a call of its own"
+            )
+        said += [f"exit status {done.status}"] if done.status else []
         return _answer(done.stdout, said, failed=done.status != 0)
 
     async def run_python(
@@ -97,28 +115,93 @@ class Tools:
         said = remarks(cell.receipt) + cell.notes
         return _answer(text.encode(), said, failed=cell.error is not None, images=cell.images)
 
-    async def read_file(self, path: str) -> CallToolResult:
-        """Read a text file or a PNG image. For the middle of a long file, use `sed -n`."""
-        with _told_to_the_model():
-            data = await in_thread(lambda: self._sandbox.read_file(path))
-        if data.startswith(PNG) and len(data) <= MAX_IMAGE:
-            return _answer(b"", ["a PNG image"], images=[data])
-        if b"\0" in data[:MAX_TEXT]:
-            return _answer(b"", [f"a binary file of {_length(data)}"])
-        return _answer(data, [] if data else ["an empty file"])
+    async def read_file(
+        self,
+        path: str,
+        start_line: Line | None = None,
+        end_line: Line | None = None,
+        encoding: Encoding = "text",
+        offset: Annotated[int, Field(ge=0)] = 0,
+    ) -> CallToolResult:
+        """Read a text file, or its lines from `start_line` to `end_line`, or a PNG image.
 
-    async def write_file(self, path: str, content: str) -> CallToolResult:
-        """Create or replace a text file, making its folders."""
+        With encoding="base64", read any file's bytes, 24,000 at a time from `offset`.
+        """
+        is_range = start_line is not None or end_line is not None
         with _told_to_the_model():
-            data = content.encode()
-            await in_thread(lambda: self._sandbox.write_file(path, data))
+            if is_range if encoding == "base64" else offset:
+                raise ValueError('give start_line and end_line for text, and offset for "base64"')
+            data = await in_thread(lambda: self._sandbox.read_file(path))
+            if encoding == "base64":
+                page, which = files.base64_page(data, offset)
+                return _answer(page, [which])
+            if data.startswith(PNG) and len(data) <= MAX_IMAGE:
+                return _answer(b"", ["a PNG image"], images=[data])
+            text = files.as_utf8(data)
+            if b"\0" in text[:MAX_TEXT]:
+                return _answer(b"", [f"a binary file of {_length(data)}"])
+            if is_range and text:
+                lines, which = await in_thread(
+                    lambda: files.line_range(text, start_line or 1, end_line)
+                )
+                return _answer(lines, [which])
+        return _answer(text, [] if text else ["an empty file"])
+
+    async def write_file(
+        self, path: str, content: str, encoding: Encoding = "text"
+    ) -> CallToolResult:
+        """Create or replace a file, making its folders. For a binary one, use "base64"."""
+        with _told_to_the_model():
+            data = files.from_base64(content) if encoding == "base64" else content.encode()
+            await in_thread(lambda: self._write(path, data))
         return _answer(b"", [f"wrote {_length(data)}"])
 
-    async def diff(self, since: str = "") -> CallToolResult:
-        """Show how the workspace differs from the user's copy, or from the snapshot `since`."""
+    def _write(self, path: str, data: bytes) -> None:
+        with self._writing:
+            self._sandbox.write_file(path, data)
+
+    async def edit_file(
+        self, path: str, old_text: str, new_text: str, replace_all: bool = False
+    ) -> CallToolResult:
+        """Replace `old_text`, which must match exactly, and only once unless `replace_all`.
+
+        The file keeps its line endings, encoding and permissions.
+        """
         with _told_to_the_model():
-            patch = await in_thread(lambda: self._sandbox.changes(since or None).diff())
-        return _answer(patch.encode(errors="surrogateescape"), [] if patch else ["no changes"])
+            count = await in_thread(lambda: self._edit(path, old_text, new_text, replace_all))
+        return _answer(b"", [f"replaced {count} {'match' if count == 1 else 'matches'}"])
+
+    def _edit(self, path: str, old: str, new: str, replace_all: bool) -> int:
+        with self._writing:
+            before = self._sandbox.read_file(path)
+            after, count = files.edited(before, old, new, replace_all)
+            try:
+                self._sandbox.write_file(path, after)
+            except OSError:  # on a full disk, the file has been cut short
+                self._sandbox.write_file(path, before)
+                raise
+        return count
+
+    async def diff(self, since: str = "", path: str = "") -> CallToolResult:
+        """Show how the workspace differs from the user's copy, or from the snapshot `since`.
+
+        `path` limits it to one file or folder.
+        """
+        with _told_to_the_model():
+            patch = await in_thread(lambda: self._patch(since, path))
+        none = f"no changes at {printable(path):.200}" if path else "no changes"
+        return _answer(patch.encode(errors="surrogateescape"), [] if patch else [none])
+
+    def _patch(self, since: str, path: str) -> str:
+        found = self._sandbox.changes(since or None)
+        if not (path and found):
+            return found.diff()
+        name = os.path.relpath(os.path.join(top := changes.workspace_of(found), path), top)
+        if name.partition("/")[0] == "..":
+            raise ValueError(f"{path} is outside the workspace, {top}")
+        if name != "." and not any(f"{change.path}/".startswith(f"{name}/") for change in found):
+            return ""
+        return "".join(changes.render(found, [name]))
 
     async def snapshot(self, label: str = "") -> CallToolResult:
         """Save the workspace's files (not variables or /tmp), for `rollback` and `diff`."""
@@ -142,13 +225,16 @@ class Tools:
         return _answer(b"", said)
 
 
-def serve(sandbox: Sandbox, approves: bool) -> None:
-    """On standard input and output, until the client closes them."""
+def serve(sandbox: Sandbox, approves: bool, environment: dict[str, str]) -> None:
+    """On standard input and output, until the client closes them.
+
+    `environment` holds the variables that the sandbox gives a call by default.
+    """
     server = MCPServer("pyjail", instructions=_INSTRUCTIONS, log_level="WARNING")
-    tools = Tools(sandbox, approves)
+    tools = Tools(sandbox, approves, environment)
     reading = (tools.read_file, tools.diff)
-    writing = (tools.run_shell, tools.run_python, tools.write_file, tools.snapshot, tools.rollback)
-    for tool in (*writing, *reading):
+    writing = (tools.run_shell, tools.run_python, tools.write_file, tools.edit_file)
+    for tool in (*writing, tools.snapshot, tools.rollback, *reading):
         hints = ToolAnnotations(read_only_hint=tool in reading)
         server.add_tool(tool, description=inspect.getdoc(tool), annotations=hints)
     server.run("stdio")
