@@ -109,6 +109,9 @@ def diff(
 
 @_review_command
 @click.option("--force", "-f", is_flag=True, help="Overwrite conflicts, and hold nothing back.")
+@click.option(
+    "--branch", metavar="NAME", help="Commit to this new git branch, and leave your files alone."
+)
 def apply(
     run: str | None,
     paths: list[str],
@@ -116,6 +119,7 @@ def apply(
     workspace: str | None,
     since: str | None,
     force: bool,
+    branch: str | None,
     as_json: bool,
 ) -> None:
     """Write a run's changes to the host: all of them, or none.
@@ -128,6 +132,7 @@ def apply(
       pyjail apply
       pyjail apply 3fa8 -- src README.md
       pyjail apply --sandbox task
+      pyjail apply --branch fix/parser
     """
     named, sandbox = sandbox, _sandbox(run, sandbox, workspace, since)
     if sandbox and not named:
@@ -135,18 +140,18 @@ def apply(
     if sandbox is None:
         run = which_run.choose(run, "apply")
         changes = contents.load(run)
-        done = changes.apply(_locate(changes, paths), force)
+        done = changes.apply(_locate(changes, paths), force, branch=branch)
     else:
         with Store.open(sandbox) as store:
             changes = store.changes(None, since)
-            done = changes.apply(_locate(changes, paths), force)
+            done = changes.apply(_locate(changes, paths), force, branch=branch)
     if as_json:
         lists = {
             n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back", "ignored")
         }
         print_json(_source(run, sandbox, changes) | lists | {"notes": list(done.notes)})
     else:
-        _report(done, _name(run, sandbox), force)
+        _report(done, _name(run, sandbox), force, branch)
 
 
 @click.command()
@@ -222,8 +227,9 @@ def _source(run: str | None, sandbox: str | None, changes: Changes) -> dict[str,
     return {"run": run, "sandbox": sandbox, "workspace": contents.workspace_of(changes)}
 
 
-def _report(done: Applied, source: str, forced: bool) -> None:
-    say(f"applied {_count(done.applied)} from {source}")
+def _report(done: Applied, source: str, forced: bool, branch: str | None) -> None:
+    if branch is None:  # or else the first note says what was made
+        say(f"applied {_count(done.applied)} from {source}")
     if done.held_back:
         names = ", ".join(change.path for change in done.held_back[:_MOST_NAMES])
         rest = len(done.held_back) - _MOST_NAMES

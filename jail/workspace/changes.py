@@ -68,13 +68,32 @@ class Changes:
         """A patch for `git apply`. Encode it as UTF-8 with `errors="surrogateescape"`."""
         return "".join(render(self))
 
-    def apply(self, paths: Path | Iterable[Path] | None = None, force: bool = False) -> Applied:
+    def apply(
+        self,
+        paths: Path | Iterable[Path] | None = None,
+        force: bool = False,
+        *,
+        branch: str | None = None,
+    ) -> Applied:
         """Write the changes to the host: all of them, or those at and beneath `paths`.
 
         Raises ConflictError, having changed nothing, if the host has changed an affected file.
         `force` overwrites such files, and also writes those that would be held back.
         Files that git ignores are written only with `paths` or `force`.
+
+        With `branch`, the work goes on a new git branch of that name, and the host's files, index
+        and HEAD stay as they are.
         """
+        if branch is not None:
+            if paths is not None:
+                raise errors.PolicyError("a branch takes all of the changes; leave out the paths")
+            if not self:
+                raise errors.JailError(
+                    "no branch was made, since there are no changes to put on it"
+                )
+            from jail.workspace.apply import branch as to_branch
+
+            return Applied(*to_branch.apply(self._contents(), branch, force))
         return self._apply(paths, force, ignoring=paths is None and not force)
 
     def _apply(self, paths: Path | Iterable[Path] | None, force: bool, ignoring: bool) -> Applied:

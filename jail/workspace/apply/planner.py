@@ -63,6 +63,19 @@ def apply(
     return applied, held, tuple(notes), ignored
 
 
+def steps_for_new_files(folder: str, edits: list[Edit]) -> Folder:
+    """The steps that add files beneath `folder`, where no other file is in their way."""
+    with Cursor(folder) as host:
+        mode = os.fstat(host.fd).st_mode
+        root, planner = Folder("", mode, mode), _Planner(host, {})
+        descend(planner.folder(edits, root))
+    if names := planner.blocked or planner.conflicts:
+        raise errors.ConflictError(
+            f"nothing was applied: the host changed {names} during the apply; apply again"
+        )
+    return root
+
+
 def _plan(changes: ChangeSet, triaged: Triage, force: bool) -> Folder:
     with Cursor(changes.workspace) as host:
         mode = os.fstat(host.fd).st_mode

@@ -12,6 +12,7 @@ git itself is never run, since a repository's settings can name any command.
     refresh     tells an index that was only refreshed
     repository  puts those together; show words the result for the diff
     paths       tells git's bookkeeping from refs and the index, by path
+    commit      makes trees and a commit, for an apply to a branch
     ignored     finds the edits that the host's ignore rules cover
     settings    finds the paths that git's settings name
 """

@@ -98,7 +98,7 @@ class Repository:
         files = self.files
         if (folder := files.folder.edit) and folder.before and not tree.is_folder(folder.before):
             raise Unreadable("it takes the place of a file or link that leads to a repository")
-        form = self._format()
+        form = object_format(files)
         objects = Objects(files, form, stack)
         store = refs.Refs(files, form.hex_length)
         tips = [value for value in store.host.values() if not refs.target(value)]
@@ -147,26 +147,6 @@ class Repository:
         staging.plan(changes)
         self.stagings.append(staging)
         self.conflicts += [f"{os.fsdecode(path)} (staged)" for path in staging.conflicts]
-
-    def _format(self) -> ObjectFormat:
-        """The repository's hash. Raises if it is stored in a way that dulwich cannot read."""
-        files = self.files
-        configs = [files.host("config"), files.after("config", settings.MAX_CONFIG)]
-        forms = set()
-        for data in configs:
-            if data is not None:
-                values = settings.parse(data)
-                used = {k[11:]: v for k, v in values if k.startswith("extensions.")}
-                if used.pop("refstorage", "files") != "files" or used.keys() - _KNOWN_EXTENSIONS:
-                    raise Unreadable(
-                        "it uses reftable, or another extension that pyjail cannot read"
-                    )
-                forms.add(used.get("objectformat", "sha1"))
-        if len(forms) > 1 or forms - {"sha1", "sha256"}:
-            raise Unreadable("its object format is unknown, or was changed")
-        if files.status("commondir") or files.status("reftable"):
-            raise Unreadable("it keeps its refs in another place")
-        return SHA256 if "sha256" in forms else SHA1
 
     def _is_wanted(self, name: str) -> bool:
         """A new linked work tree needs force: it points git at a folder of the jail's choice."""
@@ -226,6 +206,24 @@ class Repository:
             return os.path.join(files.root, prefix, os.path.dirname(pointer)) if pointer else None
         named = dict(settings.parse(files.host("config") or b"")).get("core.worktree")
         return os.path.join(files.root, named or "..")
+
+
+def object_format(files: Files) -> ObjectFormat:
+    """The repository's hash. Raises if it is stored in a way that dulwich cannot read."""
+    configs = [files.host("config"), files.after("config", settings.MAX_CONFIG)]
+    forms = set()
+    for data in configs:
+        if data is not None:
+            values = settings.parse(data)
+            used = {k[11:]: v for k, v in values if k.startswith("extensions.")}
+            if used.pop("refstorage", "files") != "files" or used.keys() - _KNOWN_EXTENSIONS:
+                raise Unreadable("it uses reftable, or another extension that pyjail cannot read")
+            forms.add(used.get("objectformat", "sha1"))
+    if len(forms) > 1 or forms - {"sha1", "sha256"}:
+        raise Unreadable("its object format is unknown, or was changed")
+    if files.status("commondir") or files.status("reftable"):
+        raise Unreadable("it keeps its refs in another place")
+    return SHA256 if "sha256" in forms else SHA1
 
 
 def _split(name: str) -> tuple[str, str]:
