@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self, Unpack
 
 from jail.api import aio, shortcuts
@@ -12,12 +13,17 @@ from jail.api.async_resource import AsyncResource
 from jail.api.sandbox import Sandbox
 from jail.lifecycle.async_calls import finish, interruptible
 from jail.policy import Policy
+from jail.stdio.streams import PIPE
 from jail.workspace.changes import Changes
 from jail.workspace.store import Snapshot
 
 if TYPE_CHECKING:
     from jail.api.async_signatures import CallFunction, OutputFunction, RunFunction
     from jail.api.signatures import ShellOptions, Spawn
+    from jail.lifecycle.approval import Request
+    from jail.lifecycle.foreground import OnStart
+    from jail.receipt import Event
+    from jail.sandbox.cells.session import CellResult
 
 
 class AsyncSandbox(AsyncResource[Sandbox]):
@@ -94,6 +100,26 @@ class AsyncSandbox(AsyncResource[Sandbox]):
     ) -> aio.Process:
         """Like `jail.create_subprocess_shell`."""
         return await aio.create(self._blocking.Popen, cmd, limit, True, {**options})
+
+    async def run_python(
+        self,
+        code: str,
+        timeout: float | None = None,
+        *,
+        stderr: int = PIPE,
+        approve: Callable[[Request], bool] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+        on_start: OnStart | None = None,
+    ) -> CellResult:
+        """Like `Sandbox.run_python`. A cancellation interrupts the cell, as a timeout does."""
+        cell = partial(self._blocking.run_python, code, timeout, stderr=stderr, on_event=on_event)
+        async with self._cell_turn:
+            return await interruptible(cell, {"approve": approve, "on_start": on_start})
+
+    @cached_property
+    def _cell_turn(self) -> asyncio.Lock:
+        """Cells wait here, in order, so that one which is cancelled meanwhile never starts."""
+        return asyncio.Lock()
 
     async def read_file(self, path: Path) -> bytes:
         """Like `Sandbox.read_file`."""

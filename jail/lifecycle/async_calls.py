@@ -43,7 +43,7 @@ async def interruptible(function: Callable[..., T], options: Mapping[str, Any]) 
     try:
         await _done(future)
     except asyncio.CancelledError:
-        # A call that has not started may be waiting for a person, or for another cell.
+        # A call that has not started may be waiting for a person.
         if cancellation.cancel():
             await _done(future)
         raise

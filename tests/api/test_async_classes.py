@@ -20,6 +20,15 @@ async def cancel_once_running(call, seconds):
     assert not sleepers(seconds)
 
 
+def test_they_have_the_methods_of_the_blocking_classes():
+    def members(kind):
+        return {name for name in dir(kind) if name[0] != "_"}
+
+    assert members(jail.AsyncInterpreter) == members(jail.Interpreter)
+    different = {"Popen", "create_subprocess_exec", "create_subprocess_shell"}
+    assert members(jail.AsyncSandbox) ^ members(jail.Sandbox) == different
+
+
 def test_a_sandbox_from_start_to_end(ws, state):
     async def main():
         with pytest.raises(jail.JailError, match="async with"):
@@ -58,6 +67,21 @@ def test_cancelling_a_call_ends_its_processes_and_no_others(ws, state):
                 seconds = unique_seconds()
                 await cancel_once_running(method(f"setsid sleep {seconds} & wait"), seconds)
             assert await other.communicate(b"alive") == (b"alive", None)
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_cell_leaves_the_variables_and_a_waiting_one_never_runs(ws, state):
+    async def main():
+        async with jail.AsyncSandbox(policy=POLICY) as box:
+            seconds = unique_seconds()
+            await box.run_python("x = 1")
+            code = f"import subprocess; subprocess.run(['sleep', '{seconds}'])"
+            running, waiting = (asyncio.ensure_future(box.run_python(c)) for c in (code, "x = 2"))
+            await asyncio.sleep(0)
+            waiting.cancel()
+            await cancel_once_running(running, seconds)
+            assert (await box.run_python("x")).value == "1"
 
     asyncio.run(main())
 
