@@ -23,7 +23,7 @@ def test_the_jails_commits_and_then_the_rest(work):  # noqa: F811
     made = work(
         "echo one > a; echo one > b; echo one > gone; git add a b gone; git commit -qm one;"
         "echo b > b; rm gone a; mkdir a; echo two > a/x; echo y > a.c; chmod +x a.c; ln -s b link;"
-        "echo x > out; echo x > x.pth; git init -q inner; echo x > inner/x"
+        "echo a > out; echo x > x.pth; git init -q inner; echo x > inner/x"
     )
     before = sh("chmod +x .git/hooks/reference-transaction;" + HOST)
     done = made.apply(branch="fix/it")

@@ -56,8 +56,9 @@ def apply(
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(journal.exclusive(repository.common))
             triaged = stack.enter_context(
-                triage(changes, changes.edits, force=force, named=False, ignoring=True)
+                triage(changes, changes.edits, force=force, named=False, ignoring=False)
             )
+            triaged.leave_out_ignored(even_if_moved=True)  # the host keeps its file anyway
             spool = stack.enter_context(tempfile.TemporaryFile())
             branch = _Branch(changes, repository, writer := Writer(spool), stack)
             branch.plan(name, triaged, force)

@@ -77,13 +77,13 @@ class Triage:
         verdict = self._verdicts.get(edit, Verdict.APPLIED)
         return Verdict.APPLIED if self._force and verdict is Verdict.HELD else verdict
 
-    def leave_out_ignored(self) -> None:
+    def leave_out_ignored(self, *, even_if_moved: bool = False) -> None:
         """An edit that has a verdict keeps it, so whatever would run unasked is still shown."""
         found = ignored.find(self._workspace, self._edits, self.packs)
         # Moving a file to an ignored path must not turn into deleting it.
         moved = {
             mark
-            for _, edit in tree.each_edit(self._edits if found else [])
+            for _, edit in tree.each_edit(self._edits if found and not even_if_moved else [])
             if edit not in found and not edit.after
             for mark in _marks(edit.name, edit.before)
         }
