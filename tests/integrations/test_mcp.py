@@ -155,7 +155,9 @@ def test_the_shell_keeps_its_folder_and_variables(session):
     assert session.shell(f"set -eu; {first}", fails=True) == "[exit status 1]"
     said = session.shell('pwd; printenv A B HOME; echo "$B"')
     assert said == "/tmp/a b\n1\n\\n'$(id)\n2\n"
+    assert session.shell("xargs -r rm") == "[no output]"
     assert json.loads(pyjail("show", "--json", cwd=session.workspace).stdout)["risk"]["score"] == 0
+    assert session.shell("sh") == "[no output]"  # needs no approval, though it reads our input
     assert "not kept: BIG]" in session.shell("printf -v BIG %70000s; PATH=/nowhere")
     assert session.shell("echo $PATH; exec > /tmp/log; C=3") == "/nowhere\n"
     assert session.shell("echo $(< /tmp/log); /bin/rmdir '/tmp/a b'") == "\n"

@@ -1,9 +1,9 @@
 """The shell behind `run_shell`, which keeps its folder and variables from call to call.
 
 Each command is still a call of its own, `bash -c COMMAND`, scored with the kept folder and
-variables. Bash first reads a prelude from its input, as `BASH_ENV`. The prelude sets the variables,
-and a trap that prints what the command changed, as lines of `NUL pyjail KIND NAME=VALUE`. A command
-can forge those lines, so they are bounded and are only ever used as data.
+variables. Bash first runs a prelude, by reading its input as `BASH_ENV`. The prelude sets the
+variables, and a trap that prints what the command changed, as `NUL pyjail KIND NAME=VALUE`.
+A command can forge those lines, so they are bounded and are only ever used as data.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from typing import NamedTuple
 from jail import STDOUT
 from jail.integrations.commands import Commands, Finished, printable, shell
 
-MAX_KEPT = 64 << 10  # bytes of names and values
+MAX_KEPT = 64 << 10  # bytes of statements, which must fit in one variable
 _MAX_RECORDS = 1000
+_PATH_MAX = 4096
 _RECORD = re.compile(rb"\0pyjail (cd|export|set|unset) ([A-Za-z_]\w{0,255})=([^\0\n]*)\n")
 # In a starting bash's environment, these would hide bash or make it skip the prelude.
 _SET_LATE = ("PATH", "POSIXLY_CORRECT", "SSH_CLIENT", "SSH2_CLIENT")
@@ -26,6 +27,8 @@ _BASHS_OWN = (
     "|PWD|RANDOM|SECONDS|SHELLOPTS|SHLVL|SRANDOM|UID"
 )
 _IS_BASHS_OWN = re.compile(_BASHS_OWN.replace("*", ".*")).fullmatch
+# Not the prelude itself, which would be scored as the input of `xargs` or `sh` in the command.
+_RUN_PRELUDE = b'eval "$_pyjail_prelude"'
 _TRAP = r"""
 _pyjail_list() {
     local _pyjail_name _pyjail_kind IFS=$'\n'
@@ -47,13 +50,14 @@ _pyjail_print() {
 }
 _pyjail_report() {
     # After `exec > log`, the report would land in that file.
-    [[ $(command -p readlink /proc/$$/fd/1) == "$_pyjail_output" ]] || return 0
+    { [[ $(command -p readlink /dev/fd/9) == "$_pyjail_output" ]] || return 0; } 9>&1
     [[ $PWD == "$_pyjail_folder" ]] || _pyjail_print "cd PWD=$PWD"
     _pyjail_list _pyjail_compare
     for _pyjail_name in "${!_pyjail_before[@]}"; do _pyjail_print "unset $_pyjail_name="; done
 }
 declare -A _pyjail_before
-_pyjail_output=$(command -p readlink /proc/$$/fd/1) _pyjail_folder=$PWD
+{ _pyjail_output=$(command -p readlink /dev/fd/9); } 9>&1
+_pyjail_folder=$PWD
 _pyjail_list _pyjail_note
 trap '{ set +aeuvx; trap - DEBUG ERR RETURN; _pyjail_report; } 2>/dev/null' EXIT
 """.replace("BASHS_OWN", _BASHS_OWN)
@@ -62,6 +66,14 @@ trap '{ set +aeuvx; trap - DEBUG ERR RETURN; _pyjail_report; } 2>/dev/null' EXIT
 class _Variable(NamedTuple):
     kind: str  # export, set or unset
     value: str
+
+    def statement(self, name: str) -> str:
+        if self.kind == "unset":
+            return f"unset {name}"
+        return f"export {'-n ' * (self.kind == 'set')}{name}={shlex.quote(self.value)}"
+
+    def size(self, name: str) -> int:
+        return len(os.fsencode(self.statement(name)))
 
 
 class Shell:
@@ -98,36 +110,35 @@ class Shell:
 
     async def _start(self, argv: list[str], folder: str | None, timeout: float) -> Finished:
         env = self._environment | {"BASH_ENV": "/dev/stdin"}
-        lines = ["unset BASH_ENV"]
-        for name, (kind, value) in self._variables.items():
-            if kind == "unset":
-                lines.append(f"unset {name}")
-                continue
-            if name not in _SET_LATE:
-                env[name] = value  # so that the command is scored with it
-            lines.append(f"export {'-n ' * (kind == 'set')}{name}={shlex.quote(value)}")
+        lines = ["unset BASH_ENV _pyjail_prelude"]
+        for name, variable in self._variables.items():
+            if variable.kind != "unset" and name not in _SET_LATE:
+                env[name] = variable.value  # so that the command is scored with it
+            lines.append(variable.statement(name))
         if folder:
             env["PWD"] = folder  # which keeps a path through a symlink as it was spelled
-        prelude = os.fsencode("\n".join(lines) + _TRAP)
+        env["_pyjail_prelude"] = "\n".join(lines) + _TRAP
         return await self._commands.run_async(
-            argv, prelude, stderr=STDOUT, timeout=timeout, cwd=folder, env=env
+            argv, _RUN_PRELUDE, stderr=STDOUT, timeout=timeout, cwd=folder, env=env
         )
 
     def _keep(self, records: list[tuple[bytes, bytes, bytes]]) -> list[str]:
         """Only changes are taken, so calls that overlap do not undo each other's."""
         left_out = []
-        for raw_kind, raw_name, escaped in records:
-            kind, name = raw_kind.decode(), raw_name.decode()
-            size = sum(len(key) + len(os.fsencode(v.value)) for key, v in self._variables.items())
-            if len(name) + len(escaped) + (0 if kind == "cd" else size) > MAX_KEPT:
-                self._variables.pop(name, None)
-                left_out.append(name)
-                continue
+        size = sum(variable.size(name) for name, variable in self._variables.items())
+        for kind, raw_name, escaped in records:
             pieces = (piece.replace(b"\\n", b"\n") for piece in escaped.split(b"\\\\"))
-            value = os.fsdecode(b"\\".join(pieces))
-            if kind == "cd":
-                self._folder = value if value.startswith("/") else None
+            name, value = raw_name.decode(), os.fsdecode(b"\\".join(pieces))
+            if kind == b"cd":
+                self._folder = value if value.startswith("/") and len(value) < _PATH_MAX else None
             elif not _IS_BASHS_OWN(name):
-                self._variables[name] = _Variable(kind, value)
+                if earlier := self._variables.pop(name, None):
+                    size -= earlier.size(name)
+                variable = _Variable(kind.decode(), value)
+                if size + variable.size(name) > MAX_KEPT:
+                    left_out.append(name)
+                else:
+                    self._variables[name] = variable
+                    size += variable.size(name)
         names = printable(", ".join(left_out))
         return [f"over the 64K that the shell keeps, so not kept: {names:.200}"] if left_out else []
