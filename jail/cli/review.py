@@ -140,11 +140,11 @@ def apply(
     if sandbox is None:
         run = which_run.choose(run, "apply")
         changes = contents.load(run)
-        done = changes.apply(_locate(changes, paths), force, branch=branch)
+        done = _apply(changes, paths, force, branch)
     else:
         with Store.open(sandbox) as store:
             changes = store.changes(None, since)
-            done = changes.apply(_locate(changes, paths), force, branch=branch)
+            done = _apply(changes, paths, force, branch)
     if as_json:
         lists = {
             n: [c.to_dict() for c in vars(done)[n]] for n in ("applied", "held_back", "ignored")
@@ -225,6 +225,12 @@ def _locate(changes: Changes, paths: list[str]) -> list[str] | None:
 
 def _source(run: str | None, sandbox: str | None, changes: Changes) -> dict[str, object]:
     return {"run": run, "sandbox": sandbox, "workspace": contents.workspace_of(changes)}
+
+
+def _apply(changes: Changes, paths: list[str], force: bool, branch: str | None) -> Applied:
+    if paths or force or branch is not None:
+        return changes.apply(_locate(changes, paths), force, branch=branch)
+    return contents.apply_unfolded(changes)
 
 
 def _report(done: Applied, source: str, forced: bool, branch: str | None) -> None:

@@ -219,7 +219,7 @@ class RunContext:
         return active
 
     def apply(self, changes: Changes) -> Applied | None:
-        return kept_changes.apply_unreviewed(changes) if changes else None
+        return changes.apply() if changes else None
 
     def ended(self, call: Call, changes: Changes) -> None:
         if changes and not self.has_policy and call.say is None and kept_changes.summary(changes):

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from jail import text
-from jail.workspace.changes import Applied, apply_unreviewed, for_this_process
+from jail.workspace.changes import Applied, for_this_process
 from jail.workspace.diff import counts
 from jail.workspace.diff.changeset import ChangeSet
 from jail.workspace.files import tree
@@ -79,7 +79,7 @@ class AutoApply:
             # Not by path, since that would count as asking for the caches among them.
             held = {edits[path] for path in waiting}
             pending.edits = tree.keep(pending.edits, lambda edit: edit not in held)
-            done = apply_unreviewed(for_this_process(pending))
+            done = for_this_process(pending).apply()
         elif only in edits and only not in waiting:
             done = for_this_process(pending).apply(only)
         return done, sorted(path for path in waiting if not counts.is_by_product(path))

@@ -66,7 +66,7 @@ class Changes:
 
     def diff(self) -> str:
         """A patch for `git apply`. Encode it as UTF-8 with `errors="surrogateescape"`."""
-        return "".join(render(self))
+        return "".join(render(self, ignored=True))
 
     def apply(
         self,
@@ -79,7 +79,6 @@ class Changes:
 
         Raises ConflictError, having changed nothing, if the host has changed an affected file.
         `force` overwrites such files, and also writes those that would be held back.
-        Files that git ignores are written only with `paths` or `force`.
 
         With `branch`, the work goes on a new git branch of that name, and the host's files, index
         and HEAD stay as they are.
@@ -94,7 +93,7 @@ class Changes:
             from jail.workspace.apply import branch as to_branch
 
             return Applied(*to_branch.apply(self._contents(), branch, force))
-        return self._apply(paths, force, ignoring=paths is None and not force)
+        return self._apply(paths, force, ignoring=False)
 
     def _apply(self, paths: Path | Iterable[Path] | None, force: bool, ignoring: bool) -> Applied:
         if not self and not paths:
@@ -116,9 +115,9 @@ class Changes:
         return self._loaded
 
 
-def apply_unreviewed(changes: Changes) -> Applied:
-    """Apply for `changes = "apply"`. No diff is read then, so ignored files are like any other."""
-    return changes._apply(None, force=False, ignoring=False)
+def apply_unfolded(changes: Changes) -> Applied:
+    """Apply what `pyjail diff` shows in full, and so not the files that git ignores."""
+    return changes._apply(None, force=False, ignoring=True)
 
 
 def _nothing() -> ChangeSet:

@@ -42,6 +42,11 @@ def test_a_committed_rename_is_short_even_without_originals(monkeypatch):
     assert patch.count("\nrename from ") == 5 and "899\n" not in patch
 
 
+def folded(made):
+    """As `pyjail diff` prints it."""
+    return "".join(changes.render(made))
+
+
 def test_ignored_files_are_folded_and_applied_only_by_name(work, ws):  # noqa: F811
     sh(r"printf '\357\273\277dist/\r\n*.log\n!keep.log\n[\n' > .gitignore; mkdir dist")
     sh("echo old > dist/tracked; git add -f dist; echo /local >> .git/info/exclude")
@@ -51,18 +56,19 @@ def test_ignored_files_are_folded_and_applied_only_by_name(work, ws):  # noqa: F
         "for f in dist/tracked dist/staged dist/x.pth keep.log src/new; do echo seen > $f; done;"
         "git add -f dist/staged"
     )
-    patch = made.diff()
+    assert made.diff().count("\n+unseen\n") == 4
+    patch = folded(made)
     assert patch.count("\n+seen\n") == 5 and "unseen" not in patch and "rename to b.log" in patch
     assert [line for line in patch.splitlines() if FOLDED in line] == [
         f"# dist/: 2 added; {FOLDED}",
         f"# local: 1 added; {FOLDED}",
         f"# x.log: 1 added; {FOLDED}",
     ]
-    done = made.apply()
+    done = changes.apply_unfolded(made)
     assert [c.path for c in done.ignored] == ["dist/1", "dist/x/2", "local", "x.log"]
     assert [c.path for c in done.held_back] == ["dist/x.pth"]
     assert sh("grep -rl unseen . || true") == "" and (ws / "b.log").exists()
-    assert made.diff().count(FOLDED) == 3  # the jail's rules, now on the host, still do not count
+    assert folded(made).count(FOLDED) == 3  # the jail's rules, now on the host, still do not count
     made.apply("dist")
     assert sh("cat dist/1 dist/x/2") == "unseen\nunseen" and not (ws / "dist/x.pth").exists()
 
@@ -71,13 +77,15 @@ def test_a_subfolder_has_the_rules_above_it_unless_it_is_ignored(ws, monkeypatch
     sh("mkdir sub scratch; printf '/sub/out\nscratch\n' > .gitignore")
     for folder, is_folded in (("sub", True), ("scratch", False)):
         monkeypatch.chdir(ws / folder)
-        assert (FOLDED in once("echo x > out").diff()) == is_folded
+        assert (FOLDED in folded(once("echo x > out"))) == is_folded
 
 
-def test_an_automatic_apply_writes_ignored_files(ws):
+def test_python_and_an_automatic_apply_write_ignored_files(ws):
     sh("echo out > .gitignore")
     jailed("echo x > out", keys={"changes": "apply"})
     assert (ws / "out").read_text() == "x\n"
+    once("echo y > out").apply()
+    assert (ws / "out").read_text() == "y\n"
 
 
 def test_the_command_line():

@@ -195,7 +195,7 @@ class Tools:
     def _patch(self, since: str, path: str) -> str:
         found = self._sandbox.changes(since or None)
         if not (path and found):
-            return found.diff()
+            return "".join(changes.render(found))
         name = os.path.relpath(os.path.join(top := changes.workspace_of(found), path), top)
         if name.partition("/")[0] == "..":
             raise ValueError(f"{path} is outside the workspace, {top}")
