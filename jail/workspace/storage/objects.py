@@ -34,6 +34,7 @@ class Objects:
         self._durable = durable
         self.by_name: dict[str, Pack] = {}
         self.lost: dict[str, str] = {}  # why each cannot be read; a backup may yet turn up
+        self._complete: set[str] = set()  # the digests of trees that were found whole
         for name in names:
             try:
                 self.by_name[name] = Pack(open(name, "rb", opener=self._opener))
@@ -106,6 +107,7 @@ class Objects:
     def compact(self, roots: Iterable[Node]) -> None:
         """Merge the packs that hold much that `roots` do not need, and small ones if too many."""
         needed = self._reachable(roots)
+        self._complete.clear()
         packs = self.by_name
         names = sorted(packs, key=lambda name: packs[name].size, reverse=True)
         spared = names[:_LARGE_PACKS] if len(names) > MAX_PACKS else names
@@ -121,7 +123,12 @@ class Objects:
     def is_complete(self, root: Node) -> bool:
         """Whether all the contents of a tree are in the packs that could be opened."""
         packs = self.packs
-        return all(key in packs for key in self._reachable([root]))
+        if root.data in self._complete:
+            return True
+        is_whole = all(key in packs for key in self._reachable([root]))
+        if is_whole and root.data:  # a tree that is only in memory has no digest
+            self._complete.add(root.data)
+        return is_whole
 
     def _reachable(self, roots: Iterable[Node]) -> set[str]:
         files, folders = set(), set()  # apart, since a file may have the same bytes as a folder
