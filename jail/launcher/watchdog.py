@@ -11,7 +11,7 @@ from jail.launcher.meters import IPC_TABLES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
     from jail.kernel.procfs import Process
     from jail.launcher.meters import Meters
@@ -25,14 +25,20 @@ _IPC_COLUMNS = {
     "sem": {b"nsems": 64},
 }
 _DESCRIPTORS_PER_LOOK = 5000
-_BASELINE = ("cpu_before", "memory_before", "resident_before")
+_BASELINE = ("cpu_before", "memory_before", "resident_before", "memfds_before")
 
 
 def baseline(init: int) -> dict[str, int]:
     """For `Watch.counted`: what a container runtime has used to start is not the program's."""
     tree = procfs.descendants(init)
     cpu_ns, resident = int(_cpu_time(init, tree) * 1e9), sum(found.resident for found in tree)
-    return dict(zip(_BASELINE, (cpu_ns, sum(map(_own_share, tree)), resident), strict=True))
+    in_memfds = _size(OpenFiles("/memfd:").look(tree))  # gVisor keeps its guest's memory in one
+    used = cpu_ns, sum(map(_own_share, tree)), resident, in_memfds
+    return dict(zip(_BASELINE, used, strict=True))
+
+
+def _size(files: Iterable[os.stat_result]) -> int:
+    return sum(status.st_blocks * 512 for status in files)
 
 
 class Watchdog:
@@ -68,7 +74,7 @@ class Watchdog:
 
     def _memory(self, tree: list[Process], limit: int) -> int:
         """A cheap sum counts shared pages many times over, so above `limit` it is done exactly."""
-        in_memfds = sum(status.st_blocks * 512 for status in self._memfds.look(tree))
+        in_memfds = max(_size(self._memfds.look(tree)) - self._before["memfds_before"], 0)
         unmapped = self._on_disk() + in_memfds + self._in_ipc()
         resident = sum(process.resident for process in tree)
         if unmapped + resident > limit + (before := self._before["memory_before"]):
