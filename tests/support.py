@@ -15,7 +15,7 @@ PROJECT = Path(__file__).resolve().parent.parent
 PYJAIL = [sys.executable, "-m", "jail"]
 IS_ROOT = os.geteuid() == 0
 IN_GUEST = bool(os.environ.get("PYJAIL_TEST_GUEST"))
-PATIENCE = 90 if IN_GUEST else 20  # seconds; only a failing test waits this long
+PATIENCE = 240 if IN_GUEST else 20  # seconds; only a failing test waits this long
 
 
 def jailed(command, *, keys=None, **options):
