@@ -43,9 +43,8 @@ class _PlanCache:
         self.searches: Searches = {}
 
     def base(self, policy: Policy, extras: Extras, writable: tuple[str, ...]) -> BaseMounts:
-        env = dict(self.env)
-        if path := next((e[5:] for e in policy.env if e.startswith("PATH=")), None):
-            env["PATH"] = path
+        path = next((e[5:] for e in policy.env if e.startswith("PATH=")), None)
+        env = self.env | {"PATH": path} if path else self.env
         base = self._base(env, (), extras.pythons)
         # Most workspaces hold no toolchain, and all of those can share one set of base mounts.
         untrusted = tuple(w for w in writable if any(within(path, w) for path in base.touched))

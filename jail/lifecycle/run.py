@@ -287,15 +287,8 @@ class Run:
                 from jail.lifecycle.outside_repository import unkept_work
 
                 if reason := unkept_work(plan, self.jailed, mount):
-                    self._events.add(
-                        Event(
-                            time.time(),
-                            "discarded",
-                            mount.target,
-                            False,
-                            details={"reason": reason},
-                        )
-                    )
+                    why = {"reason": reason}
+                    self._events.add(Event(time.time(), "discarded", mount.target, False, 1, why))
                     warn(reason, self.call.say)
         if "fsize" in plan.policy.rlimits or "cpu" in plan.policy.rlimits:
             from jail.runners.rlimits import rlimits_met

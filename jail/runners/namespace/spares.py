@@ -82,11 +82,13 @@ class Spares:
         is_repeat = self._last is not None and plan.run_mounts == self._last.run_mounts
         mounts = plan.run_mounts if is_repeat and plan.preparable and unfilled else None
         self._last = plan
-        return SPARES - sum(
-            [spare.fits(plan, enforcement, mounts) for spare in self._ready]
-        ), mounts
+        fitting = sum(spare.fits(plan, enforcement, mounts) for spare in self._ready)
+        return SPARES - fitting, mounts
 
     def drop(self, *, disown: bool = False) -> None:
         while self._ready:
             spare = self._ready.pop()
-            spare.jailed.disown() if disown and spare.jailed else spare.close()
+            if disown and spare.jailed:
+                spare.jailed.disown()
+            else:
+                spare.close()
